@@ -1,0 +1,133 @@
+"""ResNet trunks (He et al. 2016) as torchvision and timm build them, so that their weights fit."""
+
+from typing import Any
+
+from mindspore import Tensor, nn, ops
+from mindspore.common.initializer import HeNormal, initializer
+
+from stepcell.nets.blocks import conv_bn
+
+BLOCKS_PER_STAGE = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+# A new residual branch starts small, so that a deep trunk trains from scratch even with frozen BatchNorm.
+BRANCH_GAIN = 0.25
+
+
+def he_conv_bn(cin: int, cout: int, kernel: int = 3, stride: int = 1, **options: Any) -> nn.SequentialCell:
+    """`conv_bn`, with weights that keep the variance through a ReLU."""
+    return conv_bn(cin, cout, kernel, stride, weight_init=HeNormal(nonlinearity="relu"), **options)
+
+
+class Residual(nn.Cell):
+    """ReLU(branch(x) + shortcut(x)), where `branch` is a list of conv-BN runs."""
+
+    def __init__(self, branch: list[nn.SequentialCell], cin: int, cout: int, stride: int = 1) -> None:
+        super().__init__()
+        gamma = branch[-1][-1].gamma
+        gamma.set_data(initializer(BRANCH_GAIN, gamma.shape, gamma.dtype))
+        self.branch = nn.SequentialCell(branch)
+        self.shortcut = he_conv_bn(cin, cout, 1, stride) if stride != 1 or cin != cout else None
+        self.add = ops.Add()
+        self.relu = nn.ReLU()
+
+    def construct(self, x: Tensor) -> Tensor:
+        skip = x if self.shortcut is None else self.shortcut(x)
+        return self.relu(self.add(self.branch(x), skip))
+
+
+def basic_block(cin: int, width: int, stride: int = 1) -> Residual:
+    """Two 3x3 convolutions, giving `width` channels."""
+    branch = [he_conv_bn(cin, width, 3, stride, act=nn.ReLU()), he_conv_bn(width, width, 3)]
+    return Residual(branch, cin, width, stride)
+
+
+def bottleneck(cin: int, width: int, stride: int = 1) -> Residual:
+    """1x1, 3x3 (which strides) and 1x1 convolutions, giving `4 * width` channels."""
+    branch = [
+        he_conv_bn(cin, width, 1, act=nn.ReLU()),
+        he_conv_bn(width, width, 3, stride, act=nn.ReLU()),
+        he_conv_bn(width, 4 * width, 1),
+    ]
+    return Residual(branch, cin, 4 * width, stride)
+
+
+class StemPool(nn.Cell):
+    """3x3 max-pool with stride 2 and padding 1, for inputs that are not negative.
+
+    MindSpore cannot export a padded MaxPool2d to ONNX, and its "same" mode is one pixel off. After a ReLU,
+    padding with zeros gives the same maxima. `ops.Pad` it is: `ops.pad` has a wrong gradient.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pad = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1)))
+        self.pool = nn.MaxPool2d(3, 2, pad_mode="valid")
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.pool(self.pad(x))
+
+
+class ResNet(nn.Cell):
+    """(N, 3, H, W) -> the output of each stage, at `strides` and with `channels`.
+
+    Args:
+        depth: 18, 34, 50, 101 or 152.
+        width: Channels of the stem. Published weights have 64.
+        stages: Build only the first few stages.
+        frozen_norm: BatchNorm always uses its stored statistics, and its scale and shift do not train.
+        frozen_stages: How many parts, of the stem and the stages in order, do not train at all.
+    """
+
+    def __init__(
+        self,
+        depth: int = 50,
+        width: int = 64,
+        *,
+        stages: int = 4,
+        frozen_norm: bool = False,
+        frozen_stages: int = 0,
+    ) -> None:
+        super().__init__()
+        block, expansion = (basic_block, 1) if depth < 50 else (bottleneck, 4)
+        self.channels = tuple(expansion * width * 2**i for i in range(stages))
+        self.strides = tuple(4 * 2**i for i in range(stages))
+        self.stem = he_conv_bn(3, width, 7, 2, act=nn.ReLU())
+        self.pool = StemPool()
+        layers = []
+        for i, cin in enumerate((width, *self.channels[:-1])):
+            first = block(cin, width * 2**i, 2 if i else 1)
+            rest = [block(self.channels[i], width * 2**i) for _ in range(BLOCKS_PER_STAGE[depth][i] - 1)]
+            layers.append(nn.SequentialCell([first, *rest]))
+        self.stages = nn.CellList(layers)
+        if frozen_norm:
+            freeze_norm(self)
+        for part in [self.stem, *layers][:frozen_stages]:
+            freeze(part)
+
+    def construct(self, x: Tensor) -> tuple[Tensor, ...]:
+        x = self.pool(self.stem(x))
+        outputs: tuple[Tensor, ...] = ()
+        for stage in self.stages:
+            x = stage(x)
+            outputs += (x,)
+        return outputs
+
+
+def freeze_norm(network: nn.Cell) -> None:
+    """Make each BatchNorm in `network` a fixed affine map, in training too."""
+    for _, cell in network.cells_and_names():
+        if isinstance(cell, nn.BatchNorm2d):
+            cell.use_batch_statistics = False
+            cell.gamma.requires_grad = cell.beta.requires_grad = False
+
+
+def freeze(network: nn.Cell) -> None:
+    """Keep all weights and statistics of `network` as they are."""
+    freeze_norm(network)
+    for parameter in network.get_parameters():
+        parameter.requires_grad = False
