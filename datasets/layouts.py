@@ -1,0 +1,131 @@
+"""Where labelled data keeps things: which split a name means, and which file an image's name means."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from stepcell.runtime.errors import InputError
+
+_SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*(?![a-z])", re.I)
+_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+
+
+def split_in(text: str) -> str | None:
+    """The split that a file or folder name mentions: "val2017" for "instances_val2017"."""
+    mentions = [match.group() for match in _SPLIT.finditer(text)]
+    return mentions[-1] if mentions else None
+
+
+def role(name: str) -> str:
+    """A split's plain name: "val" for "val2017", "valid" and "Validation"."""
+    match = _SPLIT.fullmatch(name)
+    return _SYNONYMS.get(match[1].lower(), match[1].lower()) if match else name.lower()
+
+
+def choose_splits(
+    source: Path, names: Collection[str], train: str | None = None, val: str | None = None
+) -> tuple[str | None, str | None]:
+    """The training and validation splits among `names`: those asked for, else the customary ones.
+
+    Validation is None where there is no split for it, and a hold-out is due. Training is None where the
+    source has only splits for evaluation.
+    """
+    if train is not None:
+        train = _asked(source, names, train, "--train_split")
+    if val is not None:
+        val = _asked(source, names, val, "--val_split")
+    if train is None:
+        others = [name for name in names if name != val]
+        train = _customary(source, others, ("train", "trainval"), "--train_split")
+        unnamed = [name for name in others if role(name) not in ("val", "test")]
+        if train is None and len(unnamed) > 1:
+            raise InputError(f"{source}: its splits are {', '.join(names)}. Choose one with --train_split.")
+        if train is None and (unnamed or len(names) == len(others) == 1):
+            train = (unnamed or others)[0]
+    if val is None:
+        roles = ("test",) if train and role(train) == "trainval" else ("val", "test")
+        val = _customary(source, [name for name in names if name != train], roles, "--val_split")
+    return train, val
+
+
+def _asked(source: Path, names: Collection[str], name: str, flag: str) -> str:
+    found = name if name in names else _customary(source, names, (role(name),), flag)
+    if found is None or (found != name and name[-1:].isdigit()):
+        raise InputError(f"{flag}: {source} has no split {name!r}. Choose one of: {', '.join(names)}.")
+    return found
+
+
+def _customary(source: Path, names: Collection[str], roles: Sequence[str], flag: str) -> str | None:
+    for wanted in roles:
+        found = [name for name in names if role(name) == wanted]
+        if len(found) > 1:
+            raise InputError(f"{source}: {' and '.join(found)} are all {wanted} splits. Choose with {flag}.")
+        if found:
+            return found[0]
+    return None
+
+
+def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], root: Path) -> list[str]:
+    """The file of each image that `source` names.
+
+    Names are tried in the likeliest of `folders`. A Windows or stale path is then looked for anywhere under
+    `root` by its base name, and by as many of its parent folders as it takes to make that unique.
+    """
+    names = [name.strip().replace("\\", "/") for name in names]
+    probes = names[:: len(names) // 50 + 1]
+
+    def hits(folder: Path) -> tuple[int, int]:
+        whole = sum(_is_file(f"{folder}/{name}") for name in probes)
+        return whole, sum(_is_file(f"{folder}/{name.rpartition('/')[2]}") for name in probes)
+
+    home = max(folders, key=hits)
+    files = [name if name.startswith("/") else f"{home}/{name}" for name in names]
+    lost = [i for i, file in enumerate(files) if not _is_file(file)]
+    by_name = _files_by_name(root) if lost else {}
+    missing, taken = [], {}
+    for i in lost:
+        found = _closest(names[i], by_name.get(names[i].rpartition("/")[2].lower(), []), home)
+        if not found:
+            missing.append(names[i])
+        elif len(found) > 1 or taken.setdefault(found[0], names[i]) != names[i]:
+            rivals = " or ".join(found[:2]) if len(found) > 1 else f"the same file as {taken[found[0]]!r}"
+            raise InputError(f"{source}: the image {names[i]!r} could be {rivals}. Correct its path.")
+        else:
+            files[i] = found[0]
+    if missing:
+        raise InputError(
+            f"{source}: {len(missing)} of its {len(names)} images are not under {root}, such as "
+            f"{missing[0]!r}. Put them there, or take them out of the labels."
+        )
+    return files
+
+
+def _is_file(path: str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - a Path for each of 100,000 names costs seconds
+
+
+def _files_by_name(root: Path) -> dict[str, list[str]]:
+    found, seen = defaultdict(list), set()
+    for folder, children, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        for name in names:
+            found[name.lower()].append(f"{folder}/{name}")
+    return found
+
+
+def _closest(name: str, candidates: list[str], home: Path) -> list[str]:
+    """The candidates that share the longest ending with `name`; of those, the ones in the split's folder."""
+    parts = name.lower().split("/")[::-1]
+
+    def rank(file: str) -> tuple[int, bool]:
+        alike = map(str.__eq__, parts, file.lower().split("/")[::-1])
+        return sum(takewhile(bool, alike)), file.startswith(f"{home}/")
+
+    best = max(map(rank, candidates), default=None)
+    return sorted(file for file in candidates if rank(file) == best)
