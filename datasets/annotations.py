@@ -8,6 +8,9 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepcell.datasets.images import image_size, read_image
+from stepcell.runtime.errors import InputError
+
 _PER_OBJECT = ("owners", "boxes", "labels", "crowd", "areas", "keypoints", "scores")
 _PER_IMAGE = ("files", "image_ids", "sizes")
 
@@ -45,6 +48,25 @@ class Annotations:
         """An image's declared (width, height), if it has one."""
         width, height = self.sizes[image].tolist()
         return (width, height) if width and height else None
+
+    def pixels(self, image: int, encoded: bytes | None = None) -> NDArray[np.uint8]:
+        """An image as (H, W, 3) RGB, turned as it was when labelled. `encoded` stands in for its file."""
+        name = str(self.files[image])
+        return read_image(encoded or Path(name), exif=self.upright(image, encoded), name=name)
+
+    def upright(self, image: int, encoded: bytes | None = None) -> bool:
+        """Whether the labelling tool obeyed the image's EXIF rotation, judged by the size that it declared."""
+        name, declared = str(self.files[image]), self.size(image)
+        if declared is None:
+            return True
+        for exif in (True, False):
+            height, width = image_size(encoded or Path(name), exif=exif, name=name)
+            if (width, height) == declared:
+                return exif
+        raise InputError(
+            f"{self.source}: declares {declared[0]}x{declared[1]} for {name}, which is {width}x{height}, so "
+            "its labels may not fit. Correct the size or restore the image."
+        )
 
     def keep(self, wanted: NDArray[np.bool_], why: str | None = None) -> "Annotations":
         """Only the wanted objects. With a reason, the others are recorded in `dropped`."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, pick_split
 from stepcell.runtime.errors import InputError
 
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*(?![a-z])", re.I)
@@ -31,41 +32,21 @@ def choose_splits(
     """The training and validation splits among `names`: those asked for, else the customary ones.
 
     Validation is None where there is no split for it, and a hold-out is due. Training is None where the
-    source has only splits for evaluation.
+    source has only splits for evaluation. A lone split trains, whatever its name.
     """
-    if train is not None:
-        train = _asked(source, names, train, "--train_split")
-    if val is not None:
-        val = _asked(source, names, val, "--val_split")
+    val = pick_split(names, val, (), "--val_split", source)
+    others = [name for name in names if name != val]
+    train = pick_split(names if train else others, train, TRAIN_NAMES, "--train_split", source)
     if train is None:
-        others = [name for name in names if name != val]
-        train = _customary(source, others, ("train", "trainval"), "--train_split")
         unnamed = [name for name in others if role(name) not in ("val", "test")]
-        if train is None and len(unnamed) > 1:
-            raise InputError(f"{source}: its splits are {', '.join(names)}. Choose one with --train_split.")
-        if train is None and (unnamed or len(names) == len(others) == 1):
-            train = (unnamed or others)[0]
+        if len(unnamed) > 1:
+            raise InputError(f"{source}: has the splits {', '.join(names)}. Choose one with --train_split.")
+        train = next(iter(unnamed or (others if len(names) == 1 else ())), None)
     if val is None:
-        roles = ("test",) if train and role(train) == "trainval" else ("val", "test")
-        val = _customary(source, [name for name in names if name != train], roles, "--val_split")
+        seen = ("val",) if train and role(train) == "trainval" else ()
+        unseen = [name for name in names if name != train and role(name) not in seen]
+        val = pick_split(unseen, None, VAL_NAMES, "--val_split", source)
     return train, val
-
-
-def _asked(source: Path, names: Collection[str], name: str, flag: str) -> str:
-    found = name if name in names else _customary(source, names, (role(name),), flag)
-    if found is None or (found != name and name[-1:].isdigit()):
-        raise InputError(f"{flag}: {source} has no split {name!r}. Choose one of: {', '.join(names)}.")
-    return found
-
-
-def _customary(source: Path, names: Collection[str], roles: Sequence[str], flag: str) -> str | None:
-    for wanted in roles:
-        found = [name for name in names if role(name) == wanted]
-        if len(found) > 1:
-            raise InputError(f"{source}: {' and '.join(found)} are all {wanted} splits. Choose with {flag}.")
-        if found:
-            return found[0]
-    return None
 
 
 def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], root: Path) -> list[str]:
