@@ -1,0 +1,1 @@
+"""Readers, transforms, targets and demo data, in NumPy."""

@@ -1,0 +1,1 @@
+"""Cells that return named loss terms."""

@@ -1,0 +1,1 @@
+"""Cells: backbones, heads and box geometry."""

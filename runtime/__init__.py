@@ -1,0 +1,1 @@
+"""Plumbing that knows no task, and the contracts that tasks fulfil."""

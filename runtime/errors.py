@@ -1,0 +1,25 @@
+"""The failures that a user is told about in a sentence, each with its exit code."""
+
+
+class StepcellError(Exception):
+    """A failure whose message is all that the user needs: it is shown without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(StepcellError):
+    """Bad data, flags or hooks. The message names the file or flag, the cause and the fix."""
+
+    exit_code = 2
+
+
+class RunError(StepcellError):
+    """A failure while running, such as a full disk or a loss that stays NaN."""
+
+
+class Interrupted(StepcellError):
+    """A signal ended the run, after it was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number

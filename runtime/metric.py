@@ -1,0 +1,70 @@
+"""The contract for scores: one record for each sample, and a summary of all records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from stepcell.runtime.pictures import Row
+from stepcell.runtime.samples import Facts, Sample
+
+
+@attrs.frozen
+class Baseline:
+    """What the same protocol gives without the model."""
+
+    name: str
+    metrics: Mapping[str, float]
+
+
+@attrs.frozen
+class Scores:
+    """The outcome of one evaluation. Shares run from 0 to 1."""
+
+    metrics: Mapping[str, float]
+    protocol: str = ""
+    """How the scores were measured, in a line. It calls synthetic data synthetic."""
+    baseline: Baseline | None = None
+    """The trainer warns when the main score is worse than the baseline's."""
+    details: Mapping[str, Mapping[str, float]] = attrs.field(factory=dict)
+    """A further table, by row and column: scores for each class or joint."""
+    facts: Facts = attrs.field(factory=dict)
+    """What was learnt here and is saved with the weights, such as a threshold."""
+    pictures: Sequence[Row] = ()
+    """The rows of `samples.png`. Without any, the predictor draws a few validation samples."""
+
+
+class Metric(ABC):
+    """Scores predictions. Each rank records its share of the samples; every sample is counted once."""
+
+    main: str
+    """The key in `Scores.metrics` that picks the best model."""
+    higher_is_better: bool = True
+
+    @abstractmethod
+    def record(self, index: int, sample: Sample, prediction: Any) -> Any:
+        """What `summarise` needs of one validation sample. It travels between ranks, so keep it small."""
+
+    @abstractmethod
+    def summarise(self, records: Sequence[Any]) -> Scores:
+        """The scores, from the records of all samples in the order of their indices."""
+
+
+class Accuracy(Metric):
+    """Top-1 accuracy, for samples `(input, label)` and a network that gives one score for each class."""
+
+    main = "accuracy"
+
+    def record(self, index: int, sample: Sample, prediction: Any) -> tuple[int, int]:
+        return int(sample[1]), int(prediction.argmax())
+
+    def summarise(self, records: Sequence[tuple[int, int]]) -> Scores:
+        labels = [label for label, _ in records]
+        right = sum(label == guess for label, guess in records)
+        commonest = max(map(labels.count, set(labels)))
+        return Scores(
+            {"accuracy": right / len(records)},
+            f"top-1, {len(records):,} samples",
+            Baseline("commonest class", {"accuracy": commonest / len(records)}),
+        )

@@ -1,0 +1,100 @@
+"""The contract for inference: prepare, run, decode, draw. Validation, `predict` and `export` share it."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+from numpy.typing import NDArray
+
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.pictures import Row
+from stepcell.runtime.samples import Sample, shapes, stack
+
+Outputs = tuple[NDArray[Any], ...]
+
+
+class Predictor:
+    """Runs a network on NumPy arrays. As it stands, it hands over a sample's first array and returns the output."""
+
+    def __init__(self, network: nn.Cell, batch_size: int = 16) -> None:
+        self.network = network
+        self.batch_size = batch_size
+
+    def prepare(self, image: NDArray[Any]) -> Sample:
+        """A user's input as a sample that `run` and `decode` take."""
+        return (np.asarray(image, np.float32),)
+
+    def run(self, *batch: NDArray[Any]) -> Outputs:
+        """Outputs for a batch of samples, each with the batch on axis 0. The place for flip tests and tiling."""
+        return self.forward(batch[0])
+
+    def decode(self, sample: Sample, outputs: Outputs) -> Any:
+        """One sample's outputs as the prediction that the metric and the user get."""
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def draw(self, sample: Sample, prediction: Any) -> Row:
+        """One validation sample's row in `samples.png`."""
+        return []
+
+    def ideal(self, sample: Sample) -> Outputs | None:
+        """What `run` would give for one validation sample if the network were perfect.
+
+        `check` decodes and scores it, to prove that labels, transforms, decoder and metric agree.
+        """
+        return None
+
+    def example(self, sample: Sample) -> Sample:
+        """The network's inputs for export, from a validation sample. They fix the exported shapes."""
+        return (sample[0][None],)
+
+    def describe(self) -> dict[str, Any]:
+        """The preprocessing and the meaning of the outputs, for the JSON file beside an exported model."""
+        return {}
+
+    def predict(self, source: Path, out: Path) -> list[Path]:
+        """Predict for a file or folder, write into the folder `out`, and return what was written."""
+        files = sorted(source.glob("*.npy")) if source.is_dir() else [source]
+        if not files or files[0].suffix != ".npy":
+            raise InputError(
+                f"--input {source}: this task reads .npy files of one input each. "
+                "For other files, override Predictor.predict in build_predictor."
+            )
+        written = [out / f"{file.stem}.prediction.npy" for file in files]
+        for file, target in zip(files, written, strict=True):
+            np.save(target, self(np.load(file)))
+        return written
+
+    def __call__(self, image: NDArray[Any]) -> Any:
+        """The prediction for one input."""
+        [(_, prediction)] = self.infer([self.prepare(image)])
+        return prediction
+
+    def infer(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Any]]:
+        """Each sample with its prediction, in order. Neighbours of equal shapes share a batch."""
+        for group in batches(samples, self.batch_size):
+            outputs = self.run(*stack(group))
+            for row, sample in enumerate(group):
+                yield sample, self.decode(sample, tuple(output[row] for output in outputs))
+
+    def forward(self, *inputs: NDArray[Any]) -> Outputs:
+        """The bare network. It runs uncompiled, so that a new shape costs no compilation."""
+        outputs = self.network(*(ms.Tensor(np.ascontiguousarray(array)) for array in inputs))
+        return tuple(x.asnumpy() for x in (outputs if isinstance(outputs, tuple | list) else (outputs,)))
+
+
+def batches(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
+    """Runs of at most `size` consecutive samples of equal shapes."""
+    group: list[Sample] = []
+    for sample in samples:
+        if group and shapes(sample) != shapes(group[0]):
+            yield group
+            group = []
+        group.append(sample)
+        if len(group) == size:
+            yield group
+            group = []
+    if group:
+        yield group

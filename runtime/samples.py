@@ -1,0 +1,146 @@
+"""The contract for data: samples by index, and the order in which they are drawn."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.pictures import Panel, Row
+
+Split = Literal["train", "val"]
+Sample = tuple[NDArray[Any], ...]
+Facts = dict[str, Any]
+
+
+@attrs.frozen
+class Audit:
+    """What `check` found in one split."""
+
+    counts: Mapping[str, int | str] = attrs.field(factory=dict)
+    """Rows of the report, such as `{"images": 205, "class RBC": 2382, "sizes": "640x480"}`."""
+    warnings: Sequence[str] = ()
+    """Things that training goes on with, such as labels that were dropped, and why."""
+    errors: Sequence[str] = ()
+    """Things that would end or spoil a run, such as unreadable files."""
+    files: Sequence[Path] = ()
+    """The image files, in which `check` looks for twins between training and validation."""
+
+
+class Samples(ABC):
+    """One split of a data set. Training samples all have the same shapes; validation samples need not."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The samples in one epoch."""
+
+    @abstractmethod
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """The network's input, then whatever the loss, the decoder and the metric need.
+
+        Take all randomness from `rng`. It is a function of the seed, the epoch and the index, and in
+        validation of the index alone, so that workers, ranks and resuming change nothing.
+        """
+
+    def source(self, index: int) -> str:
+        """Where a sample comes from, for messages: usually its file."""
+        return f"sample {index}"
+
+    def facts(self) -> Facts:
+        """What the network and the predictor must know of the data, such as class names, as JSON values."""
+        return {}
+
+    def describe(self) -> str:
+        """A few words for the header."""
+        return f"{len(self):,} samples"
+
+    def audit(self) -> Audit:
+        """Read everything, for `check`. Whatever is cheap to find is raised or logged when the split is built."""
+        errors = []
+        for index in range(len(self)):
+            try:
+                if not is_finite(self.sample(index, np.random.default_rng(index))):
+                    errors.append(f"{self.source(index)} holds NaN or infinity.")
+            except InputError as error:
+                errors.append(str(error))
+        return Audit({"samples": len(self)}, errors=errors)
+
+    def draw(self, sample: Sample) -> Row:
+        """A training sample with its labels, for `check`. By default, each array that looks like an image."""
+        images = [array for array in sample if array.ndim == 3 and array.shape[0] in (1, 3)]
+        labels = ", ".join(str(array) for array in sample if array.ndim == 0)
+        return [Panel(labels, _stretch(image).transpose(1, 2, 0)) for image in images]
+
+
+class Indexable(Protocol):
+    """A list, or a random-access source as `GeneratorDataset` takes it."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Indexed(Samples):
+    """Any indexable object as `Samples`."""
+
+    def __init__(self, items: Indexable) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        item = self.items[index]
+        return tuple(map(_as_array, item if isinstance(item, tuple | list) else (item,)))
+
+
+class Sampler(ABC):
+    """The order of indices in an epoch. The loader deals them out to batches and ranks."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The length of every epoch's order."""
+
+    @abstractmethod
+    def order(self, rng: np.random.Generator) -> NDArray[np.int64]:
+        """One epoch's indices. `rng` is a function of the seed and the epoch."""
+
+
+@attrs.frozen
+class Shuffled(Sampler):
+    """Every sample once an epoch."""
+
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def order(self, rng: np.random.Generator) -> NDArray[np.int64]:
+        return rng.permutation(self.count)
+
+
+def stack(samples: Sequence[Sample]) -> Sample:
+    """Samples of equal shapes as one batch."""
+    return tuple(np.stack(column) for column in zip(*samples, strict=True))
+
+
+def shapes(sample: Sample) -> list[tuple[int, ...]]:
+    return [np.shape(array) for array in sample]
+
+
+def is_finite(arrays: Sequence[NDArray[Any]]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    """Python's and NumPy's 64-bit defaults become the 32-bit types that networks and losses take."""
+    array = np.asarray(value)
+    narrow = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
+    return array if narrow is None else array.astype(narrow)
+
+
+def _stretch(image: NDArray[Any]) -> NDArray[Any]:
+    return (image - image.min()) / max(float(np.ptp(image)), 1e-12)

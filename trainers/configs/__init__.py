@@ -1,0 +1,1 @@
+"""Settings and presets. Free of MindSpore and NumPy, so that `--help` is instant."""

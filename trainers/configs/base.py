@@ -1,0 +1,199 @@
+"""The settings that every task has."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import attrs
+from attrs import field
+from attrs.validators import ge, gt, le, lt, optional
+
+Settings = Mapping[str, Any]
+
+RUN_ONLY = {"run_only": True}
+"""Metadata for a task's field that belongs to one command, so that a model file does not bring it along."""
+
+
+@attrs.frozen(kw_only=True)
+class OptimizerConfig:
+    """The optimizer.
+
+    Args:
+        name: SGD with momentum, Adam, or AdamW with decoupled decay.
+        momentum: SGD's momentum.
+        beta1: Adam's first-moment decay.
+        beta2: Adam's second-moment decay.
+        eps: Adam's epsilon.
+        weight_decay: Decay of weights with two or more axes.
+        decay_all: Decay norms and biases too.
+        frozen: Parts that are not trained, by attribute path, such as `[trunk.stem]`.
+        rates: Parts with their own multiple of the rate, such as `{trunk: 0.1}`.
+        thaw: Parts that stay still for a first share of the run, such as `{flow: 0.25}`.
+    """
+
+    name: Literal["sgd", "adam", "adamw"] = "adam"
+    momentum: float = field(default=0.9, validator=[ge(0), lt(1)])
+    beta1: float = field(default=0.9, validator=[ge(0), lt(1)])
+    beta2: float = field(default=0.999, validator=[ge(0), lt(1)])
+    eps: float = field(default=1e-8, validator=gt(0))
+    weight_decay: float = field(default=0.0, validator=ge(0))
+    decay_all: bool = False
+    frozen: list[str] = field(factory=list)
+    rates: dict[str, float] = field(factory=dict)
+    thaw: dict[str, float] = field(factory=dict)
+
+
+@attrs.frozen(kw_only=True)
+class ScheduleConfig:
+    """The learning rate over the run. Times are shares of the run, so they scale with its length.
+
+    Args:
+        name: The shape after the warm-up.
+        warmup: The share of the run in which the rate climbs to `--lr`; from 1 up, a number of steps.
+        warmup_from: The share of `--lr` that the climb starts from.
+        milestones: Where `multistep` drops the rate.
+        gamma: The factor of each `multistep` drop, and of the whole `exponential` decay.
+        power: The exponent of `polynomial`.
+        floor: The share of `--lr` at which `cosine` and `polynomial` end.
+    """
+
+    name: Literal["constant", "multistep", "cosine", "polynomial", "exponential"] = "cosine"
+    warmup: float = field(default=0.0, validator=ge(0))
+    warmup_from: float = field(default=0.0, validator=[ge(0), le(1)])
+    milestones: list[float] = field(
+        factory=lambda: [0.6, 0.85], validator=attrs.validators.deep_iterable([gt(0), le(1)])
+    )
+    gamma: float = field(default=0.1, validator=[gt(0), le(1)])
+    power: float = field(default=2.0, validator=gt(0))
+    floor: float = field(default=0.0, validator=[ge(0), le(1)])
+
+
+@attrs.frozen(kw_only=True)
+class LossScaleConfig:
+    """Loss scaling.
+
+    Args:
+        name: `auto` is `dynamic` with `--amp O2` or `O3`, and `none` in full precision.
+        value: The static scale, or the first dynamic one.
+        factor: An overflow divides the dynamic scale by this; a window without one multiplies it.
+        window: Steps without an overflow before the dynamic scale grows.
+        floor: The lowest dynamic scale.
+    """
+
+    name: Literal["auto", "none", "static", "dynamic"] = "auto"
+    value: float = field(default=65536.0, validator=gt(0))
+    factor: float = field(default=2.0, validator=gt(1))
+    window: int = field(default=2000, validator=ge(1))
+    floor: float = field(default=1.0, validator=gt(0))
+
+
+@attrs.frozen(kw_only=True)
+class TrainConfig:
+    """Settings of every task.
+
+    Args:
+        data: A folder, archive, annotation file or split list. Without it: demo data and a shorter run.
+        val_data: Validation data. Without it: the layout's own split, else a seeded hold-out.
+        train_split: The layout's split to train on.
+        val_split: The layout's split to validate on.
+        skip_bad: Go on without files that cannot be read.
+        out: The folder to write to. By default runs/<task>/<time>.
+        weights: The model to start from, evaluate, predict with or export.
+        input: For `predict`: a file or folder.
+        format: For `export`.
+        preset: `quick` takes minutes on a CPU; `paper` is the published recipe.
+        steps: The run's length in updates.
+        epochs: The run's length in passes over the data, in place of `--steps`.
+        batch_size: Samples in a batch, on each rank.
+        accumulate: Batches in an update.
+        lr: The peak learning rate.
+        clip_norm: The largest global norm of the gradient.
+        ema: The decay of an average of the weights, which is then what is evaluated and saved.
+        amp: O0 is float32; O2 is float16 but for norms and the loss; O3 is float16 but for the loss.
+        seed: The seed of the weights, the order of the samples and all other randomness.
+        deterministic: Be reproducible to the bit, on one compute thread.
+        mode: `pynative` runs the step uncompiled, for debugging.
+        resume: Go on from the newest sound checkpoint in `--out`, or start afresh if there is none.
+        save_every: Steps between checkpoints. By default one at each validation.
+        keep: How many checkpoints stay.
+        val_every: Steps between validations. By default a quarter of the run, or every epoch with `--epochs`.
+        log_every: Steps between log lines.
+        patience: Stop after this many validations without a new best score.
+        max_time: Save and leave after this many seconds.
+        max_skips: Stop and explain after this many non-finite steps in a row.
+        ranks: Data-parallel ranks to start on this host.
+        workers: Processes that load data for each rank; 0 is one background thread.
+        threads: Compute threads of each rank. By default OMP_NUM_THREADS, else its share of the cores.
+        fast_kernels: Use the CPU fast path.
+        profile: Time the data and the operators of a few steps.
+        device_target: The backend.
+        device_id: The card. By default DEVICE_ID, else the rank's number on its host.
+        data_url: As `--data`, for a local path or an fsspec URL such as s3://bucket/data.zip.
+        train_url: A local path or an fsspec URL that the run folder is copied to as it is written.
+    """
+
+    PRESETS: ClassVar[Mapping[str, Settings]] = {"quick": {}}
+    """Settings by preset, nested or with dotted keys. `quick` is the class's own defaults."""
+    DEMO: ClassVar[Settings] = {}
+    """Settings laid over the `quick` preset when there is no `--data`."""
+
+    data: str | None = None
+    val_data: str | None = None
+    train_split: str | None = None
+    val_split: str | None = None
+    skip_bad: bool = False
+    out: str | None = None
+    weights: str | None = None
+    input: str | None = None
+    format: Literal["mindir", "onnx", "ckpt"] = "mindir"
+    preset: str = "quick"
+
+    steps: int | None = 1000
+    epochs: int | None = None
+    batch_size: int = 16
+    accumulate: int = 1
+    lr: float = 1e-3
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    clip_norm: float | None = None
+    ema: float | None = field(default=None, validator=optional([gt(0), lt(1)]))
+    amp: Literal["O0", "O2", "O3"] = "O0"
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    seed: int = 0
+    deterministic: bool = False
+    mode: Literal["graph", "pynative"] = "graph"
+
+    resume: bool = False
+    save_every: int | None = None
+    keep: int = 3
+    val_every: int | None = None
+    log_every: int = 10
+    patience: int | None = None
+    max_time: float | None = None
+    max_skips: int = 30
+
+    ranks: int = 1
+    workers: int = 0
+    threads: int | None = None
+    fast_kernels: bool = True
+    profile: bool = False
+    device_target: Literal["CPU", "GPU", "Ascend"] = "CPU"
+    device_id: int | None = None
+    data_url: str | None = None
+    train_url: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        # Bounds are checked here, not by validators, which a task would lose by restating a field's default.
+        for name in _POSITIVE:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"'{name}' must be > 0: {value}")
+        for name in ("seed", "workers", "device_id"):
+            if (value := getattr(self, name)) is not None and value < 0:
+                raise ValueError(f"'{name}' must be >= 0: {value}")
+        if self.steps is None and self.epochs is None:
+            raise ValueError("'steps' or --epochs must give the run's length")
+
+
+_POSITIVE = (
+    *("steps", "epochs", "batch_size", "accumulate", "lr", "clip_norm", "save_every", "keep", "val_every"),
+    *("log_every", "patience", "max_time", "max_skips", "ranks", "threads"),
+)
