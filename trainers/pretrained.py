@@ -5,13 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import mindspore as ms
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from stepcell.nets.resnet import ResNet
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.matching import read_foreign
 from stepcell.trainers.configs.trunk import TrunkConfig
 
 log = logging.getLogger(__name__)
@@ -71,7 +70,7 @@ def trunk_weights(
                 f"{flag}.width {config.width}: ImageNet weights exist only for width 64. "
                 f"Train from scratch with {flag}.pretrained none."
             )
-    found = _renamed(_read(_locate(source, flag)))
+    found = _renamed(read_foreign(_locate(source, flag)))
     wanted = {path: value.shape for path, value in build_trunk(config, stages).state_dict().items()}
     unfit = [path for path, shape in wanted.items() if path not in found or found[path].shape != shape]
     # A deeper ResNet holds all of a shallower one's names and shapes, but not its function.
@@ -129,18 +128,3 @@ def _locate(source: str, flag: str) -> Path:
         raise InputError(
             f"{source}: cannot be fetched from the Hugging Face hub ({cause}). {ways}"
         ) from error
-
-
-def _read(path: Path) -> dict[str, NDArray[Any]]:
-    if path.suffix in (".pth", ".pt", ".bin"):
-        raise InputError(
-            f"{path}: a PyTorch pickle, which can run code when opened. "
-            "Convert it with safetensors.torch.save_file(torch.load(...), 'model.safetensors')."
-        )
-    try:
-        if path.suffix == ".ckpt":
-            saved = ms.load_checkpoint(str(path))
-            return {name: value.asnumpy() for name, value in saved.items() if isinstance(value, ms.Tensor)}
-        return dict(np.load(path)) if path.suffix == ".npz" else safetensors.numpy.load_file(path)
-    except Exception as error:  # each format has its own
-        raise InputError(f"{path}: cannot be read as weights ({error}). Download it again.") from error

@@ -9,7 +9,7 @@ from attrs import field, frozen, validators
 class TrunkConfig:
     """A ResNet trunk.
 
-    Attributes:
+    Args:
         depth: Layers of the ResNet.
         width: Channels of its stem. Published weights have 64.
         pretrained: Where its first weights come from: `imagenet` (timm's, from the Hugging Face hub),
