@@ -1,0 +1,59 @@
+"""Compiles the C++ kernels on first use, into the user's cache."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+SOURCES = Path(__file__).parent
+FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-pthread")
+
+
+class BuildError(Exception):
+    """The kernels cannot be built on this machine. The message is one line."""
+
+
+def build_library(extra_flags: Sequence[str] = ()) -> Path:
+    """The shared library for these sources, this compiler and this CPU."""
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *extra_flags]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepcell"
+    try:
+        library = cache.resolve() / f"kernels-{_fingerprint(command)}.so"
+        if not library.exists():
+            _compile(command, library)
+    except OSError as error:
+        raise BuildError(f"{error.filename}: {error.strerror}") from error
+    return library
+
+
+def _fingerprint(command: list[str]) -> str:
+    # The predefined macros name the compiler's version and the CPU's extensions, so hosts can share a home.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    digest = hashlib.sha256("\n".join([*command, *sorted(macros.splitlines())]).encode())
+    for source in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(command: list[str], library: Path) -> None:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # ranks start together: one builds, the others wait
+        if library.exists():
+            return
+        # As one translation unit, which parses the standard headers once.
+        unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cc")))
+        partial = library.with_suffix(".partial")
+        _run([*command, "-shared", "-I", str(SOURCES), "-x", "c++", "-", "-o", str(partial)], unit)
+        partial.replace(library)
+
+
+def _run(command: list[str], text: str = "") -> str:
+    done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode != 0:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        raise BuildError(errors[0] if errors else f"{command[0]} exited with code {done.returncode}")
+    return done.stdout

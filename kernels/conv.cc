@@ -1,0 +1,61 @@
+// The entry points of convolution and transposed convolution, which is convolution's input gradient.
+#include "conv.h"
+
+#include <stdexcept>
+
+namespace {
+
+// `settings` holds the strides, the dilations, and the top and left padding.
+Conv describe(Tensor x, Tensor w, Tensor y, Tensor settings) {
+  if (x.c != w.c || y.c != w.n || x.n != y.n) throw std::invalid_argument("shapes disagree");
+  Conv conv{x, w, y, Index(settings[0]), Index(settings[1]), Index(settings[2]), Index(settings[3]), 0, 0};
+  conv.top = leading_padding(settings[4], x.h, y.h, (w.h - 1) * conv.dilation_h + 1, conv.stride_h);
+  conv.left = leading_padding(settings[5], x.w, y.w, (w.w - 1) * conv.dilation_w + 1, conv.stride_w);
+  return conv;
+}
+
+// With few input channels, as in a first layer, Winograd's transforms cost more than they save.
+bool suits_winograd(const Conv &conv) {
+  bool dense = conv.stride_h * conv.stride_w * conv.dilation_h * conv.dilation_w == 1;
+  return dense && conv.w.h == 3 && conv.w.w == 3 && conv.w.c >= 8;
+}
+
+void write_y(const Conv &conv, const float *bias) {
+  (suits_winograd(conv) ? winograd::write_y : direct::write_y)(conv, bias);
+}
+
+void write_x(const Conv &conv, const float *bias) {
+  (suits_winograd(conv) ? winograd::write_x : direct::write_x)(conv, bias);
+}
+
+}  // namespace
+
+// (input, weight, bias, settings) -> output
+KERNEL(Convolve) { write_y(describe(args[0], args[1], args[4], args[3]), args[2].data); }
+KERNEL(Deconvolve) { write_x(describe(args[4], args[1], args[0], args[3]), args[2].data); }
+
+// (output gradient, weight, input, settings) -> input gradient
+KERNEL(ConvolveGrad) { write_x(describe(args[4], args[1], args[0], args[3]), nullptr); }
+KERNEL(DeconvolveGrad) { write_y(describe(args[0], args[1], args[4], args[3]), nullptr); }
+
+// (x, weight, y, settings) -> weight gradient, where one of x and y is a gradient
+KERNEL(WeightGrad) {
+  Conv conv = describe(args[0], args[4], args[2], args[3]);
+  (suits_winograd(conv) ? winograd::write_w : direct::write_w)(conv);
+}
+
+// (output gradient, bias) -> bias gradient
+KERNEL(BiasGrad) {
+  Tensor dy = args[0], dbias = args[2];
+  run_shares(dy.c, [&](Range channels) {
+    for (Index c = channels.begin; c < channels.end; c++) {
+      Vec total{};
+      for (Index n = 0; n < dy.n; n++) {
+        Vec plane{};
+        each_vector(dy.area(), [&](Index i, Index count) { plane += load(dy.plane(n, c) + i, count); });
+        total += plane;
+      }
+      dbias[c] = sum(total);
+    }
+  });
+}

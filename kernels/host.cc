@@ -1,0 +1,120 @@
+#include "host.h"
+
+#include <condition_variable>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <new>
+#include <thread>
+
+namespace {
+
+// Not OpenMP: MindSpore launches kernels from several threads, each of which would get a team of its own,
+// and idle teams spin on the cores that MindSpore's operators need.
+class Pool {
+ public:
+  void run(Index parts, const std::function<void(Index)> &work) {
+    std::unique_lock lock(mutex_);
+    for (; helpers_ < parts - 1; helpers_++) std::thread([this] { help(); }).detach();
+    work_ = &work, waiting_ = unfinished_ = parts;
+    posted_.notify_all();
+    drain(lock);
+    finished_.wait(lock, [this] { return unfinished_ == 0; });
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
+ private:
+  void help() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      posted_.wait(lock, [this] { return waiting_ > 0; });
+      drain(lock);
+    }
+  }
+
+  void drain(std::unique_lock<std::mutex> &lock) {
+    while (waiting_ > 0) {
+      Index part = --waiting_;
+      std::exception_ptr failure;
+      lock.unlock();
+      try {
+        (*work_)(part);
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      lock.lock();
+      if (failure) failure_ = failure;
+      if (--unfinished_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_, finished_;
+  const std::function<void(Index)> *work_ = nullptr;
+  std::exception_ptr failure_;
+  Index helpers_ = 0, waiting_ = 0, unfinished_ = 0;
+};
+
+// Never destroyed: the helpers still wait on the pool when the process exits.
+Pool &pool = *new Pool;
+auto &spare = *new std::multimap<Index, Vec *>;  // free scratch blocks, by capacity
+std::mutex spare_mutex, launch_mutex;
+Index threads = 1;
+constexpr std::align_val_t CACHE_LINE{64};
+
+}  // namespace
+
+extern "C" void set_threads(int count) {
+  std::lock_guard lock(launch_mutex);
+  threads = std::max(count, 1);
+}
+
+Index thread_count() { return threads; }
+
+void run_parts(Index parts, const std::function<void(Index)> &work) {
+  if (parts == 1) work(0);
+  else if (parts > 1) pool.run(parts, work);
+}
+
+// MindSpore raises on a result other than 0: 2 is its code for a wrong type.
+int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, int64_t **shapes,
+           const char **types) {
+  Tensors args;
+  for (int i = 0; i < count; i++) {
+    if (std::strcmp(types[i], "float32") != 0) return 2;
+    Index size[4] = {1, 1, 1, 1};
+    for (int axis = 0; axis < ranks[i]; axis++) size[std::min(axis, 3)] *= shapes[i][axis];
+    args.push_back({static_cast<float *>(data[i]), size[0], size[1], size[2], size[3]});
+  }
+  std::lock_guard lock(launch_mutex);  // one kernel at a time: each uses all the threads
+  try {
+    kernel(args);
+  } catch (const std::exception &) {
+    return 3;
+  }
+  return 0;
+}
+
+Scratch::Scratch(Index vectors) : capacity_(vectors) {
+  std::lock_guard lock(spare_mutex);
+  auto fit = spare.lower_bound(vectors);
+  if (fit != spare.end()) {
+    capacity_ = fit->first, data_ = fit->second;
+    spare.erase(fit);
+    return;
+  }
+  if (!spare.empty()) {  // the new block replaces the largest, so that growing shapes do not pile up blocks
+    operator delete((--fit)->second, CACHE_LINE);
+    spare.erase(fit);
+  }
+  data_ = static_cast<Vec *>(operator new(vectors * sizeof(Vec), CACHE_LINE));
+}
+
+Scratch::~Scratch() {
+#ifdef __SANITIZE_ADDRESS__
+  operator delete(data_, CACHE_LINE);  // a recycled, larger block would hide an overrun
+#else
+  std::lock_guard lock(spare_mutex);
+  spare.emplace(capacity_, data_);
+#endif
+}

@@ -1,0 +1,69 @@
+// What every kernel gets from its surroundings: tensors, threads and scratch memory.
+#pragma once
+#include <functional>
+#include <vector>
+
+#include "simd.h"
+
+// A float32 tensor seen as (n, c, h, w). Missing axes are 1, and further ones are folded into w.
+struct Tensor {
+  float *data;
+  Index n, c, h, w;
+  Index area() const { return h * w; }
+  Index size() const { return n * c * h * w; }
+  float *plane(Index image, Index channel) const { return data + (image * c + channel) * area(); }
+  float &operator[](Index i) const { return data[i]; }
+};
+
+using Tensors = std::vector<Tensor>;
+int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, int64_t **shapes,
+           const char **types);
+
+// Defines an entry point for `ops.Custom`. Its body sees `args`: the inputs, then the outputs.
+#define KERNEL(Name)                                                                                  \
+  static void Name##Body(const Tensors &args);                                                        \
+  extern "C" int Name(int count, void **data, int *ranks, int64_t **shapes, const char **types, void *, \
+                      void *) {                                                                       \
+    return launch(Name##Body, count, data, ranks, shapes, types);                                     \
+  }                                                                                                   \
+  static void Name##Body(const Tensors &args)
+
+// The padding before an axis. A negative setting means MindSpore's "same", which depends on the sizes.
+inline Index leading_padding(float setting, Index in, Index out, Index window, Index stride) {
+  return setting >= 0 ? Index(setting) : std::max<Index>((out - 1) * stride + window - in, 0) / 2;
+}
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+// Piece number `part` of [0, count) cut into `parts` even pieces.
+inline Range share(Index count, Index part, Index parts) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+Index thread_count();
+
+// Runs work(0) ... work(parts - 1) on the pool. Results never depend on which thread takes a part.
+void run_parts(Index parts, const std::function<void(Index)> &work);
+
+// Runs work(range) on one piece of [0, count) a thread.
+inline void run_shares(Index count, const std::function<void(Range)> &work) {
+  Index parts = std::min(count, thread_count());
+  run_parts(parts, [&](Index part) { work(share(count, part, parts)); });
+}
+
+// Uninitialised vectors. The memory is recycled, because fresh pages cost more than the work done in them.
+class Scratch {
+ public:
+  explicit Scratch(Index vectors);
+  Scratch(const Scratch &) = delete;
+  ~Scratch();
+  operator Vec *() const { return data_; }
+  float *floats() const { return reinterpret_cast<float *>(data_); }
+
+ private:
+  Vec *data_ = nullptr;
+  Index capacity_;
+};

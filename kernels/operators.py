@@ -1,0 +1,132 @@
+"""The C++ kernels as differentiable MindSpore operators.
+
+All tensors are float32, and a kernel's settings travel as one more. Each gradient is an operator of its own,
+so that a compiled graph drops those that nobody needs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+from mindspore import ops
+
+Shape = Sequence[int]
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution or a pooling slides. `padding` is (top, bottom, left, right), or None for "same"."""
+
+    size: Pair
+    stride: Pair
+    dilation: Pair
+    padding: tuple[int, int, int, int] | None
+
+    @property
+    def corner(self) -> Pair:
+        """The top and left padding as the kernels take it."""
+        return (-1, -1) if self.padding is None else (self.padding[0], self.padding[2])
+
+    def output_size(self, shape: Shape, transposed: bool = False) -> list[int]:
+        """Height and width for an input of `shape`. A dynamic length, -1, stays dynamic."""
+        if len(shape) != 4:
+            raise ValueError(f"Expected a tensor of shape (N, C, H, W), but got {tuple(shape)}.")
+        return [-1 if shape[2 + axis] < 0 else self._length(shape, axis, transposed) for axis in (0, 1)]
+
+    def _length(self, shape: Shape, axis: int, transposed: bool) -> int:
+        length, stride = shape[2 + axis], self.stride[axis]
+        if self.padding is None:
+            return length * stride if transposed else -(-length // stride)
+        reach = (self.size[axis] - 1) * self.dilation[axis] + 1 - sum(self.padding[2 * axis : 2 * axis + 2])
+        result = (length - 1) * stride + reach if transposed else (length - reach) // stride + 1
+        if result < 1:
+            raise ValueError(f"An input of shape {tuple(shape)} is too small for {self}.")
+        return result
+
+
+class Operators:
+    """The operators of one compiled library."""
+
+    def __init__(self, library: Path) -> None:
+        self._library = library
+        self._sliding: dict[tuple[str, Window], ops.Custom] = {}
+        self.activate = self._activate()
+        self.batch_norm = self._batch_norm()
+        self.frozen_norm = self._frozen_norm()
+
+    def convolve(self, window: Window, transposed: bool) -> ops.Custom:
+        """(x, weight, bias, settings) -> y"""
+        name = "Deconvolve" if transposed else "Convolve"
+        input_grad, weight_grad = self._like(f"{name}Grad", 2), self._like("WeightGrad", 1)
+        bias_grad = self._like("BiasGrad", 1)
+
+        def shape(x: Shape, weight: Shape, *_: Shape) -> Shape:
+            size = window.output_size(x, transposed)
+            cout, cin = (weight[1], weight[0]) if transposed else (weight[0], weight[1])
+            if x[1] not in (cin, -1):
+                raise ValueError(f"A convolution of {cin} input channels got a tensor of shape {tuple(x)}.")
+            return [x[0], cout, *size]
+
+        def bprop(x: Any, weight: Any, bias: Any, settings: Any, y: Any, dy: Any) -> Any:
+            dw = weight_grad(dy, weight, x, settings) if transposed else weight_grad(x, weight, dy, settings)
+            return input_grad(dy, weight, x, settings), dw, bias_grad(dy, bias), settings
+
+        return self._slide(name, window, shape, bprop)
+
+    def max_pool(self, window: Window) -> ops.Custom:
+        """(x, settings) -> y"""
+        grad = self._like("MaxPoolGrad", 0)
+
+        def bprop(x: Any, settings: Any, y: Any, dy: Any) -> Any:
+            return grad(x, settings, dy), settings
+
+        return self._slide("MaxPool", window, lambda x, _: [*x[:2], *window.output_size(x)], bprop)
+
+    def _activate(self) -> ops.Custom:
+        """(x, slope) -> y"""
+        grad = self._like("ActivateGrad", 0, 1)
+
+        def bprop(x: Any, slope: Any, y: Any, dy: Any) -> Any:
+            return grad(x, slope, dy)
+
+        return self._like("Activate", 0, bprop=bprop)
+
+    def _batch_norm(self) -> ops.Custom:
+        """(x, gamma, beta, slope, mean, variance, settings) -> y, their new values, the batch's own"""
+        grad = self._like("BatchNormGrad", 0, 1, 2, 3)
+
+        def bprop(x: Any, gamma: Any, beta: Any, slope: Any, m: Any, v: Any, s: Any, out: Any, d: Any) -> Any:
+            dx, dgamma, dbeta, dslope = grad(x, gamma, beta, slope, out[3], out[4], s, d[0])
+            return dx, dgamma, dbeta, dslope, d[1], d[2], s
+
+        return self._like("BatchNorm", 0, 4, 5, 4, 5, bprop=bprop)
+
+    def _frozen_norm(self) -> ops.Custom:
+        """(x, gamma, beta, slope, mean, variance, settings) -> y"""
+        grad, zeros = self._like("FrozenNormGrad", 0, 1, 2, 3), ops.ZerosLike()
+
+        def bprop(x: Any, gamma: Any, beta: Any, slope: Any, m: Any, v: Any, s: Any, y: Any, dy: Any) -> Any:
+            dx, dgamma, dbeta, dslope = grad(x, gamma, beta, slope, m, v, s, dy)
+            return dx, dgamma, dbeta, dslope, zeros(m), zeros(v), s
+
+        return self._like("FrozenNorm", 0, bprop=bprop)
+
+    def _like(self, name: str, *inputs: int, bprop: Callable[..., Any] | None = None) -> ops.Custom:
+        """An operator whose outputs have the shapes of the inputs at these positions."""
+        function = f"{self._library}:{name}"
+        if len(inputs) == 1:
+            return ops.Custom(function, lambda *shapes: shapes[inputs[0]], ms.float32, "aot", bprop)
+        types = (ms.float32,) * len(inputs)
+        return ops.Custom(function, lambda *shapes: tuple(shapes[i] for i in inputs), types, "aot", bprop)
+
+    def _slide(
+        self, name: str, window: Window, shape: Callable[..., Shape], bprop: Callable[..., Any]
+    ) -> ops.Custom:
+        if (name, window) not in self._sliding:
+            operator = ops.Custom(f"{self._library}:{name}", shape, ms.float32, "aot", bprop)
+            # MindSpore caches output shapes by attributes, and would take one window's for another's.
+            self._sliding[name, window] = operator.add_prim_attr("window", str(window))
+        return self._sliding[name, window]

@@ -1,0 +1,113 @@
+// Vectors as wide as the CPU's (AVX-512, AVX, or NEON and SSE), and moves between planes and lanes.
+#pragma once
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+using Index = int64_t;
+
+#if defined(__AVX512F__)
+constexpr Index LANES = 16;
+#elif defined(__AVX__)
+constexpr Index LANES = 8;
+#else
+constexpr Index LANES = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(LANES * 4)));
+typedef int32_t IntVec __attribute__((vector_size(LANES * 4)));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+INLINE Vec splat(float value) { return value - Vec{}; }
+
+// The first `count` lanes from memory, and `rest` in the others.
+INLINE Vec load(const float *from, Index count = LANES, float rest = 0) {
+  Vec v = splat(rest);
+  if (count == LANES) std::memcpy(&v, from, sizeof v);
+  else for (Index i = 0; i < count; i++) v[i] = from[i];
+  return v;
+}
+
+INLINE void store(float *to, Vec v, Index count = LANES) {
+  if (count == LANES) std::memcpy(to, &v, sizeof v);
+  else for (Index i = 0; i < count; i++) to[i] = v[i];
+}
+
+INLINE double sum(Vec v) {
+  double total = 0;
+  for (Index i = 0; i < LANES; i++) total += v[i];
+  return total;
+}
+
+// Calls visit(offset, count) for each vector of an array; only the last can be short.
+template <class Visit> INLINE void each_vector(Index size, Visit visit) {
+  Index i = 0;
+  for (; i + LANES <= size; i += LANES) visit(i, LANES);
+  if (i < size) visit(i, size - i);
+}
+
+// One round of a transposition. Rounds 1 and 2 interleave within groups of four lanes, and wider ones
+// swap whole groups: those are the shuffles that take one instruction everywhere.
+template <int ROUND, int HIGH, size_t... I> INLINE Vec mix(Vec a, Vec b, std::index_sequence<I...>) {
+#define LANE(i) (ROUND < 4 ? i / 4 * 4 + i % 4 / 2 + 2 * HIGH + i % 2 * LANES \
+                           : (i & ~ROUND) + HIGH * ROUND + (i & ROUND ? LANES : 0))
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, LANE(I)...);
+#else
+  return __builtin_shuffle(a, b, IntVec{LANE(I)...});
+#endif
+#undef LANE
+}
+
+template <int ROUND = 1> INLINE void transpose(Vec (&rows)[LANES]) {
+  if constexpr (ROUND < LANES) {
+    constexpr int partner = ROUND < 4 ? 3 - ROUND : ROUND;
+    UNROLL for (int i = 0; i < LANES; i++) {
+      if (i & partner) continue;
+      Vec a = rows[i], b = rows[i + partner];
+      rows[i] = mix<ROUND, 0>(a, b, std::make_index_sequence<LANES>());
+      rows[i + partner] = mix<ROUND, 1>(a, b, std::make_index_sequence<LANES>());
+    }
+    transpose<ROUND * 2>(rows);
+  }
+}
+
+// to[i * step][lane] = from[lane * stride + i], for `count` values of i. Lanes from `planes` on are zero.
+inline void to_lanes(const float *from, Index stride, Index planes, Index count, Vec *to, Index step = 1) {
+  if (count < LANES) {
+    for (Index i = 0; i < count; i++) {
+      Vec v{};
+      for (Index lane = 0; lane < std::min(planes, LANES); lane++) v[lane] = from[lane * stride + i];
+      to[i * step] = v;
+    }
+    return;
+  }
+  for (Index next = 0; next < count; next += LANES) {
+    Index i = std::min(next, count - LANES);  // the last square overlaps the one before
+    Vec square[LANES];
+    UNROLL for (int j = 0; j < LANES; j++) square[j] = j < planes ? load(from + j * stride + i) : Vec{};
+    transpose(square);
+    UNROLL for (int j = 0; j < LANES; j++) to[(i + j) * step] = square[j];
+  }
+}
+
+// The reverse of to_lanes. Lanes from `planes` on are dropped.
+inline void to_planes(float *to, Index stride, Index planes, Index count, const Vec *from, Index step = 1) {
+  if (count < LANES) {
+    for (Index lane = 0; lane < std::min(planes, LANES); lane++)
+      for (Index i = 0; i < count; i++) to[lane * stride + i] = from[i * step][lane];
+    return;
+  }
+  for (Index next = 0; next < count; next += LANES) {
+    Index i = std::min(next, count - LANES);
+    Vec square[LANES];
+    UNROLL for (int j = 0; j < LANES; j++) square[j] = from[(i + j) * step];
+    transpose(square);
+    UNROLL for (int j = 0; j < LANES; j++) if (j < planes) store(to + j * stride + i, square[j]);
+  }
+}

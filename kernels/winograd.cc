@@ -1,0 +1,213 @@
+// 3x3 convolution on 4x4 output tiles. Once transformed, it is 36 independent matrix products, one a "point".
+//
+// A strip is one row of tiles, counted through the whole batch; a chunk is as many strips as suit the cache.
+// Large maps: weights are transformed once, and threads share out the chunks.
+// Small maps with many channels: all tiles make one chunk, threads share out the output channels, and each
+// block of weights is transformed just before its only use.
+#include "winograd.h"
+
+#include "conv.h"
+#include "matmul.h"
+
+namespace winograd {
+namespace {
+
+constexpr Index CHUNK_TILES = 60, DEPTH = 64;
+
+// The distance between points, in vectors: an odd number of cache lines, or the 36 would evict each other.
+constexpr Index spaced(Index vectors) { return (ceil_div(vectors * LANES, 16) | 1) * 16 / LANES; }
+
+struct Plan {
+  Tensor in, out;
+  Index top, left;
+  Index down = ceil_div(out.h, 4), across = ceil_div(out.w, 4), strips = out.n * down;
+  Index panels = ceil_div(out.c, PANEL), blocks = ceil_div(in.c, DEPTH);
+  bool small = strips * across <= std::min(out.c, 2 * CHUNK_TILES);
+  Index chunk = small ? strips : std::max<Index>(CHUNK_TILES / across, 1), tiles = chunk * across;
+  Index parts = std::min(thread_count(), small ? panels : strips);
+  Index weight_step = spaced(std::min(in.c, DEPTH) * 2), weight_block = 36 * weight_step;
+
+  Range strips_of(Index part) const { return small ? Range{0, strips} : share(strips, part, parts); }
+  Range panels_of(Index part) const { return small ? share(panels, part, parts) : Range{0, panels}; }
+  Index depth(Index block) const { return std::min(DEPTH, in.c - block * DEPTH); }
+  Index width(Index panel) const { return out.c - panel * PANEL; }
+};
+
+// One thread's view of the current chunk, in the transformed domain.
+struct Chunk {
+  const Plan &plan;
+  Range strips{};
+  Index in_step = spaced(ceil_div(plan.in.c, LANES) * plan.tiles), out_step = spaced(plan.tiles * 2);
+  Scratch in{36 * in_step};    // [point][vector of channels][tile]
+  Scratch out{36 * out_step};  // [point][tile][2]: one panel
+  Scratch band{(4 * std::min(plan.chunk, plan.down) + 2) * std::max(plan.in.w, plan.out.w)};  // image rows
+  std::vector<Index> tile_at, channel_at;  // index tables of `in`
+
+  explicit Chunk(const Plan &plan) : plan(plan) {
+    for (Index t = 0; t < plan.tiles; t++) tile_at.push_back(t * LANES);
+    for (Index c = 0; c < plan.in.c; c++) channel_at.push_back(c / LANES * plan.tiles * LANES + c % LANES);
+  }
+
+  Index tiles() const { return strips.size() * plan.across; }
+  const float *point(Index p) const { return in.floats() + p * in_step * LANES; }
+
+  // Calls visit(image, its rows of tiles, the first one's place in the chunk) for each image in the chunk.
+  template <class Visit> INLINE void each_image(Visit visit) const {
+    for (Index s = strips.begin, count; s < strips.end; s += count) {
+      Index row = s % plan.down;
+      count = std::min(strips.end - s, plan.down - row);
+      visit(s / plan.down, Range{row, row + count}, (s - strips.begin) * plan.across);
+    }
+  }
+
+  // Transforms one vector of channels of `from` into to[point * step + tile * tile_step].
+  template <class T>
+  void read(const Tensor &from, Index channel, Index top, Index left, Vec *to, Index step, Index tile_step) {
+    each_image([&](Index image, Range rows, Index tile) {
+      Index first = std::clamp<Index>(4 * rows.begin - top, 0, from.h), w = from.w;
+      Index height = std::clamp<Index>(4 * (rows.end - 1) + T::IN - top, 0, from.h) - first;
+      const Vec *pixels = band;
+      to_lanes(from.plane(image, channel) + first * w, from.area(), from.c - channel, height * w, band);
+      for (Index row = rows.begin; row < rows.end; row++)
+        for (Index column = 0; column < plan.across; column++) {
+          Index y = 4 * row - top - first, x = 4 * column - left;
+          Vec *next = to + tile++ * tile_step;
+          auto write = [&](int, int, Vec value) { *next = value, next += step; };
+          auto inside = [=](int i, int j) { return size_t(y + i) < size_t(height) && size_t(x + j) < size_t(w); };
+          auto pixel = [=](int i, int j) { return pixels[(y + i) * w + x + j]; };
+          if (inside(0, 0) && inside(T::IN - 1, T::IN - 1)) transform<T>(pixel, write);
+          else transform<T>([&](int i, int j) { return inside(i, j) ? pixel(i, j) : Vec{}; }, write);
+        }
+    });
+  }
+
+  void read_input(Range next) {
+    strips = next;
+    for (Index c = 0; c < plan.in.c; c += LANES)
+      read<Input>(plan.in, c, plan.top, plan.left, in + c / LANES * plan.tiles, in_step, 1);
+  }
+
+  void read_output_grad(Index panel) {
+    for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
+      read<OutputGrad>(plan.out, panel * PANEL + v * LANES, 0, 0, out + v, out_step, 2);
+  }
+
+  void write_output(Index channel, const float *bias) {
+    const Tensor &to = plan.out;
+    Vec shift = bias ? load(bias + channel, std::min(LANES, to.c - channel)) : Vec{};
+    each_image([&](Index image, Range rows, Index tile) {
+      Index first = 4 * rows.begin, height = std::min(4 * rows.end, to.h) - first, w = to.w, step = out_step;
+      for (Index y = 0; y < height; y += 4)
+        for (Index x = 0; x < w; x += 4) {
+          const Vec *from = out + 2 * tile++ + channel / LANES % 2;
+          Vec *corner = band + y * w + x;
+          transform<Output>([=](int i, int j) { return from[(6 * i + j) * step]; },
+                            [=](int i, int j, Vec value) {  // rows below the image fit in the band
+                              if (x + j < w) corner[i * w + j] = value + shift;
+                            });
+        }
+      to_planes(to.plane(image, channel) + first * w, to.area(), to.c - channel, height * w, band);
+    });
+  }
+};
+
+// Transforms one block of input channels of one panel into to[point][channel][2]. For the input gradient,
+// `reverse` swaps the channel axes and turns each filter by half a turn.
+void read_weights(const Plan &plan, const Tensor &w, bool reverse, Index panel, Index block, Vec *to) {
+  Vec taps[DEPTH * 9];
+  Index first = block * DEPTH, depth = plan.depth(block), step = plan.weight_step;
+  for (Index v = 0, k = panel * PANEL; v < vectors_for(plan.width(panel)); v++, k += LANES) {
+    if (!reverse) to_lanes(w.plane(k, first), w.c * 9, w.n - k, depth * 9, taps);
+    else for (Index c = 0; c < depth; c++) to_lanes(w.plane(first + c, k), 9, w.c - k, 9, taps + 9 * c + 8, -1);
+    for (Index c = 0; c < depth; c++) {
+      Vec *next = to + 2 * c + v;
+      transform<Weight>([&](int i, int j) { return taps[9 * c + 3 * i + j]; },
+                        [&](int, int, Vec value) { *next = value, next += step; });
+    }
+  }
+}
+
+void write_weights(const Plan &plan, const Tensor &w, Index panel, Index block, const Vec *from) {
+  Vec taps[DEPTH * 9];
+  Index depth = plan.depth(block), step = plan.weight_step;
+  for (Index v = 0, k = panel * PANEL; v < vectors_for(plan.width(panel)); v++, k += LANES) {
+    for (Index c = 0; c < depth; c++)
+      transform<WeightGrad>([&](int i, int j) { return from[(6 * i + j) * step + 2 * c + v]; },
+                            [&](int i, int j, Vec value) { taps[9 * c + 3 * i + j] = value; });
+    to_planes(w.plane(k, block * DEPTH), w.c * 9, w.n - k, depth * 9, taps);
+  }
+}
+
+void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias) {
+  Index jobs = plan.panels * plan.blocks;
+  Scratch weights((plan.small ? plan.parts : jobs) * plan.weight_block);
+  if (!plan.small)
+    run_shares(jobs, [&](Range mine) {
+      for (Index job = mine.begin; job < mine.end; job++)
+        read_weights(plan, w, reverse, job / plan.blocks, job % plan.blocks, weights + job * plan.weight_block);
+    });
+  run_parts(plan.parts, [&](Index part) {
+    Chunk chunk(plan);
+    Range strips = plan.strips_of(part), panels = plan.panels_of(part);
+    for (Index s = strips.begin; s < strips.end; s += plan.chunk) {
+      chunk.read_input({s, std::min(s + plan.chunk, strips.end)});
+      for (Index panel = panels.begin; panel < panels.end; panel++) {
+        for (Index block = 0; block < plan.blocks; block++) {
+          Vec *u = weights + (plan.small ? part : panel * plan.blocks + block) * plan.weight_block;
+          if (plan.small) read_weights(plan, w, reverse, panel, block, u);
+          for (Index p = 0; p < 36; p++)
+            multiply({chunk.point(p), chunk.tile_at.data(), &chunk.channel_at[block * DEPTH]},
+                     u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(), plan.depth(block),
+                     plan.width(panel), block > 0);
+        }
+        for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
+          chunk.write_output(panel * PANEL + v * LANES, bias);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void write_y(const Conv &conv, const float *bias) {
+  convolve({conv.x, conv.y, conv.top, conv.left}, conv.w, false, bias);
+}
+
+void write_x(const Conv &conv, const float *bias) {
+  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left}, conv.w, true, bias);
+}
+
+void write_w(const Conv &conv) {
+  Plan plan{conv.x, conv.y, conv.top, conv.left};
+  Index jobs = plan.panels * plan.blocks, size = (plan.small ? 1 : jobs) * plan.weight_block;
+  Scratch sums(plan.parts * size);
+  run_parts(plan.parts, [&](Index part) {
+    Chunk chunk(plan);
+    Range strips = plan.strips_of(part), panels = plan.panels_of(part);
+    for (Index s = strips.begin; s < strips.end; s += plan.chunk) {
+      chunk.read_input({s, std::min(s + plan.chunk, strips.end)});
+      for (Index panel = panels.begin; panel < panels.end; panel++) {
+        chunk.read_output_grad(panel);
+        for (Index block = 0; block < plan.blocks; block++) {
+          Vec *u = sums + part * size + (plan.small ? 0 : panel * plan.blocks + block) * plan.weight_block;
+          for (Index p = 0; p < 36; p++)
+            multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data()},
+                     chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block), chunk.tiles(),
+                     plan.width(panel), s > strips.begin);
+          if (plan.small) write_weights(plan, conv.w, panel, block, u);
+        }
+      }
+    }
+  });
+  if (plan.small) return;
+  run_shares(jobs, [&](Range mine) {
+    for (Index job = mine.begin; job < mine.end; job++) {
+      Vec *total = sums + job * plan.weight_block;
+      for (Index part = 1; part < plan.parts; part++)
+        for (Index i = 0; i < plan.weight_block; i++) total[i] += total[part * size + i];
+      write_weights(plan, conv.w, job / plan.blocks, job % plan.blocks, total);
+    }
+  });
+}
+
+}  // namespace winograd
