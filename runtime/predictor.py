@@ -50,6 +50,10 @@ class Predictor:
         """The network's inputs for export, from a validation sample. They fix the exported shapes."""
         return (sample[0][None],)
 
+    def difference(self, expected: Outputs, actual: Outputs) -> float:
+        """How far an exported model's outputs are from the network's."""
+        return float(np.max([np.abs(a.astype(float) - b).max() for a, b in zip(expected, actual, strict=True)]))
+
     def describe(self) -> dict[str, Any]:
         """The preprocessing and the meaning of the outputs, for the JSON file beside an exported model."""
         return {}

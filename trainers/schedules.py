@@ -1,0 +1,28 @@
+"""Learning-rate tables: one rate for each step of the run."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.trainers.configs.base import ScheduleConfig
+
+
+def rate_table(config: ScheduleConfig, peak: float, steps: int) -> NDArray[np.float32]:
+    """The warm-up reaches `peak` on its last step; the decay runs over the steps that are left."""
+    # A warm-up given in steps was meant for a full-length run, and must not swallow a short one.
+    warmup = min(int(config.warmup), steps // 2) if config.warmup >= 1 else round(config.warmup * steps)
+    step = np.arange(steps)
+    progress = np.maximum(step - warmup, 0) / max(steps - warmup, 1)
+    match config.name:
+        case "constant":
+            shape = np.ones(steps)
+        case "multistep":
+            drops = sorted(max(1, round(share * steps)) for share in config.milestones)
+            shape = config.gamma ** np.searchsorted(drops, step, side="right")
+        case "cosine":
+            shape = config.floor + (1 - config.floor) * (1 + np.cos(np.pi * progress)) / 2
+        case "polynomial":
+            shape = config.floor + (1 - config.floor) * (1 - progress) ** config.power
+        case "exponential":
+            shape = config.gamma**progress
+    shape[:warmup] = np.linspace(config.warmup_from, 1, warmup + 1)[1:]
+    return (peak * shape).astype(np.float32)
