@@ -14,6 +14,7 @@ from mindspore import ops
 
 Shape = Sequence[int]
 Pair = tuple[int, int]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,10 @@ class Window:
         return (-1, -1) if self.padding is None else (self.padding[0], self.padding[2])
 
     def output_size(self, shape: Shape, transposed: bool = False) -> list[int]:
-        """Height and width for an input of `shape`. A dynamic length, -1, stays dynamic."""
+        """Height and width for an input of `shape`."""
         if len(shape) != 4:
             raise ValueError(f"Expected a tensor of shape (N, C, H, W), but got {tuple(shape)}.")
-        return [-1 if shape[2 + axis] < 0 else self._length(shape, axis, transposed) for axis in (0, 1)]
+        return [self._length(shape, axis, transposed) for axis in (0, 1)]
 
     def _length(self, shape: Shape, axis: int, transposed: bool) -> int:
         length, stride = shape[2 + axis], self.stride[axis]
@@ -47,17 +48,24 @@ class Window:
         return result
 
 
+class Operator(ops.Custom):
+    """A kernel's operator. It holds no state, so copies of a cell share it: `ops.Custom` cannot be copied."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Operator":
+        return self
+
+
 class Operators:
     """The operators of one compiled library."""
 
     def __init__(self, library: Path) -> None:
         self._library = library
-        self._sliding: dict[tuple[str, Window], ops.Custom] = {}
+        self._sliding: dict[tuple[str, Window], Operator] = {}
         self.activate = self._activate()
         self.batch_norm = self._batch_norm()
         self.frozen_norm = self._frozen_norm()
 
-    def convolve(self, window: Window, transposed: bool) -> ops.Custom:
+    def convolve(self, window: Window, transposed: bool) -> Operator:
         """(x, weight, bias, settings) -> y"""
         name = "Deconvolve" if transposed else "Convolve"
         input_grad, weight_grad = self._like(f"{name}Grad", 2), self._like("WeightGrad", 1)
@@ -66,7 +74,7 @@ class Operators:
         def shape(x: Shape, weight: Shape, *_: Shape) -> Shape:
             size = window.output_size(x, transposed)
             cout, cin = (weight[1], weight[0]) if transposed else (weight[0], weight[1])
-            if x[1] not in (cin, -1):
+            if x[1] != cin:
                 raise ValueError(f"A convolution of {cin} input channels got a tensor of shape {tuple(x)}.")
             return [x[0], cout, *size]
 
@@ -76,7 +84,7 @@ class Operators:
 
         return self._slide(name, window, shape, bprop)
 
-    def max_pool(self, window: Window) -> ops.Custom:
+    def max_pool(self, window: Window) -> Operator:
         """(x, settings) -> y"""
         grad = self._like("MaxPoolGrad", 0)
 
@@ -85,16 +93,16 @@ class Operators:
 
         return self._slide("MaxPool", window, lambda x, _: [*x[:2], *window.output_size(x)], bprop)
 
-    def _activate(self) -> ops.Custom:
+    def _activate(self) -> Operator:
         """(x, slope) -> y"""
         grad = self._like("ActivateGrad", 0, 1)
 
         def bprop(x: Any, slope: Any, y: Any, dy: Any) -> Any:
             return grad(x, slope, dy)
 
-        return self._like("Activate", 0, bprop=bprop)
+        return self._custom("Activate", _activated_shape, bprop)
 
-    def _batch_norm(self) -> ops.Custom:
+    def _batch_norm(self) -> Operator:
         """(x, gamma, beta, slope, mean, variance, settings) -> y, their new values, the batch's own"""
         grad = self._like("BatchNormGrad", 0, 1, 2, 3)
 
@@ -102,9 +110,12 @@ class Operators:
             dx, dgamma, dbeta, dslope = grad(x, gamma, beta, slope, out[3], out[4], s, d[0])
             return dx, dgamma, dbeta, dslope, d[1], d[2], s
 
-        return self._like("BatchNorm", 0, 4, 5, 4, 5, bprop=bprop)
+        def shapes(x: Shape, gamma: Shape, *rest: Shape) -> tuple[Shape, ...]:
+            return _normalized_shape(x, gamma, *rest), gamma, gamma, gamma, gamma
 
-    def _frozen_norm(self) -> ops.Custom:
+        return self._custom("BatchNorm", shapes, bprop, outputs=5)
+
+    def _frozen_norm(self) -> Operator:
         """(x, gamma, beta, slope, mean, variance, settings) -> y"""
         grad, zeros = self._like("FrozenNormGrad", 0, 1, 2, 3), ops.ZerosLike()
 
@@ -112,21 +123,41 @@ class Operators:
             dx, dgamma, dbeta, dslope = grad(x, gamma, beta, slope, m, v, s, dy)
             return dx, dgamma, dbeta, dslope, zeros(m), zeros(v), s
 
-        return self._like("FrozenNorm", 0, bprop=bprop)
+        return self._custom("FrozenNorm", _normalized_shape, bprop)
 
-    def _like(self, name: str, *inputs: int, bprop: Callable[..., Any] | None = None) -> ops.Custom:
-        """An operator whose outputs have the shapes of the inputs at these positions."""
-        function = f"{self._library}:{name}"
+    def _like(self, name: str, *inputs: int) -> Operator:
+        """A gradient, whose outputs have the shapes of the inputs at these positions."""
         if len(inputs) == 1:
-            return ops.Custom(function, lambda *shapes: shapes[inputs[0]], ms.float32, "aot", bprop)
-        types = (ms.float32,) * len(inputs)
-        return ops.Custom(function, lambda *shapes: tuple(shapes[i] for i in inputs), types, "aot", bprop)
+            return self._custom(name, lambda *shapes: shapes[inputs[0]])
+        return self._custom(name, lambda *shapes: tuple(shapes[i] for i in inputs), outputs=len(inputs))
 
-    def _slide(
-        self, name: str, window: Window, shape: Callable[..., Shape], bprop: Callable[..., Any]
-    ) -> ops.Custom:
+    def _slide(self, name: str, window: Window, shape: Function, bprop: Function) -> Operator:
         if (name, window) not in self._sliding:
-            operator = ops.Custom(f"{self._library}:{name}", shape, ms.float32, "aot", bprop)
             # MindSpore caches output shapes by attributes, and would take one window's for another's.
-            self._sliding[name, window] = operator.add_prim_attr("window", str(window))
+            self._sliding[name, window] = self._custom(name, shape, bprop).add_prim_attr(
+                "window", str(window)
+            )
         return self._sliding[name, window]
+
+    def _custom(
+        self, name: str, shape: Function, bprop: Function | None = None, outputs: int = 1
+    ) -> Operator:
+        def static_shape(*shapes: Shape) -> Any:
+            if any(length < 0 for length in shapes[0]):
+                raise ValueError("The fast kernels need static shapes. Pass --fast_kernels false.")
+            return shape(*shapes)
+
+        types = ms.float32 if outputs == 1 else (ms.float32,) * outputs
+        return Operator(f"{self._library}:{name}", static_shape, types, "aot", bprop)
+
+
+def _activated_shape(x: Shape, slope: Shape) -> Shape:
+    if slope[0] != 1 and tuple(x[1:2]) != (slope[0],):
+        raise ValueError(f"A PReLU of {slope[0]} channels got a tensor of shape {tuple(x)}.")
+    return x
+
+
+def _normalized_shape(x: Shape, gamma: Shape, beta: Shape, slope: Shape, *_: Shape) -> Shape:
+    if len(x) != 4 or x[1] != gamma[0]:
+        raise ValueError(f"A BatchNorm2d of {gamma[0]} channels got a tensor of shape {tuple(x)}.")
+    return _activated_shape(x, slope)

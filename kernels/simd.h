@@ -7,7 +7,9 @@
 
 using Index = int64_t;
 
-#if defined(__AVX512F__)
+#if defined(FORCED_LANES)  // lets tests run another CPU's width
+constexpr Index LANES = FORCED_LANES;
+#elif defined(__AVX512F__)
 constexpr Index LANES = 16;
 #elif defined(__AVX__)
 constexpr Index LANES = 8;

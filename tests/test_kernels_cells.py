@@ -1,0 +1,148 @@
+"""Each kernel against the stock cell, in values and gradients."""
+
+import copy
+
+import mindspore as ms
+import numpy as np
+import pytest
+from hypothesis import assume, example, given
+from hypothesis import strategies as st
+from mindspore import Tensor, nn
+
+from stepcell.kernels.fastpath import accelerate
+
+threads = st.integers(1, 5)
+batches = st.integers(1, 4)
+channels = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 33, 70])
+sizes = st.tuples(st.integers(1, 23), st.integers(1, 23))
+windows = st.tuples(st.integers(1, 5), st.integers(1, 5))
+strides = st.tuples(st.integers(1, 3), st.integers(1, 3))
+paddings = st.tuples(*[st.integers(0, 3)] * 4)
+ACTIVATIONS = {
+    "none": lambda count: nn.Identity(),
+    "relu": lambda count: nn.ReLU(),
+    "leaky": lambda count: nn.LeakyReLU(0.3),
+    "prelu": nn.PReLU,
+    "shared prelu": lambda count: nn.PReLU(),
+}
+
+
+def noise(shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def results(cell, x):
+    """The output, the gradients of a random projection of it, and the running statistics."""
+
+    def project(x):
+        y = cell(x)
+        return (y * Tensor(noise(y.shape, 1))).sum(), y
+
+    weights = cell.trainable_params()
+    (_, y), grads = ms.value_and_grad(project, 0, weights or None, has_aux=True)(Tensor(x))
+    grads = [grads[0], *grads[1]] if weights else [grads]
+    return [tensor.asnumpy().copy() for tensor in (y, *grads, *cell.untrainable_params())]
+
+
+def assert_same_as_stock(make, x, threads, training=True):
+    stock, fast = make(), make()
+    for cell in (stock, fast):
+        cell.set_train(training)
+        for seed, (path, parameter) in enumerate(cell.parameters_and_names(), 2):
+            values = noise(parameter.shape, seed)
+            parameter.set_data(Tensor(np.abs(values) + 0.1 if "variance" in path else values))
+    accelerate(fast, threads)
+    assert any(type(cell).__name__.startswith("Fast") for _, cell in fast.cells_and_names())
+    for expected, found in zip(results(stock, x), results(fast, x), strict=True):
+        assert found.shape == expected.shape
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * max(np.abs(expected).max(), 1))
+
+
+@given(batches, channels.filter(lambda c: c >= 8), channels, sizes, paddings, st.booleans(), threads)
+@example(2, 130, 150, (5, 6), (1, 1, 1, 1), True, 3)  # a small map, with several blocks of channels
+@example(3, 70, 20, (31, 45), (1, 1, 1, 1), False, 2)  # several chunks a thread, across images
+@example(1, 8, 8, (6, 300), (1, 1, 1, 1), False, 1)  # one strip is longer than a chunk
+def test_winograd_convolution(batch, cin, cout, size, padding, bias, threads):
+    assume(size[0] + sum(padding[:2]) >= 3 and size[1] + sum(padding[2:]) >= 3)
+    assert_same_as_stock(
+        lambda: nn.Conv2d(cin, cout, 3, pad_mode="pad", padding=padding, has_bias=bias),
+        noise((batch, cin, *size)),
+        threads,
+    )
+
+
+@given(batches, channels, channels, sizes, windows, strides, strides, st.none() | paddings, threads)
+@example(2, 30, 200, (33, 29), (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), 2)  # more than a block on every side
+def test_direct_convolution(batch, cin, cout, size, window, stride, dilation, padding, threads):
+    size = [length + (k - 1) * d for length, k, d in zip(size, window, dilation, strict=True)]
+    options = {"pad_mode": "same"} if padding is None else {"pad_mode": "pad", "padding": padding}
+    assert_same_as_stock(
+        lambda: nn.Conv2d(cin, cout, window, stride, dilation=dilation, has_bias=True, **options),
+        noise((batch, cin, *size)),
+        threads,
+    )
+
+
+@given(batches, channels, channels, sizes, windows, strides, st.none() | paddings, threads)
+@example(2, 9, 17, (7, 5), (3, 3), (1, 1), (1, 1, 1, 1), 2)  # by Winograd
+def test_transposed_convolution(batch, cin, cout, size, window, stride, padding, threads):
+    options = {"pad_mode": "same"} if padding is None else {"pad_mode": "pad", "padding": padding}
+    if padding is not None:
+        assume(
+            max(padding[:2]) < min(window[0], size[0] / 2) and max(padding[2:]) < min(window[1], size[1] / 2)
+        )
+    assert_same_as_stock(
+        lambda: nn.Conv2dTranspose(cin, cout, window, stride, has_bias=True, **options),
+        noise((batch, cin, *size)),
+        threads,
+    )
+
+
+@pytest.mark.parametrize(
+    ("training", "use_batch"), [(True, None), (False, None), (True, False), (False, True)]
+)
+@given(batches, channels, sizes, st.sampled_from(sorted(ACTIVATIONS)), threads)
+def test_batch_norm_with_activation(training, use_batch, batch, count, size, activation, threads):
+    assume(batch * size[0] * size[1] > 4)
+
+    def make():
+        norm = nn.BatchNorm2d(count, eps=1e-3, momentum=0.8, use_batch_statistics=use_batch)
+        return nn.SequentialCell([norm, ACTIVATIONS[activation](count)])
+
+    assert_same_as_stock(make, 3 + noise((batch, count, *size)), threads, training)
+
+
+@given(
+    batches, channels, st.lists(st.integers(1, 9), max_size=3), st.sampled_from(["leaky", "prelu"]), threads
+)
+def test_activation_at_any_rank(batch, count, size, activation, threads):
+    assert_same_as_stock(lambda: ACTIVATIONS[activation](count), noise((batch, count, *size)), threads)
+
+
+@given(batches, channels, sizes, windows, strides, st.sampled_from(["same", "valid", "pad"]), threads)
+def test_max_pool(batch, count, size, window, stride, mode, threads):
+    padding = (window[0] // 2, window[1] // 2) if mode == "pad" else 0
+    x = noise((batch, count, size[0] + window[0] - 1, size[1] + window[1] - 1))
+    assert_same_as_stock(lambda: nn.MaxPool2d(window, stride, mode, padding), x, threads)
+
+
+def test_max_pool_gives_a_tie_to_one_input():
+    assert_same_as_stock(lambda: nn.MaxPool2d(3, 2), np.maximum(noise((2, 3, 9, 9)) - 1, 0), 1)
+
+
+def test_batch_norm_keeps_its_precision_far_from_zero():
+    x = 1000 + noise((8, 2, 40, 40))
+    norm = nn.BatchNorm2d(2).set_train()
+    accelerate(norm, 1)
+    exact = x.astype(np.float64)
+    exact = (exact - exact.mean((0, 2, 3), keepdims=True)) / exact.std((0, 2, 3), keepdims=True)
+    np.testing.assert_allclose(norm(Tensor(x)).asnumpy(), exact, atol=1e-3)
+
+
+def test_results_repeat_bit_for_bit_on_several_threads():
+    cell = nn.SequentialCell([nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.PReLU(), nn.Conv2d(16, 8, 3, 2)])
+    accelerate(cell.set_train(), 4)
+    runs = [results(copy.deepcopy(cell), noise((6, 8, 30, 30))) for _ in range(5)]
+    for run in runs[1:]:
+        for first, again in zip(runs[0], run, strict=True):
+            np.testing.assert_array_equal(again, first)

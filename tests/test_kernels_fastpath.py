@@ -1,0 +1,160 @@
+"""What `accelerate` changes in a network, and what it keeps."""
+
+import logging
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Tensor, nn
+
+from stepcell.kernels import fastpath
+from stepcell.kernels.fastpath import accelerate
+from stepcell.nets.blocks import conv, conv_bn
+
+X = np.random.default_rng(0).standard_normal((4, 3, 14, 18)).astype(np.float32)
+
+
+class Loss(nn.Cell):
+    """Uses one block twice, so its running statistics change twice in a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = conv_bn(3, 8, 5, 2, act=nn.PReLU(8))
+        self.block = conv_bn(8, 8, act=nn.ReLU())
+        self.head = nn.SequentialCell([nn.MaxPool2d(2, 2), nn.Conv2dTranspose(8, 2, 4, 2), nn.LeakyReLU()])
+        for seed, weight in enumerate(self.trainable_params()):
+            weight.set_data(Tensor(np.random.default_rng(seed).normal(0, 0.3, weight.shape), ms.float32))
+
+    def construct(self, x):
+        return self.head(self.block(self.block(self.stem(x)))).square().mean()
+
+
+class JitStep(nn.TrainOneStepCell):
+    @ms.jit
+    def construct(self, x):
+        return super().construct(x)
+
+
+def train(fast, step_class):
+    loss = Loss()
+    if fast:
+        accelerate(loss, 2)
+    step = step_class(loss, nn.SGD(loss.trainable_params(), 0.1)).set_train()
+    losses = [float(step(Tensor(X))) for _ in range(3)] + [float(loss.set_train(False)(Tensor(X)))]
+    return {"losses": losses, **{path: value.asnumpy() for path, value in loss.state_dict().items()}}
+
+
+@pytest.mark.parametrize("mode", ["jit", "graph"])
+def test_compiled_training_follows_stock(mode):
+    expected = train(False, nn.TrainOneStepCell)
+    ms.set_context(mode=ms.GRAPH_MODE if mode == "graph" else ms.PYNATIVE_MODE)
+    try:
+        found = train(True, nn.TrainOneStepCell if mode == "graph" else JitStep)
+    finally:
+        ms.set_context(mode=ms.PYNATIVE_MODE)
+    assert found.keys() == expected.keys()
+    for path in expected:
+        np.testing.assert_allclose(found[path], expected[path], atol=1e-4, err_msg=path)
+
+
+def test_parameters_and_classes_survive_two_calls():
+    loss = Loss()
+    before = [(path, id(p), p.name) for path, p in loss.parameters_and_names()]
+    classes = {path: type(cell) for path, cell in loss.cells_and_names()}
+    accelerate(loss, 1)
+    once = float(loss(Tensor(X)))
+    accelerate(loss, 1)
+    assert float(loss(Tensor(X))) == once
+    assert [(path, id(p), p.name) for path, p in loss.parameters_and_names()] == before
+    assert [path for path, _ in loss.cells_and_names()] == list(classes)
+    assert all(isinstance(cell, classes[path]) for path, cell in loss.cells_and_names())
+
+
+def test_fused_cells_still_work_alone():
+    block = conv_bn(3, 4, act=nn.ReLU())
+    accelerate(block, 1)
+    before_relu = block[:2](Tensor(X)).asnumpy()
+    assert before_relu.min() < 0
+    np.testing.assert_array_equal(block(Tensor(X)).asnumpy(), np.maximum(before_relu, 0))
+
+
+def test_a_hook_on_an_activation_still_runs():
+    block, seen = conv_bn(3, 4, act=nn.ReLU()), []
+    block[2].register_forward_hook(lambda cell, inputs, output: seen.append(output.shape))
+    accelerate(block, 1)
+    block(Tensor(X))
+    assert seen == [(4, 4, 14, 18)]
+
+
+class Doubled(nn.Conv2d):
+    def construct(self, x):
+        return 2 * super().construct(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Doubled(3, 3, 3),
+        lambda: conv(4, 4, group=4),
+        lambda: conv(3, 3).to_float(ms.float16),
+        lambda: conv(3, 3, dtype=ms.float16),
+        lambda: nn.Conv2dTranspose(3, 3, 3, 2, "pad", 1, output_padding=1),
+        lambda: nn.MaxPool2d(3, 2, "pad", ceil_mode=True),
+        lambda: nn.MaxPool2d(3, 2, "pad", dilation=2),
+        lambda: nn.MaxPool2d(3, 2, "pad", return_indices=True),
+    ],
+)
+def test_cells_without_a_kernel_are_left_alone(make):
+    cell = make()
+    kind = type(cell)
+    accelerate(cell, 1)
+    assert type(cell) is kind
+
+
+def test_other_inputs_go_to_the_stock_operator():
+    cell = nn.SequentialCell([nn.LeakyReLU(), nn.MaxPool2d(2, 2)])
+    inputs = [Tensor(X, ms.float16), Tensor(X[0])]
+    expected = [cell(x).asnumpy() for x in inputs]
+    accelerate(cell, 1)
+    for x, y in zip(inputs, expected, strict=True):
+        np.testing.assert_array_equal(cell(x).asnumpy(), y)
+
+
+def test_a_transposed_view_is_read_as_it_looks():
+    cell = conv(3, 4)
+    accelerate(cell, 1)
+    copied = Tensor(np.ascontiguousarray(X.transpose(0, 1, 3, 2)))
+    np.testing.assert_array_equal(cell(Tensor(X).transpose(0, 1, 3, 2)).asnumpy(), cell(copied).asnumpy())
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: conv(5, 4), "5 input channels"),
+        (lambda: nn.Conv2d(3, 4, 15, pad_mode="valid"), "too small"),
+        (lambda: nn.BatchNorm2d(5), "5 channels"),
+        (lambda: nn.PReLU(5), "5 channels"),
+    ],
+)
+def test_a_wrong_shape_is_named(make, cause):
+    cell = make()
+    accelerate(cell, 1)
+    with pytest.raises(ValueError, match=cause):
+        cell(Tensor(X)).asnumpy()
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_there_is_one_notice_and_stock_cells(compiler, monkeypatch, caplog):
+    monkeypatch.setenv("CXX", compiler)
+    fastpath._load.cache_clear()
+    cells = [conv(3, 4), conv(3, 4)]
+    try:
+        with caplog.at_level(logging.WARNING):
+            for cell in cells:
+                accelerate(cell, 1)
+    finally:
+        fastpath._load.cache_clear()
+    assert [type(cell) for cell in cells] == [nn.Conv2d] * 2
+    (notice,) = caplog.messages
+    assert compiler in notice
+    assert "\n" not in notice
