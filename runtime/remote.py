@@ -1,0 +1,111 @@
+"""Opening a path or an fsspec URL, and keeping its credentials out of every message."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import unquote
+
+import fsspec
+
+from stepcell.runtime.errors import InputError, StepcellError
+
+log = logging.getLogger(__name__)
+
+RETRY_WAITS = (1.0, 4.0)  # seconds
+Listing = dict[str, dict[str, Any]]  # fsspec's description of each file, by relative path
+
+# A secret key may hold a slash, which a URL parser would take for the start of the path. So a colon
+# starts a secret, unless it is that of a port; and a bucket has no port.
+_LOGIN = re.compile(r"(?<=://)([^/:@\s]+)(?::(?!\d+/)([^@\s]*(?:@[^/@\s]*)*))?@")
+_BUCKET_LOGIN = re.compile(r"(?:(?<=s3://)|(?<=obs://))([^/:@\s]+):([^@\s]*(?:@[^/@\s]*)*)@")
+_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
+_ENDPOINTS = ("OBS_ENDPOINT", "S3_ENDPOINT", "AWS_ENDPOINT_URL")
+_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def redact(text: str) -> str:
+    """A URL, or a text with URLs, without logins and queries, which sign a URL. A local path stays."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", _BUCKET_LOGIN.sub("", text)))
+
+
+def explain(error: BaseException, url: str) -> str:
+    """A storage failure in a line that may be logged."""
+    text = redact(str(error).strip().partition("\n")[0]) or type(error).__name__
+    login = _BUCKET_LOGIN.search(url) or _LOGIN.search(url)
+    for secret in (*(login.groups() if login else ()), url.partition("?")[2], *map(os.environ.get, _SECRETS)):
+        if secret and len(secret) > 3:
+            text = text.replace(secret, "***").replace(unquote(secret), "***")
+    return text
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url or url.startswith("file://")
+
+
+def open_url(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it."""
+    scheme = url.partition("://")[0].lower()
+    try:
+        filesystem, path = _open_bucket(url, scheme) if scheme in ("s3", "obs") else fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        fix = " Run `pip install s3fs`." if isinstance(error, ImportError) and scheme in ("s3", "obs") else ""
+        raise InputError(f"{redact(url)}: cannot be opened: {explain(error, url)}.{fix}") from None
+    return filesystem, path
+
+
+@contextmanager
+def as_input_error(url: str, what: str) -> Iterator[None]:
+    """Turns whatever a storage's client raises into a message that says `what` happened to `url`."""
+    try:
+        yield
+    except StepcellError:
+        raise
+    except Exception as error:  # without its cause, whose text may hold credentials
+        cause = "it does not exist" if isinstance(error, FileNotFoundError) else explain(error, url)
+        raise InputError(
+            f"{redact(url)}: {what}: {cause}. Check the URL, endpoint and credentials."
+        ) from None
+
+
+def retry(action: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Call `action`, and again after each of RETRY_WAITS while it fails."""
+    for wait in (*RETRY_WAITS, None):
+        try:
+            action(*args, **kwargs)
+            return
+        except Exception as error:
+            if wait is None or isinstance(error, StepcellError):
+                raise
+            log.info("A transfer failed (%s); trying again in %g s.", type(error).__name__, wait)
+            time.sleep(wait)
+
+
+def list_files(filesystem: Any, root: str) -> Listing:
+    """All finished files below `root`, sorted."""
+    found = sorted(filesystem.find(root, detail=True).items())
+    # Consoles mark a folder with an empty object whose name ends in a slash.
+    names = ((path.removeprefix(root).lstrip("/"), info) for path, info in found if not path.endswith("/"))
+    return {name: info for name, info in names if name and not name.endswith(".partial")}
+
+
+def _open_bucket(url: str, scheme: str) -> tuple[Any, str]:
+    # Other hosts write to the bucket, so no listing may be remembered.
+    options: dict[str, Any] = {"use_listings_cache": False, "config_kwargs": {"retries": {"max_attempts": 1}}}
+    if login := _BUCKET_LOGIN.search(url):
+        options.update(key=unquote(login[1]), secret=unquote(login[2]))
+    if scheme == "obs":
+        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
+        if endpoint is None:  # or the request, and its key, would go to Amazon
+            raise InputError(
+                f"{redact(url)}: set OBS_ENDPOINT to your region's, such as obs.cn-north-4.myhuaweicloud.com."
+            )
+        options["endpoint_url"] = endpoint if "://" in endpoint else f"https://{endpoint}"
+        # OBS wants the bucket in the host name, and does not know the checksums that Amazon added later.
+        options["config_kwargs"]["request_checksum_calculation"] = "when_required"
+        if "://obs." in options["endpoint_url"]:
+            options["config_kwargs"]["s3"] = {"addressing_style": "virtual"}
+    return fsspec.filesystem("s3", **options), _BUCKET_LOGIN.sub("", url).partition("://")[2].rstrip("/")
