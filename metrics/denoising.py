@@ -1,0 +1,37 @@
+"""The score of denoising."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepcell.metrics.fidelity import Fidelity
+from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.runtime.samples import Sample
+
+Score = Mapping[str, float]
+MOST_LISTED = 24  # images with a row of their own
+
+
+class DenoisingMetric(Metric):
+    """PSNR and SSIM of each clipped output, then their means, beside those of the unclipped noisy input."""
+
+    main = "psnr"
+
+    def __init__(self, files: Sequence[Path], protocol: str) -> None:
+        self.names, self.protocol = [file.name for file in files], protocol
+
+    def record(self, index: int, sample: Sample, prediction: Any) -> tuple[Score, Score]:
+        noisy, clean = sample
+        return Fidelity().score(prediction, clean), Fidelity(clip=False).score(noisy, clean)
+
+    def summarise(self, records: Sequence[tuple[Score, Score]]) -> Scores:
+        model, noisy = zip(*records, strict=True)
+        listed = len(set(self.names)) == len(model) <= MOST_LISTED
+        details = dict(zip(self.names, model, strict=True)) if listed else {}
+        return Scores(_means(model), self.protocol, Baseline("noisy input", _means(noisy)), details)
+
+
+def _means(scores: Sequence[Score]) -> dict[str, float]:
+    return {key: float(np.mean([score[key] for score in scores])) for key in scores[0]}

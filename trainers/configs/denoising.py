@@ -1,0 +1,82 @@
+"""The settings of denoising."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+import attrs
+from attrs import field
+from attrs.validators import ge, gt
+
+from stepcell.trainers.configs.base import ScheduleConfig, Settings, TrainConfig
+
+_PAPER: Settings = {
+    "net": {"depth": 17, "width": 64},
+    "stride": 10,
+    "steps": None,
+    "epochs": 95,
+    "batch_size": 128,
+    "lr": 1e-3,
+    "schedule": {"name": "multistep", "warmup": 0.0, "milestones": [30 / 95, 60 / 95, 90 / 95], "gamma": 0.2},
+    "seed": 1,
+    "keep": 5,
+}
+
+
+@attrs.frozen(kw_only=True)
+class DenoiserConfig:
+    """The network.
+
+    Args:
+        name: `dncnn`, or your `module:Class`, built with the count of channels: noisy in, clean out.
+        depth: Convolutions. For your own class, how many pixels it sees to each side.
+        width: Channels between them.
+        batch_norm: Without it every convolution has a bias, as in the authors' released weights.
+        first_bias: With BatchNorm, give the first convolution a bias, as the authors' PyTorch code does.
+    """
+
+    name: str = "dncnn"
+    depth: int = field(default=12, validator=ge(2))
+    width: int = field(default=32, validator=ge(1))
+    batch_norm: bool = True
+    first_bias: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class DenoisingConfig(TrainConfig):
+    """Remove Gaussian noise with DnCNN. The data is a folder of clean images.
+
+    Args:
+        sigma: The noise's deviation, in grey levels of 255. A blind model is validated at it.
+        blind: Train one model for all noise, from none to `--max_sigma`.
+        max_sigma: The strongest noise of blind training.
+        channels: 3 for colour. With 1, colour files are read as luma.
+        patch: The side of a training patch.
+        stride: An epoch has as many patches as there are windows this far apart.
+        tile: Larger images are restored in tiles of this side. It bounds the memory, not the result.
+    """
+
+    PRESETS: ClassVar[Mapping[str, Settings]] = {
+        "quick": {},
+        "paper": _PAPER,
+        "paper_blind": {**_PAPER, "net": {"depth": 20, "width": 64}, "blind": True, "patch": 50},
+    }
+    DEMO: ClassVar[Settings] = {"net.depth": 6, "steps": 400}
+
+    sigma: float = field(default=25.0, validator=gt(0))
+    blind: bool = False
+    max_sigma: float = field(default=55.0, validator=gt(0))
+    channels: Literal[1, 3] = 1
+    patch: int = field(default=40, validator=ge(2))
+    stride: int = field(default=40, validator=ge(1))
+    tile: int = 512
+    net: DenoiserConfig = DenoiserConfig()
+
+    steps: int | None = 4000
+    batch_size: int = 8
+    lr: float = 4e-3
+    schedule: ScheduleConfig = field(default=ScheduleConfig(warmup=0.02))
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.tile <= 2 * self.net.depth:
+            raise ValueError(f"'tile' must be > {2 * self.net.depth}, twice the network's depth: {self.tile}")
