@@ -54,6 +54,11 @@ class Operator(ops.Custom):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Operator":
         return self
 
+    def get_bprop(self) -> Function:
+        if self.bprop is None:
+            raise ValueError("The fast kernels have no second derivatives. Pass --fast_kernels false.")
+        return self.bprop
+
 
 class Operators:
     """The operators of one compiled library."""
@@ -127,9 +132,11 @@ class Operators:
 
     def _like(self, name: str, *inputs: int) -> Operator:
         """A gradient, whose outputs have the shapes of the inputs at these positions."""
-        if len(inputs) == 1:
-            return self._custom(name, lambda *shapes: shapes[inputs[0]])
-        return self._custom(name, lambda *shapes: tuple(shapes[i] for i in inputs), outputs=len(inputs))
+
+        def shape(*shapes: Shape) -> Any:
+            return shapes[inputs[0]] if len(inputs) == 1 else tuple(shapes[i] for i in inputs)
+
+        return self._custom(name, shape, None, len(inputs))
 
     def _slide(self, name: str, window: Window, shape: Function, bprop: Function) -> Operator:
         if (name, window) not in self._sliding:
@@ -140,7 +147,7 @@ class Operators:
         return self._sliding[name, window]
 
     def _custom(
-        self, name: str, shape: Function, bprop: Function | None = None, outputs: int = 1
+        self, name: str, shape: Function, bprop: Function | None, outputs: int = 1
     ) -> Operator:
         def static_shape(*shapes: Shape) -> Any:
             if any(length < 0 for length in shapes[0]):
