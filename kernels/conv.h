@@ -7,6 +7,13 @@ struct Conv {
   Index stride_h, stride_w, dilation_h, dilation_w, top, left;
 };
 
+INLINE Vec load_bias(const float *bias, Index channel, Index channels) {
+  return bias ? load(bias + channel, std::min(LANES, channels - channel)) : Vec{};
+}
+
+// Floats rounded up to an odd number of cache lines. Arrays a power of two apart would evict each other.
+constexpr Index odd_lines(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
+
 namespace direct {  // any kernel size, stride and dilation
 void write_y(const Conv &conv, const float *bias);
 void write_x(const Conv &conv, const float *bias);

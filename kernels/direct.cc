@@ -7,46 +7,53 @@ namespace {
 
 constexpr Index PIXELS = 192, DEPTH = 192;  // block sizes: a panel of either length takes a third of L1
 
-// Room for a padded tensor, in which element (pixel of y, tap of w) of the patch matrix is
-// data[pixels[pixel] + taps[tap]].
-struct Patches {
-  const Conv conv;
-  const Index height, width, plane;
-  Scratch memory;
-  float *const data;
-  std::vector<Index> pixels, taps;
+// The offsets of a three-dimensional grid, given each axis's length and step.
+std::vector<Index> grid(Index planes, Index plane, Index rows, Index row, Index columns, Index column) {
+  std::vector<Index> offsets(planes * rows * columns);
+  Index *next = offsets.data();
+  for (Index p = 0; p < planes; p++)
+    for (Index i = 0; i < rows; i++)
+      for (Index j = 0; j < columns; j++) *next++ = p * plane + i * row + j * column;
+  return offsets;
+}
 
-  explicit Patches(const Conv &c)
-      : conv(c),
-        height(std::max(c.top + c.x.h, (c.y.h - 1) * c.stride_h + (c.w.h - 1) * c.dilation_h + 1)),
-        width(std::max(c.left + c.x.w, (c.y.w - 1) * c.stride_w + (c.w.w - 1) * c.dilation_w + 1)),
-        plane((ceil_div(height * width, 16) | 1) * 16),  // odd in cache lines, or channels evict each other
-        memory(c.x.n * c.x.c * plane / LANES),
-        data(memory.floats()),
-        pixels(grid(c.y.n, c.x.c * plane, c.y.h, c.stride_h * width, c.y.w, c.stride_w)),
-        taps(grid(c.w.c, plane, c.w.h, c.dilation_h * width, c.w.w, c.dilation_w)) {}
+// The layout of one padded plane of x.
+struct Frame {
+  const Conv c;
+  Index height = std::max(c.top + c.x.h, (c.y.h - 1) * c.stride_h + (c.w.h - 1) * c.dilation_h + 1);
+  Index width = std::max(c.left + c.x.w, (c.y.w - 1) * c.stride_w + (c.w.w - 1) * c.dilation_w + 1);
 
-  static std::vector<Index> grid(Index planes, Index plane, Index rows, Index row, Index columns, Index column) {
-    std::vector<Index> offsets(planes * rows * columns);
-    Index *next = offsets.data();
-    for (Index p = 0; p < planes; p++)
-      for (Index i = 0; i < rows; i++)
-        for (Index j = 0; j < columns; j++) *next++ = p * plane + i * row + j * column;
-    return offsets;
+  Index area() const { return height * width; }
+  Index row(Index i) const { return (c.top + i) * width + c.left; }
+  auto pixels(Index images, Index step) const {
+    return grid(images, step, c.y.h, c.stride_h * width, c.y.w, c.stride_w);
   }
+  auto taps(Index channels, Index step) const {
+    return grid(channels, step, c.w.h, c.dilation_h * width, c.w.w, c.dilation_w);
+  }
+};
 
-  float *row(Index p, Index i) const { return data + p * plane + (conv.top + i) * width + conv.left; }
+// A padded copy of x. Element (pixel of y, tap of w) of the patch matrix is data[pixels[pixel] + taps[tap]].
+struct Patches {
+  const Frame frame;
+  const Index plane = odd_lines(frame.area());
+  Scratch memory{frame.c.x.n * frame.c.x.c * plane / LANES};
+  float *const data = memory.floats();
+  const std::vector<Index> pixels = frame.pixels(frame.c.x.n, frame.c.x.c * plane);
+  const std::vector<Index> taps = frame.taps(frame.c.x.c, plane);
 
-  void read_x() const {
+  explicit Patches(const Conv &conv) : frame{conv} {
     const Tensor &x = conv.x;
     run_shares(x.n * x.c, [&](Range planes) {
       for (Index p = planes.begin; p < planes.end; p++) {
-        if (height * width == x.area()) {
-          std::copy_n(x.plane(0, p), x.area(), row(p, 0));
-          continue;
+        const float *from = x.plane(0, p);
+        float *to = data + p * plane;
+        if (frame.area() == x.area()) {
+          std::copy_n(from, x.area(), to);
+        } else {
+          std::fill_n(to, plane, 0.f);
+          for (Index i = 0; i < x.h; i++) std::copy_n(from + i * x.w, x.w, to + frame.row(i));
         }
-        std::fill_n(data + p * plane, plane, 0.f);
-        for (Index i = 0; i < x.h; i++) std::copy_n(x.plane(0, p) + i * x.w, x.w, row(p, i));
       }
     });
   }
@@ -68,7 +75,6 @@ Range block_at(Index begin, Index size, Index end) { return {begin, std::min(beg
 void write_y(const Conv &conv, const float *bias) {
   const Tensor &y = conv.y;
   Patches patches(conv);
-  patches.read_x();
   Index pixels = patches.pixels.size(), taps = patches.taps.size(), panels = ceil_div(y.c, PANEL);
   Scratch weights(panels * taps * 2);
   run_shares(ceil_div(y.c, LANES), [&](Range groups) {
@@ -84,7 +90,7 @@ void write_y(const Conv &conv, const float *bias) {
         multiply({patches.data, &patches.pixels[block.begin], &patches.taps[t]}, weights + (panel * taps + t) * 2,
                  out, block.size(), std::min(DEPTH, taps - t), width, t > 0);
       for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES) {
-        Vec shift = bias ? load(bias + k, std::min(LANES, y.c - k)) : Vec{};
+        Vec shift = load_bias(bias, k, y.c);
         for (Index p = 0; p < block.size(); p++) out[2 * p + v] += shift;
         each_image(y, block, k, [&](float *to, Index p, Index count) {
           to_planes(to, y.area(), y.c - k, count, out + 2 * p + v, 2);
@@ -94,43 +100,48 @@ void write_y(const Conv &conv, const float *bias) {
   });
 }
 
-// patches (pixels x taps) += y (pixels x k) * w (k x taps). Patches overlap, so threads take whole images
-// or whole channels of x.
+// For each tap, x (the pixels under that tap x c) += y (pixels x k) * w (k x c). Taps overlap, so a job sums
+// one panel of channels of a few whole images.
 void write_x(const Conv &conv, const float *bias) {
   const Tensor &x = conv.x, &y = conv.y;
-  Patches patches(conv), source({y, {nullptr, y.c, y.c, 1, 1}, y, 1, 1, 1, 1, 0, 0});
-  source.read_x();
-  Index area = conv.w.area(), threads = thread_count();
-  bool by_image = x.c < threads || (x.n % threads == 0 && y.n * y.area() > x.c * area);
-  run_shares(by_image ? x.n : x.c, [&](Range mine) {
-    Range images = by_image ? mine : Range{0, x.n}, channels = by_image ? Range{0, x.c} : mine;
-    Index first = channels.begin * area, taps = channels.size() * area;
-    Scratch weights(ceil_div(taps, PANEL) * y.c * 2);
-    for (Index k = 0; k < y.c; k++)
-      each_vector(taps, [&](Index t, Index count) {
-        weights[(t / PANEL * y.c + k) * 2 + t / LANES % 2] = load(conv.w.plane(k, 0) + first + t, count);
-      });
-    for (Index n = images.begin; n < images.end; n++)
-      for (Index c = channels.begin; c < channels.end; c++)
-        std::fill_n(patches.data + (n * x.c + c) * patches.plane, patches.plane, bias ? bias[c] : 0.f);
-    Vec out[PIXELS * 2];
-    for (Index p = images.begin * y.area(); p < images.end * y.area(); p += PIXELS) {
-      Index pixels = std::min(PIXELS, images.end * y.area() - p);
-      for (Index t = 0; t < taps; t += PANEL) {
-        for (Index k = 0; k < y.c; k += DEPTH)
-          multiply({source.data, &source.pixels[p], &source.taps[k]}, weights + (t / PANEL * y.c + k) * 2, out,
-                   pixels, std::min(DEPTH, y.c - k), taps - t, k > 0);
-        for (Index j = 0; j < std::min(PANEL, taps - t); j++) {
-          float *to = patches.data + patches.taps[first + t + j];
-          const float *from = reinterpret_cast<float *>(out) + j;
-          const Index *at = &patches.pixels[p];
-          _Pragma("GCC unroll 4") for (Index i = 0; i < pixels; i++) to[at[i]] += from[i * PANEL];
+  Frame frame{conv};
+  Patches source({y, {nullptr, y.c, y.c, 1, 1}, y, 1, 1, 1, 1, 0, 0});
+  Index group = ceil_div(PIXELS, y.area()), panels = ceil_div(x.c, PANEL), area = conv.w.area();
+  std::vector<Index> pixels = frame.pixels(group, frame.area()), taps = frame.taps(1, 0);
+  Index tap_step = odd_lines(y.c * PANEL) / LANES;
+  Scratch weights(panels * area * tap_step);  // [panel][tap][k][2]
+  run_shares(ceil_div(x.c, LANES), [&](Range groups) {
+    for (Index g = groups.begin; g < groups.end; g++)
+      for (Index k = 0; k < y.c; k++)
+        to_lanes(conv.w.plane(k, g * LANES), area, x.c - g * LANES, area,
+                 weights + g / 2 * area * tap_step + 2 * k + g % 2, tap_step);
+  });
+  run_shares(ceil_div(x.n, group) * panels, [&](Range jobs) {
+    Scratch sums(2 * group * frame.area());
+    Vec out[PIXELS * 2], *total[2] = {sums, sums + group * frame.area()};
+    for (Index job = jobs.begin; job < jobs.end; job++) {
+      Range images = block_at(job / panels * group, group, x.n);
+      Index panel = job % panels, width = x.c - panel * PANEL, vectors = vectors_for(width);
+      for (Index v = 0, c = panel * PANEL; v < vectors; v++, c += LANES)
+        std::fill_n(total[v], images.size() * frame.area(), load_bias(bias, c, x.c));
+      for (Index p = 0; p < images.size() * y.area(); p += PIXELS)
+        for (Index tap = 0; tap < area; tap++) {
+          Index count = std::min(PIXELS, images.size() * y.area() - p);
+          for (Index k = 0; k < y.c; k += DEPTH)
+            multiply({source.data, &source.pixels[images.begin * y.area() + p], &source.taps[k]},
+                     weights + (panel * area + tap) * tap_step + 2 * k, out, count, std::min(DEPTH, y.c - k),
+                     width, k > 0);
+          for (Index v = 0; v < vectors; v++) {
+            Vec *to = total[v] + taps[tap];
+            for (Index i = 0; i < count; i++) to[pixels[p + i]] += out[2 * i + v];
+          }
         }
-      }
+      for (Index v = 0, c = panel * PANEL; v < vectors; v++, c += LANES)
+        for (Index n = 0; n < images.size(); n++)
+          for (Index i = 0; i < x.h; i++)
+            to_planes(x.plane(images.begin + n, c) + i * x.w, x.area(), x.c - c, x.w,
+                      total[v] + n * frame.area() + frame.row(i));
     }
-    for (Index n = images.begin; n < images.end; n++)
-      for (Index c = channels.begin; c < channels.end; c++)
-        for (Index i = 0; i < x.h; i++) std::copy_n(patches.row(n * x.c + c, i), x.w, x.plane(n, c) + i * x.w);
   });
 }
 
@@ -139,7 +150,6 @@ void write_x(const Conv &conv, const float *bias) {
 void write_w(const Conv &conv) {
   const Tensor &y = conv.y;
   Patches patches(conv);
-  patches.read_x();
   Index pixels = patches.pixels.size(), taps = patches.taps.size(), panels = ceil_div(y.c, PANEL);
   Index parts = std::min(thread_count(), pixels), size = panels * taps * 2;
   Index copies = pixels > taps || panels < parts ? parts : 1;

@@ -14,8 +14,8 @@ namespace {
 
 constexpr Index CHUNK_TILES = 60, DEPTH = 64;
 
-// The distance between points, in vectors: an odd number of cache lines, or the 36 would evict each other.
-constexpr Index spaced(Index vectors) { return (ceil_div(vectors * LANES, 16) | 1) * 16 / LANES; }
+// The distance between points that hold this many vectors.
+constexpr Index spaced(Index vectors) { return odd_lines(vectors * LANES) / LANES; }
 
 struct Plan {
   Tensor in, out;
@@ -94,7 +94,7 @@ struct Chunk {
 
   void write_output(Index channel, const float *bias) {
     const Tensor &to = plan.out;
-    Vec shift = bias ? load(bias + channel, std::min(LANES, to.c - channel)) : Vec{};
+    Vec shift = load_bias(bias, channel, to.c);
     each_image([&](Index image, Range rows, Index tile) {
       Index first = 4 * rows.begin, height = std::min(4 * rows.end, to.h) - first, w = to.w, step = out_step;
       for (Index y = 0; y < height; y += 4)
