@@ -1,0 +1,113 @@
+"""From an image to the network's input and heat maps, and back.
+
+One convention holds throughout: pixel centres lie at whole coordinates, so a grid of width W spans -0.5 to
+W - 0.5. A crop fills every grid edge to edge, whatever its resolution. Mirroring a grid is then exactly
+mirroring the crop, and the flip test needs no shift.
+"""
+
+import math
+
+import cv2
+import numpy as np
+from attrs import evolve, frozen
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Size = tuple[int, int]  # height, width
+
+STRIDE = 4  # input pixels per heat-map pixel
+REACH = 3  # a joint trains while it lies within this many sigmas of its heat map
+
+
+@frozen
+class Crop:
+    """A window on an image: its centre and width in pixels, turned by `degrees` and perhaps mirrored."""
+
+    x: float
+    y: float
+    width: float
+    degrees: float = 0.0
+    mirrored: bool = False
+
+    @classmethod
+    def around(cls, box: Floats, size: Size, padding: float) -> "Crop":
+        """The box (x1, y1, x2, y2), grown to the shape of `size` and then by `padding`."""
+        x1, y1, x2, y2 = map(float, box)
+        width = max(x2 - x1, (y2 - y1) * size[1] / size[0], 1.0)
+        return cls((x1 + x2 - 1) / 2, (y1 + y2 - 1) / 2, width * padding)
+
+    def scaled(self, factor: float) -> "Crop":
+        return evolve(self, width=self.width * factor)
+
+    def area(self, size: Size) -> float:
+        return self.width**2 * size[0] / size[1]
+
+    def matrix(self, size: Size) -> Floats:
+        """(2, 3): the affine map from the image to a grid of `size`."""
+        cos, sin = math.cos(math.radians(self.degrees)), math.sin(math.radians(self.degrees))
+        linear = np.array([[cos, sin], [-sin, cos]]) * size[1] / self.width
+        if self.mirrored:
+            linear[0] *= -1
+        middle = (np.array(size[::-1]) - 1) / 2
+        return np.column_stack([linear, middle - linear @ (self.x, self.y)])
+
+    def to_grid(self, points: Floats, size: Size) -> Floats:
+        """Image points (K, 2) on a grid of `size`."""
+        matrix = self.matrix(size)
+        return np.asarray(points @ matrix[:, :2].T + matrix[:, 2])
+
+    def to_image(self, points: Floats, size: Size) -> Floats:
+        """The inverse of `to_grid`."""
+        matrix = self.matrix(size)
+        return np.asarray((points - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T)
+
+    def warp(self, image: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
+        """The window's pixels (*size, C), black beyond the image."""
+        crop = self
+        # Bilinear sampling alone would alias a large photograph. pyrDown keeps the even pixels' positions.
+        while crop.width > 2 * size[1]:
+            image = np.asarray(cv2.pyrDown(image))
+            crop = evolve(crop, x=crop.x / 2, y=crop.y / 2, width=crop.width / 2)
+        return np.asarray(cv2.warpAffine(image, crop.matrix(size), size[::-1], flags=cv2.INTER_LINEAR))
+
+
+def map_size(size: Size) -> Size:
+    """The heat maps' size for an input of `size`."""
+    return size[0] // STRIDE, size[1] // STRIDE
+
+
+def heat_maps(points: Floats, labelled: NDArray[np.bool_], size: Size, sigma: float) -> tuple[Floats, Floats]:
+    """Gaussians (K, *size) of height 1 at the real-valued `points` (K, 2), and their loss weights (K,)."""
+    reach = REACH * sigma
+    near = ((points >= -reach) & (points <= np.array(size[::-1]) - 1 + reach)).all(axis=1)
+    weights = (labelled & near).astype(np.float32)
+    across = np.exp(-np.square(np.arange(size[1]) - points[:, :1]) / (2 * sigma**2))
+    down = np.exp(-np.square(np.arange(size[0]) - points[:, 1:]) / (2 * sigma**2)) * weights[:, None]
+    maps = down[:, :, None] * across[:, None, :]
+    maps[maps < 1e-12] = 0  # tails that would be denormal in float32, which a CPU is slow at
+    return maps.astype(np.float32), weights
+
+
+def decode(maps: Floats, sigma: float) -> tuple[Floats, Floats]:
+    """The sub-pixel peaks (K, 2) and heights (K,) of heat maps (K, h, w), by DARK (Zhang et al. 2020)."""
+    maps = np.nan_to_num(np.asarray(maps, np.float32), posinf=0, neginf=0)
+    return np.array([_peak(one, sigma) for one in maps]), maps.max(axis=(1, 2))
+
+
+def _peak(heat: Floats, sigma: float) -> Floats:
+    """One Newton step on the logarithm of the smoothed map: exact for a Gaussian."""
+    last = np.array(heat.shape[::-1]) - 1
+    peak = np.array(np.unravel_index(heat.argmax(), heat.shape)[::-1])
+    radius = math.ceil(2.5 * sigma)
+    # Near an edge the blur would pull the peak inwards, so there the map is fitted as it is.
+    if (np.minimum(peak, last - peak) > radius).all():
+        heat = np.asarray(cv2.GaussianBlur(heat, (2 * radius + 1, 2 * radius + 1), sigma))
+    x, y = centre = np.clip(peak, 1, last - 1)
+    log = np.log(np.maximum(heat[y - 1 : y + 2, x - 1 : x + 2], 1e-10, dtype=np.float64))
+    gradient = np.array([log[1, 2] - log[1, 0], log[2, 1] - log[0, 1]]) / 2
+    xx, yy = np.diff(log[1], 2)[0], np.diff(log[:, 1], 2)[0]
+    xy = (log[2, 2] - log[2, 0] - log[0, 2] + log[0, 0]) / 4
+    if xx >= 0 or xx * yy - xy**2 < 1e-12:  # no summit to step to
+        return peak.astype(np.float64)
+    summit = centre - np.linalg.solve([[xx, xy], [xy, yy]], gradient)
+    return np.asarray(np.clip(summit, peak - 1, peak + 1))
