@@ -1,0 +1,160 @@
+"""The face task's scores, with the cosine of raw pixels as their baseline."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import attrs
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.metrics import verification
+from stepcell.metrics.verification import Flags, Floats, unit
+from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.runtime.pictures import Panel, Plot, Row
+from stepcell.runtime.samples import Sample
+
+Indices = NDArray[np.int64]
+Embed = Callable[[Indices], Floats]
+
+HARDEST = 4
+THUMBNAIL = 16
+_CHUNK = 256
+
+
+@attrs.frozen(slots=False, eq=False)
+class _PairMetric(Metric):
+    """Scores pairs of validation samples from their embeddings."""
+
+    pairs: Indices
+    """(P, 2)."""
+    same: Flags
+    picture: Callable[[int], NDArray[np.uint8]]
+    """A sample's image, at the network's size."""
+    origin: str
+    """The end of the protocol."""
+    main = "accuracy"
+
+    def record(self, index: int, sample: Sample, prediction: Floats) -> Floats:
+        return prediction
+
+    def summarise(self, records: Sequence[Floats]) -> Scores:
+        return self.score(lambda indices: np.stack([records[index] for index in indices]))
+
+    @abstractmethod
+    def score(self, embed: Embed) -> Scores:
+        """The scores, given the unit vectors (N, E) of any samples."""
+
+    def similarity(self, embed: Embed) -> Floats:
+        """Each pair's cosine. Raw pixels are too large to hold for all pairs at once."""
+        return np.concatenate([(embed(c[:, 0]) * embed(c[:, 1])).sum(axis=1) for c in _chunks(self.pairs)])
+
+    def panels(self, title: str, places: Indices, similarity: Floats) -> Row:
+        return [
+            Panel(f"{title}, cosine {similarity[p]:.2f}", np.hstack([self.picture(i) for i in self.pairs[p]]))
+            for p in places
+        ]
+
+
+@attrs.frozen(slots=False, eq=False)
+class Verification(_PairMetric):
+    """10-fold accuracy and true accept rates. The threshold that is best on all pairs goes with the model."""
+
+    def score(self, embed: Embed) -> Scores:
+        similarity, same = self.similarity(embed), self.same
+        folds = len(np.unique(verification.fold_numbers(same)))
+        threshold = round(verification.best_threshold(similarity, same), 3)
+        return Scores(
+            self.measure(similarity),
+            f"{folds}-fold verification, {same.sum():,} matched and {(~same).sum():,} mismatched; {self.origin}",
+            Baseline("cosine of raw pixels", self.measure(self.raw_similarity)),
+            facts={"threshold": threshold},
+            pictures=self.pictures(similarity),
+        )
+
+    def measure(self, similarity: Floats) -> dict[str, float]:
+        accuracies = verification.fold_accuracies(similarity, self.same)
+        rates = verification.true_accept_rates(similarity, self.same)
+        return {
+            "accuracy": float(accuracies.mean()),
+            "accuracy_std": float(accuracies.std()),
+            **{f"tar_at_far_1e-{power}": rate for power, rate in rates.items()},
+        }
+
+    @cached_property
+    def raw_similarity(self) -> Floats:
+        return self.similarity(lambda indices: _pixel_vectors([self.picture(index) for index in indices]))
+
+    def pictures(self, similarity: Floats) -> list[Row]:
+        scored = {"model": similarity, "raw pixels": self.raw_similarity}
+        curves = {name: verification.roc_curve(scores, self.same) for name, scores in scored.items()}
+        kinds = {"one person": self.same, "two people": ~self.same}
+        edges = np.linspace(-1, 1, 41)
+        counts = {
+            name: (edges[1:] - 0.025, np.histogram(similarity[k], edges)[0]) for name, k in kinds.items()
+        }
+        order = np.argsort(similarity)
+        return [
+            [
+                Plot("ROC", curves, "false accept rate", "true accept rate", log_x=True),
+                Plot("Cosines", counts, "cosine", "pairs"),
+            ],
+            self.panels("one person", order[self.same[order]][:HARDEST], similarity),
+            self.panels("two people", order[~self.same[order]][::-1][:HARDEST], similarity),
+        ]
+
+
+@attrs.frozen(slots=False, eq=False)
+class Identification(_PairMetric):
+    """zj2jk and jk2zj, with their mean as `accuracy`."""
+
+    distractors: range
+    """The last samples. All before them are zj or jk images."""
+
+    def score(self, embed: Embed) -> Scores:
+        similarity, rivals = self.contest(embed)
+        both = np.concatenate([similarity, similarity, *rivals.T])
+        threshold = verification.best_threshold(both, np.arange(len(both)) < rivals.size)
+        return Scores(
+            self.measure(similarity, rivals),
+            f"identification of {len(self.pairs):,} pairs among {len(self.distractors):,} distractors; "
+            f"{self.origin}",
+            self.baseline,
+            facts={"threshold": round(threshold, 3)},
+            pictures=[
+                self.panels("one person", np.argsort(similarity - rivals.max(1))[:HARDEST], similarity)
+            ],
+        )
+
+    def contest(self, embed: Embed) -> tuple[Floats, Floats]:
+        """Each pair's cosine (P,), and the best distractor's for its zj and its jk image (P, 2)."""
+        probes = np.concatenate([embed(chunk) for chunk in _chunks(np.arange(self.distractors.start))])
+        nearest = verification.nearest_similarity(probes, map(embed, _chunks(np.array(self.distractors))))
+        return self.similarity(probes.__getitem__), nearest[self.pairs]
+
+    def measure(self, similarity: Floats, rivals: Floats) -> dict[str, float]:
+        zj2jk, jk2zj = np.mean(similarity[:, None] > rivals, axis=0).tolist()
+        return {"accuracy": (zj2jk + jk2zj) / 2, "zj2jk": zj2jk, "jk2zj": jk2zj}
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        """On thumbnails: at full size, every probe against every distractor would cost more than the model."""
+
+        def embed(indices: Indices) -> Floats:
+            size = (THUMBNAIL, THUMBNAIL)
+            return _pixel_vectors(
+                [cv2.resize(self.picture(i), size, interpolation=cv2.INTER_AREA) for i in indices]
+            )
+
+        return Baseline(
+            f"cosine of raw pixels at {THUMBNAIL}x{THUMBNAIL}", self.measure(*self.contest(embed))
+        )
+
+
+def _pixel_vectors(pictures: Sequence[NDArray[np.uint8]]) -> Floats:
+    return unit(np.stack(pictures).reshape(len(pictures), -1) - np.float32(127.5))
+
+
+def _chunks(indices: Indices) -> list[Indices]:
+    return [indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK)]

@@ -1,0 +1,53 @@
+"""Writers of small face data sets, in the formats that the face task reads."""
+
+import io
+import struct
+
+import numpy as np
+from PIL import Image
+
+MAGIC = struct.pack("<I", 0xCED7230A)
+
+
+def picture(identity, number=0, size=(8, 8)):
+    """A PNG whose first pixel tells which one it is."""
+    pixels = np.random.default_rng([identity, number]).integers(256, size=(*size, 3), dtype=np.uint8)
+    pixels[0, 0, :2] = identity, number
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def which(images, rows):
+    """The (identity, number) that `picture` made each of these with."""
+    return [tuple(images.read(row)[0, 0, :2].tolist()) for row in rows]
+
+
+def write_people(root, names, each=3, first=0):
+    for identity, name in enumerate(names, first):
+        (root / name).mkdir(parents=True)
+        for number in range(1, each + 1):
+            (root / name / f"{name}_{number:04d}.png").write_bytes(picture(identity, number))
+    return root
+
+
+def record(labels, image=b"", ids=bytes(16)):
+    """A payload as MXNet packs it: one label in the header, or several after it."""
+    if np.isscalar(labels):
+        return struct.pack("<If", 0, labels) + ids + image
+    return struct.pack("<If", len(labels), 0) + ids + np.float32(labels).tobytes() + image
+
+
+def write_records(path, payloads, first_key=0):
+    """Like MXNet, cut each payload at every aligned magic number."""
+    data, lines = b"", []
+    for key, payload in enumerate(payloads, first_key):
+        lines.append(f"{key}\t{len(data)}\n")
+        cuts = [at for at in range(0, len(payload), 4) if payload[at : at + 4] == MAGIC]
+        parts = [payload[a + 4 : b] for a, b in zip([-4, *cuts], [*cuts, len(payload)], strict=True)]
+        kinds = [1, *[2] * (len(parts) - 2), 3] if cuts else [0]
+        for kind, part in zip(kinds, parts, strict=True):
+            data += MAGIC + struct.pack("<I", kind << 29 | len(part)) + part + bytes(-len(part) % 4)
+    path.write_bytes(data)
+    path.with_suffix(".idx").write_text("".join(lines))
+    return path

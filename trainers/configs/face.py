@@ -1,0 +1,170 @@
+"""The settings of the face task."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+import attrs
+from attrs import field
+from attrs.validators import ge, gt, le, lt, optional
+
+from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
+
+MARGINS = {"combined": (1.0, 0.3, 0.2), "arcface": (1.0, 0.5, 0.0), "cosface": (1.0, 0.0, 0.4)}
+
+
+@attrs.frozen(kw_only=True)
+class FaceNetConfig:
+    """The network.
+
+    Args:
+        name: The model zoo's ResNet (`r`) or InsightFace's IResNet (`ir`), and its depth.
+        width: Channels of the first stage. The published networks have 64.
+        embedding: The embedding's length. By default 8 times the width, and 4 times in the beta stage.
+        se: Squeeze-and-excitation in each block. By default only in a ResNet's base stage.
+        pre_bn: A BatchNorm before each block and before the head. By default only in the base stage.
+        prelu: PReLU in place of ReLU. By default only in IResNet.
+        dropout: The share of features that the head drops.
+    """
+
+    name: Literal[
+        "r9", "r18", "r34", "r50", "r100", "r152", "ir9", "ir18", "ir34", "ir50", "ir100", "ir152"
+    ] = "r9"
+    width: int = field(default=16, validator=ge(1))
+    embedding: int | None = field(default=None, validator=optional(ge(2)))
+    se: bool | None = None
+    pre_bn: bool | None = None
+    prelu: bool | None = None
+    dropout: float = field(default=0.4, validator=[ge(0), lt(1)])
+
+
+@attrs.frozen(kw_only=True)
+class MarginConfig:
+    """The true identity's logit is scale * (cos(a * angle + m) - b).
+
+    Args:
+        name: Sets (a, m, b): `combined` (1, 0.3, 0.2), `arcface` (1, 0.5, 0) or `cosface` (1, 0, 0.4).
+        a: The factor of the angle, in place of the named one.
+        m: Radians added to the angle, in place of the named ones.
+        b: What is taken off the cosine, in place of the named amount.
+        scale: The factor from cosines to logits.
+    """
+
+    name: Literal["combined", "arcface", "cosface"] = "combined"
+    a: float | None = field(default=None, validator=optional([gt(0), le(4)]))
+    m: float | None = field(default=None, validator=optional([ge(0), le(1.5)]))
+    b: float | None = field(default=None, validator=optional([ge(0), le(2)]))
+    scale: float = field(default=32.0, validator=[gt(0), le(1000)])
+
+    def terms(self) -> list[float]:
+        """a, m and b."""
+        given = (self.a, self.m, self.b)
+        return [named if own is None else own for own, named in zip(given, MARGINS[self.name], strict=True)]
+
+
+@attrs.frozen(kw_only=True)
+class AugmentConfig:
+    """Random changes to training faces.
+
+    Args:
+        mirror: Mirror half of them.
+        shift: The largest shift, as a share of the side.
+        zoom: The largest change in size, as a share.
+        rotation: The largest turn, in degrees.
+        light: The largest change in brightness, contrast and saturation, as a share.
+        erase: The chance that a rectangle is covered.
+    """
+
+    mirror: bool = True
+    shift: float = field(default=0.05, validator=[ge(0), lt(1)])
+    zoom: float = field(default=0.08, validator=[ge(0), lt(1)])
+    rotation: float = field(default=8.0, validator=[ge(0), le(180)])
+    light: float = field(default=0.3, validator=[ge(0), le(1)])
+    erase: float = field(default=0.3, validator=[ge(0), le(1)])
+
+
+_MIRROR_ONLY: Settings = {"shift": 0.0, "zoom": 0.0, "rotation": 0.0, "light": 0.0, "erase": 0.0}
+_PUBLISHED: Settings = {
+    "input_size": [112, 112],
+    "net.width": 64,
+    "margin.scale": 64.0,
+    "augment": _MIRROR_ONLY,
+    "steps": None,
+    "amp": "O2",
+}
+
+
+@attrs.frozen(kw_only=True)
+class FaceConfig(TrainConfig):
+    """Face recognition: embeddings of cropped and aligned faces, trained with a margin softmax.
+
+    Args:
+        stage: `beta` is the slim network for deployment. It starts from the `--weights` of a `base` run.
+        beta_rate: The beta stage's peak learning rate, as a multiple of `--lr`.
+        input_size: The height and width that faces are resized to, as `[112, 112]`.
+        model_parallel: Split the class weights and their optimizer state over the ranks.
+        sample_rate: Partial FC: the share of the identities that each step compares with.
+        per_identity: Draw every identity equally often, this many faces at a time. By default, shuffle faces.
+        flip_test: Add each embedding to that of the mirrored face.
+        gallery: For `predict`: known people, as a folder for each or as images named after them.
+        threshold: For `predict`: the cosine that a match must exceed. By default the validated one.
+    """
+
+    PRESETS: ClassVar[Mapping[str, Settings]] = {
+        "quick": {},
+        "paper": {
+            **_PUBLISHED,
+            "net.name": "r100",
+            "net.dropout": 0.6,
+            "per_identity": 2,
+            "epochs": 20,
+            "batch_size": 192,
+            "lr": 0.4,
+            "beta_rate": 0.1,
+            "optimizer.weight_decay": 2e-4,
+            "schedule": {"name": "multistep", "warmup": 0.1, "milestones": [0.4, 0.7, 0.9]},
+            "save_every": 1000,
+        },
+        "arcface": {
+            **_PUBLISHED,
+            "net.name": "ir50",
+            "net.dropout": 0.0,
+            "margin.name": "arcface",
+            "epochs": 25,
+            "batch_size": 128,
+            "lr": 0.2,
+            "optimizer.decay_all": True,
+            "schedule": {"name": "polynomial", "warmup": 0.08},
+            "clip_norm": 5.0,
+        },
+    }
+    DEMO: ClassVar[Settings] = {"input_size": [32, 32], "augment": _MIRROR_ONLY, "steps": 200}
+
+    steps: int | None = 1600
+    batch_size: int = 64
+    lr: float = 0.1
+    optimizer: OptimizerConfig = OptimizerConfig(name="sgd", weight_decay=5e-4)
+    schedule: ScheduleConfig = ScheduleConfig(warmup=0.1)
+
+    net: FaceNetConfig = FaceNetConfig()
+    margin: MarginConfig = MarginConfig()
+    augment: AugmentConfig = AugmentConfig()
+    stage: Literal["base", "beta"] = "base"
+    beta_rate: float = field(default=1.0, validator=gt(0), metadata=RUN_ONLY)
+    input_size: tuple[int, int] = field(default=(48, 48), converter=tuple)
+    model_parallel: bool = field(default=False, metadata=RUN_ONLY)
+    sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=RUN_ONLY)
+    per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=RUN_ONLY)
+    flip_test: bool = True
+    gallery: str | None = field(default=None, metadata=RUN_ONLY)
+    threshold: float | None = field(default=None, validator=optional([ge(-1), le(1)]), metadata=RUN_ONLY)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if len(self.input_size) != 2 or min(self.input_size) < 8:
+            raise ValueError(f"'input_size' must be a height and a width from 8 up: {list(self.input_size)}")
+        if self.batch_size < 2:
+            raise ValueError("'batch_size' must be at least 2, for the embedding's BatchNorm")
+
+    @property
+    def embedding(self) -> int:
+        return self.net.embedding or self.net.width * (8 if self.stage == "base" else 4)

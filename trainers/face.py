@@ -1,0 +1,132 @@
+"""Face recognition: margin-softmax embeddings in two stages, with a classifier that can be split over ranks."""
+
+import logging
+import re
+from functools import cached_property
+
+import attrs
+import numpy as np
+from mindspore import nn
+from numpy.typing import NDArray
+
+from stepcell.datasets.face_demo import demo_faces, demo_trial
+from stepcell.datasets.face_layouts import FaceSource
+from stepcell.datasets.face_samples import Augmentation, Balanced, TrainingFaces, TrialFaces
+from stepcell.losses.margin import IdentityLoss, Margin, MarginSoftmax, Shard
+from stepcell.metrics.face import Identification, Verification
+from stepcell.nets.face import FaceNet, Style
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.metric import Metric
+from stepcell.runtime.samples import Sampler, Samples, Split
+from stepcell.runtime.state import Weights, is_under
+from stepcell.trainers.base import Trainer
+from stepcell.trainers.configs.face import FaceConfig
+from stepcell.trainers.face_predictor import FacePredictor
+
+log = logging.getLogger(__name__)
+
+
+class FaceTrainer(Trainer):
+    name = "face"
+    config: FaceConfig
+
+    def build_dataset(self, split: Split) -> Samples:
+        return self._training if split == "train" else self._validation
+
+    def build_network(self) -> nn.Cell:
+        config, net = self.config, self.config.net
+        iresnet, base = net.name.startswith("ir"), config.stage == "base"
+        style = Style(
+            se=base and not iresnet if net.se is None else net.se,
+            pre_bn=base if net.pre_bn is None else net.pre_bn,
+            prelu=iresnet if net.prelu is None else net.prelu,
+            insightface=iresnet,
+        )
+        return FaceNet(
+            int(net.name.lstrip("ir")),
+            style,
+            size=config.input_size,
+            width=net.width,
+            embedding=config.embedding,
+            dropout=net.dropout,
+        )
+
+    def build_loss(self, network: nn.Cell) -> nn.Cell:
+        config = self.config
+        classifier = MarginSoftmax(
+            self.facts["identities"],
+            config.embedding,
+            Margin(*config.margin.terms()),
+            scale=config.margin.scale,
+            shard=Shard(self.ranks.rank, self.ranks.size) if config.model_parallel else None,
+            sample_rate=config.sample_rate,
+            seed=config.seed,
+        )
+        return IdentityLoss(network, classifier)
+
+    def build_lr(self, steps_per_epoch: int) -> NDArray[np.float32]:
+        return super().build_lr(steps_per_epoch) * (
+            self.config.beta_rate if self.config.stage == "beta" else 1
+        )
+
+    def build_sampler(self, samples: Samples) -> Sampler:
+        each = self.config.per_identity
+        return Balanced(self._training.faces.labels, each) if each else super().build_sampler(samples)
+
+    def build_metric(self) -> Metric:
+        samples, trial = self._validation, self._validation.trial
+        origin = f"{trial.origin}; {'with' if self.config.flip_test else 'no'} flip test"
+        if re.search(r"\btest", trial.origin, re.IGNORECASE):
+            origin += "; validating on a test split, so a best model was chosen on it"
+        if not trial.distractors:
+            return Verification(trial.pairs, trial.same, samples.picture, origin)
+        distractors = range(len(samples) - trial.distractors, len(samples))
+        return Identification(trial.pairs, trial.same, samples.picture, origin, distractors)
+
+    def build_predictor(self, network: nn.Cell) -> FacePredictor:
+        return FacePredictor(
+            network, self.config, self.origin.facts.get("threshold") if self.origin else None
+        )
+
+    def initial_weights(self, network: nn.Cell) -> Weights:
+        if self.config.stage == "beta":
+            raise InputError("--stage beta: starts from a base model. Give its file as --weights.")
+        return {}
+
+    def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
+        """From a base model to the beta stage, only the trunk carries over."""
+        if not (self.config.stage == "beta" and self.origin and self.origin.settings.get("stage") == "base"):
+            return weights
+        parts = network.trunk_paths()
+        kept = {name: value for name, value in weights.items() if any(is_under(name, p) for p in parts)}
+        dropped = [name for name in weights if name not in kept]
+        log.info(
+            "Beta stage: kept %d tensors of the base model (%s), and dropped %d (%s). The class weights start anew.",
+            *(len(kept), _parts(list(kept)), len(dropped), _parts(dropped)),
+        )
+        return kept
+
+    @cached_property
+    def _source(self) -> FaceSource:
+        config = self.config
+        return FaceSource(
+            self.data, self.val_data, config.train_split, config.val_split, config.seed, config.skip_bad
+        )
+
+    @cached_property
+    def _training(self) -> TrainingFaces:
+        faces = self._source.training() if self.data else demo_faces()
+        return TrainingFaces(faces, self.config.input_size, Augmentation(**attrs.asdict(self.config.augment)))
+
+    @cached_property
+    def _validation(self) -> TrialFaces:
+        trial = self._source.trial if self.data or self.val_data else demo_trial()
+        return TrialFaces(trial, self.config.input_size)
+
+
+def _parts(names: list[str]) -> str:
+    """The kinds of layer that tensors belong to: `stages.2.0.se.gate.0.bias` is one of `each block's se`."""
+    paths = (name.split(".") for name in names)
+    return ", ".join(
+        sorted({f"each block's {path[3]}" if path[0] == "stages" else path[0] for path in paths})
+    )
