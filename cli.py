@@ -1,0 +1,110 @@
+"""The command line: `python cli.py <task> [verb] [flags]`, or `stepcell <task> ...` once installed."""
+
+import contextlib
+import os
+import sys
+import traceback
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+
+if __name__ == "__main__":
+    # This folder's bare `datasets` would hide Hugging Face's; src/stepcell holds the import names.
+    sys.path[0] = str(Path(__file__).resolve().parent / "src")
+
+from stepcell.runtime import environment, launch, signals
+from stepcell.runtime.errors import InputError, Interrupted, StepcellError, printable
+from stepcell.trainers.locate import locate
+
+TASKS = {
+    "denoising": "Remove Gaussian noise with DnCNN",
+    "editing": "Super-resolve, deblur and inpaint images and video",
+    "pose": "Find keypoints with OmniPose or SimpleBaseline",
+    "face": "Learn face embeddings with a margin softmax",
+    "detection": "Find objects with Faster R-CNN",
+}
+VERBS = {
+    "train": "fit",
+    "eval": "evaluate",
+    "predict": "predict",
+    "export": "export",
+    "check": "check",
+    "replay": "replay",
+}
+USAGE = f"""usage: {{program}} <task> [{"|".join(VERBS)}] [flags]
+       {{program}} compare RUN...
+
+tasks:
+{os.linesep.join(f"  {name:<15}{summary}" for name, summary in TASKS.items())}
+  file.py:Class  Your own subclass of stepcell.Trainer (or module:Class)
+
+The verb defaults to train. `{{program}} <task> --help` lists the flags."""
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    program = environment.program()
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(USAGE.format(program=program))
+        return 0 if arguments else 2
+    task, *rest = arguments
+    if task == "compare":
+        locate("stepcell.trainers.compare:compare")(rest)
+        return 0
+    if task not in TASKS and ":" not in task:
+        raise InputError(f"{task} is not a task. Choose {', '.join(TASKS)}, or give path/to/file.py:Class.")
+    verb = rest.pop(0) if rest and not rest[0].startswith("-") else "train"
+    if verb not in VERBS:
+        raise InputError(f"{verb} is not a verb. Choose {', '.join(VERBS)}.")
+
+    from stepcell.trainers.configs.flags import Flags
+    from stepcell.trainers.configs.layers import resolve
+
+    # A built-in task's flags are read without its trainer, whose import of MindSpore takes seconds.
+    if task in TASKS:
+        trainer = f"stepcell.trainers.{task}:{task.title()}Trainer"
+        config_class = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
+    else:
+        trainer, config_class = task, _config_class(task)
+    config = resolve(config_class, Flags(config_class, f"{program} {task}").parse(rest), verb)
+    if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "replay"):
+        command = [sys.executable, str(Path(__file__).resolve()) if __name__ == "__main__" else "-mstepcell"]
+        return launch.supervise([*command, *arguments], config.ranks, config.device_target)
+    getattr(locate(trainer)(config), VERBS[verb])()
+    return 0
+
+
+def _config_class(task: str) -> typing.Any:
+    trainer = locate(task)
+    if not (isinstance(trainer, type) and issubclass(trainer, locate("stepcell.trainers.base:Trainer"))):
+        raise InputError(f"{task} is not a subclass of stepcell.Trainer.")
+    if missing := sorted(getattr(trainer, "__abstractmethods__", ())):
+        raise InputError(f"{task} lacks the hook {' and '.join(missing)}. docs/tasks.md shows all three.")
+    return trainer.config_class()  # type: ignore[attr-defined]
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run a command, and return its exit code."""
+    try:
+        return dispatch(arguments)
+    except StepcellError as error:
+        print(printable(str(error) if isinstance(error, Interrupted) else f"error: {error}"), file=sys.stderr)
+        return error.exit_code
+    except Exception:
+        traceback.print_exc()
+        return 1
+
+
+def run() -> None:
+    signals.watch()
+    code = main(sys.argv[1:])
+    if "mindspore" not in sys.modules:
+        sys.exit(code)
+    # MindSpore's own shut-down takes seconds, waits for ranks that have failed, and sometimes crashes.
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    run()

@@ -29,7 +29,9 @@ class Device:
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
-        return f"{self.target}, " + (f"{self.ranks.size} ranks of {threads}" if self.ranks.size > 1 else threads)
+        return f"{self.target}, " + (
+            f"{self.ranks.size} ranks of {threads}" if self.ranks.size > 1 else threads
+        )
 
 
 def start(target: str, device_id: int | None, threads: int | None, local_ranks: int) -> Device:

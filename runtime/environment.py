@@ -2,6 +2,9 @@
 
 import os
 import platform
+import shlex
+import sys
+from pathlib import Path
 
 
 def prepare() -> None:
@@ -15,6 +18,12 @@ def prepare() -> None:
     # The compiler leaves functions in site-packages to Python, where they get no gradient.
     compiled = os.environ.get("MS_JIT_MODULES", "").split(",")
     os.environ["MS_JIT_MODULES"] = ",".join(dict.fromkeys(filter(None, [*compiled, "stepcell"])))
+
+
+def program() -> str:
+    """How the user starts the command line, for commands that we suggest."""
+    from_checkout = sys.argv and Path(sys.argv[0]).name == "cli.py"
+    return f"python {shlex.quote(os.path.relpath(sys.argv[0]))}" if from_checkout else "stepcell"
 
 
 def world_size() -> int:

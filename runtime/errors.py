@@ -1,5 +1,9 @@
 """The failures that a user is told about in a sentence, each with its exit code."""
 
+import re
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
 
 class StepcellError(Exception):
     """A failure whose message is all that the user needs: it is shown without a traceback."""
@@ -23,3 +27,8 @@ class Interrupted(StepcellError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+
+def printable(text: str) -> str:
+    """File and class names may hold escape codes, which must not reach a terminal as such."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -52,7 +52,9 @@ class Predictor:
 
     def difference(self, expected: Outputs, actual: Outputs) -> float:
         """How far an exported model's outputs are from the network's."""
-        return float(np.max([np.abs(a.astype(float) - b).max() for a, b in zip(expected, actual, strict=True)]))
+        return float(
+            np.max([np.abs(a.astype(float) - b).max() for a, b in zip(expected, actual, strict=True)])
+        )
 
     def describe(self) -> dict[str, Any]:
         """The preprocessing and the meaning of the outputs, for the JSON file beside an exported model."""

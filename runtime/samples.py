@@ -122,6 +122,20 @@ class Shuffled(Sampler):
         return rng.permutation(self.count)
 
 
+def as_samples(found: Any, split: Split) -> Samples | None:
+    """What `build_dataset` returned, as `Samples`."""
+    if found is None:
+        return None
+    if not isinstance(found, Samples) and not (hasattr(found, "__len__") and hasattr(found, "__getitem__")):
+        raise InputError(
+            f"build_dataset: returned a {type(found).__name__}, which cannot be indexed. "
+            "Return a list, or an object with __len__ and __getitem__, such as a GeneratorDataset's source."
+        )
+    if len(found) == 0:
+        raise InputError(f'build_dataset: the "{split}" split is empty. Check --data.')
+    return found if isinstance(found, Samples) else Indexed(found)
+
+
 def stack(samples: Sequence[Sample]) -> Sample:
     """Samples of equal shapes as one batch."""
     return tuple(np.stack(column) for column in zip(*samples, strict=True))

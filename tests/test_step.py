@@ -120,7 +120,9 @@ def test_a_skip_changes_only_the_counters_and_the_scale(accumulate, compiled):
         np.testing.assert_equal(snapshot(guarded), before)
         reports += [run(False), run(False), run(False)]
 
-    assert all(np.isfinite(v).all() and (v != before[k]).any() for k, v in snapshot(guarded).items() if k != 1)
+    assert all(
+        np.isfinite(v).all() and (v != before[k]).any() for k, v in snapshot(guarded).items() if k != 1
+    )
     assert [r.applied for r in reports] == [True, False, False, True, True, True]
     assert [r.loss_scale for r in reports] == [8, 8, 4, 4, 4, 8]
     assert [(r.skipped, r.streak) for r in reports] == [(0, 0), (1, 1), (2, 2), (2, 0), (2, 0), (2, 0)]

@@ -91,7 +91,9 @@ class TrainStep(nn.TrainOneStepCell):
         self.schedule = Tensor(np.ones(1) if rates is None else rates / rates.max(), ms.float32)
 
         self.keys = tuple({id(c): c.key for _, c in cells_of(loss) if isinstance(c, Uniform)}.values())
-        streams = np.random.default_rng([ranks.rank, *np.atleast_1d(seed)]).integers(2**62, size=len(self.keys))
+        streams = np.random.default_rng([ranks.rank, *np.atleast_1d(seed)]).integers(
+            2**62, size=len(self.keys)
+        )
         self.streams = tuple(Tensor(int(stream), ms.int64) for stream in streams)
 
         self.statistics = tuple(running_statistics(loss))

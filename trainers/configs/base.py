@@ -113,7 +113,7 @@ class TrainConfig:
         deterministic: Be reproducible to the bit, on one compute thread.
         mode: `pynative` runs the step uncompiled, for debugging.
         resume: Go on from the newest sound checkpoint in `--out`, or start afresh if there is none.
-        save_every: Steps between checkpoints. By default one at each validation.
+        save_every: Steps between checkpoints. By default one at each validation, and every ten minutes.
         keep: How many checkpoints stay.
         val_every: Steps between validations. By default a quarter of the run, or every epoch with `--epochs`.
         log_every: Steps between log lines.
@@ -121,7 +121,7 @@ class TrainConfig:
         max_time: Save and leave after this many seconds.
         max_skips: Stop and explain after this many non-finite steps in a row.
         ranks: Data-parallel ranks to start on this host.
-        workers: Processes that load data for each rank; 0 is one background thread.
+        workers: Loaders of data for each rank. One is a background thread; more are processes.
         threads: Compute threads of each rank. By default OMP_NUM_THREADS, else its share of the cores.
         fast_kernels: Use the CPU fast path.
         profile: Time the data and the operators of a few steps.
@@ -172,7 +172,7 @@ class TrainConfig:
     max_skips: int = 30
 
     ranks: int = 1
-    workers: int = 0
+    workers: int = 1
     threads: int | None = None
     fast_kernels: bool = True
     profile: bool = False

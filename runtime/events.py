@@ -1,0 +1,149 @@
+"""What a run tells its listeners. A listener is any callable that takes an event; rank 0 calls it."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from stepcell.runtime.metric import Baseline, Scores
+
+
+@attrs.frozen
+class Result:
+    """What `fit`, `evaluate` and `check` return, and write to `result.json`."""
+
+    task: str
+    steps: int
+    metrics: Mapping[str, float]
+    baseline: Baseline | None
+    protocol: str
+    out: Path
+    best: Mapping[str, float] | None = None
+    """The step and scores of `best.safetensors`."""
+    complete: bool = True
+    """False when `--max_time` paused the run."""
+
+    def as_json(self) -> dict[str, Any]:
+        baseline = {"name": self.baseline.name, **self.baseline.metrics} if self.baseline else None
+        head = {"task": self.task, "steps": self.steps, "metrics": self.metrics, "baseline": baseline}
+        return {**head, "protocol": self.protocol} | ({"best": self.best} if self.best else {})
+
+
+class Event:
+    """The base of all events."""
+
+
+@attrs.frozen
+class Notice(Event):
+    text: str
+    warning: bool = False
+
+
+@attrs.frozen
+class Listing(Event):
+    """Labelled facts, such as the header of a run."""
+
+    title: str
+    rows: Mapping[str, str]
+
+
+@attrs.frozen
+class Busy(Event):
+    """A stretch without steps begins, such as compiling. The next step or score ends it."""
+
+    text: str
+
+
+@attrs.frozen
+class Stepped(Event):
+    """A step was sent to the device."""
+
+    step: int
+    total: int
+    epoch: int
+    seconds: float
+    waited: float
+    """The part of `seconds` that went on waiting for data."""
+
+
+@attrs.frozen
+class Logged(Event):
+    """The numbers of one step, averaged over its batches and the ranks."""
+
+    step: int
+    total: int
+    epoch: int
+    loss: float
+    """The sum of the first objective's terms."""
+    terms: Mapping[str, float]
+    lr: float
+    loss_scale: float
+    skipped: int
+    samples_per_second: float
+    seconds_left: float
+
+
+@attrs.frozen
+class Validated(Event):
+    step: int
+    scores: Scores
+    best: bool
+
+
+@attrs.frozen
+class Saved(Event):
+    step: int
+    path: Path
+
+
+@attrs.frozen
+class Finished(Event):
+    """A command ended well. `predict` and `export` have no result."""
+
+    result: Result | None
+    files: Sequence[Path]
+
+
+Listener = Callable[[Event], None]
+
+
+class Emitter(logging.Handler):
+    """Hands each event to the listeners, and turns the library's log records into notices."""
+
+    def __init__(self, listeners: Iterable[Listener]) -> None:
+        super().__init__(logging.INFO)
+        self.listeners = list(listeners)
+        self._notices: list[Notice] = []
+        self._process = os.getpid()
+
+    def __call__(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event)
+
+    def add(self, listener: Listener) -> None:
+        """A late listener still hears the notices so far: the log file is opened after the data is read."""
+        self.listeners.append(listener)
+        for notice in self._notices:
+            listener(notice)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice = Notice(record.getMessage(), record.levelno >= logging.WARNING)
+        if os.getpid() == self._process and notice not in self._notices:  # Hooks may run more than once.
+            self._notices.append(notice)
+            self(notice)
+
+    @contextmanager
+    def hearing(self, name: str = "stepcell") -> Iterator["Emitter"]:
+        logger = logging.getLogger(name)
+        level = logger.level
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        try:
+            yield self
+        finally:
+            logger.removeHandler(self)
+            logger.setLevel(level)

@@ -1,0 +1,84 @@
+"""Events as plain lines, for `train.log` and for output that is no terminal."""
+
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from stepcell.runtime.errors import printable
+from stepcell.runtime.events import Busy, Event, Finished, Listing, Logged, Notice, Saved, Validated
+
+_MOST_FILES = 12
+
+
+class PlainLog:
+    """A listener that writes flushed lines."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+
+    def __call__(self, event: Event) -> None:
+        for line in _lines(event):
+            print(printable(line), file=self.file, flush=True)
+
+
+def numbers(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.5g}" for name, value in values.items())
+
+
+def clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def losses(event: Logged) -> str:
+    return numbers({"loss": event.loss, **(event.terms if len(event.terms) > 1 else {})})
+
+
+def pace(event: Logged) -> str:
+    state = f"lr {event.lr:.3g}  scale {event.loss_scale:g}  skipped {event.skipped}"
+    return f"{state}  {event.samples_per_second:,.1f} samples/s"
+
+
+def closing(event: Finished) -> dict[str, str]:
+    """The rows of the closing summary."""
+    rows, result = {}, event.result
+    if result and result.metrics:
+        rows["score"] = numbers(result.metrics)
+        if result.baseline:
+            rows["baseline"] = f"{numbers(result.baseline.metrics)}  ({result.baseline.name})"
+        if result.best and result.best["step"] != result.steps:
+            rows["best"] = numbers(result.best)
+        rows["protocol"] = result.protocol
+    return rows | _written(event.files)
+
+
+def _written(files: Sequence[Path]) -> dict[str, str]:
+    if not files:
+        return {}
+    folder = min((file.parent for file in files), key=lambda path: len(path.parts))
+    names = [str(file.relative_to(folder) if file.is_relative_to(folder) else file) for file in files]
+    more = f" and {len(files) - _MOST_FILES:,} more" if len(files) > _MOST_FILES else ""
+    return {"folder": str(folder), "files": ", ".join(names[:_MOST_FILES]) + more}
+
+
+def _lines(event: Event) -> Iterator[str]:
+    match event:
+        case Notice():
+            yield "warning: " * event.warning + event.text
+        case Listing():
+            yield event.title
+            yield from (f"  {name}: {value}" for name, value in event.rows.items())
+        case Busy():
+            yield f"{event.text}..."
+        case Logged():
+            where = f"epoch {event.epoch}  step {event.step}/{event.total}"
+            yield f"{where}  {losses(event)}  {pace(event)}  {clock(event.seconds_left)} left"
+        case Validated():
+            yield (
+                f"validation at step {event.step}: {numbers(event.scores.metrics)}" + "  (best)" * event.best
+            )
+            yield from (f"  {name}: {numbers(row)}" for name, row in event.scores.details.items())
+        case Saved():
+            yield f"saved {event.path}"
+        case Finished():
+            yield from (f"{name}: {value}" for name, value in closing(event).items())

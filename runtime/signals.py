@@ -1,0 +1,64 @@
+"""Ctrl-C and SIGTERM: while training, the first asks for a stop after the step; otherwise it ends the process."""
+
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOPS = (signal.SIGINT, signal.SIGTERM)
+
+_pending: list[int] | None = None  # A list while a loop is there to read it.
+_watching = False
+
+
+def watch() -> None:
+    """Receive both signals on a thread of their own. Call it before anything has started a thread.
+
+    Every graph run installs a handler that turns SIGINT into SIGTERM. A blocked signal reaches no handler.
+    """
+    global _watching
+    _watching = True
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+    multiprocessing.util.register_after_fork(threading.main_thread(), _in_data_worker)
+
+    def receive() -> None:
+        while True:
+            _request(signal.sigwait(STOPS))
+
+    threading.Thread(target=receive, daemon=True).start()
+
+
+@contextmanager
+def deferred() -> Iterator[list[int]]:
+    """Collect the signals in a list. A second Ctrl-C still stops at once."""
+    global _pending
+    _pending = []
+    handled = STOPS if not _watching and threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: _request(number)) for number in handled}
+    try:
+        yield _pending
+    finally:
+        _pending = None
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _request(number: int) -> None:
+    # Schedulers repeat SIGTERM, and send it to every process of a job. That must not cut a save short.
+    if _pending is not None and not (_pending and number == signal.SIGINT):
+        _pending.append(number)
+    elif _watching:
+        if sys.stdout.isatty():
+            os.write(sys.stdout.fileno(), b"\x1b[?25h\n")  # The live display hides the cursor.
+        os._exit(128 + number)
+    else:
+        raise KeyboardInterrupt
+
+
+def _in_data_worker(_: object) -> None:
+    """Leave the terminal's process group, whose Ctrl-C is for the run; and let MindSpore end this worker."""
+    os.setpgid(0, 0)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)

@@ -1,0 +1,5 @@
+"""`python -m stepcell`."""
+
+from stepcell.cli import run
+
+run()
