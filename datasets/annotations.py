@@ -1,6 +1,6 @@
 """Labelled objects in images, held as arrays: what every label format is read into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Annotations:
     joints: tuple[str, ...] = ()
     skeleton: tuple[tuple[int, int], ...] = ()  # pairs of joint indices, from 0
     dropped: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)  # why -> the image of each dropped label
+    packed: Callable[[str], bytes] | None = None  # a file's bytes by its name, where it is not on the disk
 
     def __len__(self) -> int:
         return len(self.files)
@@ -49,23 +50,24 @@ class Annotations:
         width, height = self.sizes[image].tolist()
         return (width, height) if width and height else None
 
-    def pixels(self, image: int, encoded: bytes | None = None) -> NDArray[np.uint8]:
-        """An image as (H, W, 3) RGB, turned as it was when labelled. `encoded` stands in for its file."""
+    def pixels(self, image: int) -> NDArray[np.uint8]:
+        """An image as (H, W, 3) RGB, turned as it was when it was labelled."""
         name = str(self.files[image])
-        return read_image(encoded or Path(name), exif=self.upright(image, encoded), name=name)
+        content = Path(name) if self.packed is None else self.packed(name)
+        return read_image(content, exif=self.upright(image, content), name=name)
 
-    def upright(self, image: int, encoded: bytes | None = None) -> bool:
-        """Whether the labelling tool obeyed the image's EXIF rotation, judged by the size that it declared."""
+    def upright(self, image: int, content: Path | bytes) -> bool:
+        """Whether the labelling tool obeyed the image's EXIF rotation, judged by the declared size."""
         name, declared = str(self.files[image]), self.size(image)
         if declared is None:
             return True
         for exif in (True, False):
-            height, width = image_size(encoded or Path(name), exif=exif, name=name)
+            height, width = image_size(content, exif=exif, name=name)
             if (width, height) == declared:
                 return exif
         raise InputError(
             f"{self.source}: declares {declared[0]}x{declared[1]} for {name}, which is {width}x{height}, so "
-            "its labels may not fit. Correct the size or restore the image."
+            "its labels may not fit. Correct the size."
         )
 
     def keep(self, wanted: NDArray[np.bool_], why: str | None = None) -> "Annotations":

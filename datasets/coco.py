@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.annotations import Annotations, collect
-from stepcell.datasets.layouts import locate_images, split_in
+from stepcell.datasets.layouts import locate_images, split_in, split_of
 from stepcell.runtime.errors import InputError
 
 MAX_JSON_BYTES = 2 << 30  # four times COCO's largest file
@@ -23,14 +23,14 @@ Record = dict[str, Any]
 def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
     """The COCO files at or up to two folders below `source`, by split name. Empty if there are none."""
     if source.is_file():
-        return {_split_name(source): source} if source.suffix.lower() == ".json" else {}
+        return {split_in(source.stem) or source.stem: source} if source.suffix.lower() == ".json" else {}
     files = [file for depth in range(3) for file in sorted(source.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
     found = defaultdict(list)
     for file in files:
         if not file.name.startswith((".", "captions_", "panoptic_", "stuff_", "image_info_")) and _is_coco(
             file
         ):
-            found[_split_name(file, source)].append(file)
+            found[split_in(file.stem) or split_of(file.parent, source, file.stem)].append(file)
     splits = {}
     for name, rivals in found.items():
         fitting = [file for file in rivals if ("keypoint" in file.name.lower()) == keypoints] or rivals
@@ -221,11 +221,6 @@ def _is_coco(file: Path) -> bool:
         return False
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
         return re.search(rb'"(images|annotations)"\s*:\s*\[\s*\{', text) is not None
-
-
-def _split_name(file: Path, root: Path | None = None) -> str:
-    folders = file.relative_to(root).parts[:-1] if root else ()
-    return next(filter(None, map(split_in, (file.stem, *folders[::-1]))), file.stem)
 
 
 def _locate(path: Path, names: list[str]) -> list[str]:

@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from stepcell.datasets.images import list_folders, natural_key
 from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, pick_split
+from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*(?![a-z])", re.I)
@@ -18,6 +20,11 @@ def split_in(text: str) -> str | None:
     """The split that a file or folder name mentions: "val2017" for "instances_val2017"."""
     mentions = [match.group() for match in _SPLIT.finditer(text)]
     return mentions[-1] if mentions else None
+
+
+def split_of(folder: Path, root: Path, default: str = "all") -> str:
+    """The split that the folders from `root` down to `folder` mention last."""
+    return split_in("/".join(folder.relative_to(root).parts)) or default
 
 
 def role(name: str) -> str:
@@ -47,6 +54,26 @@ def choose_splits(
         unseen = [name for name in names if name != train and role(name) not in seen]
         val = pick_split(unseen, None, VAL_NAMES, "--val_split", source)
     return train, val
+
+
+def walk_files(folder: Path, suffix: str, depth: int = 4) -> list[Path]:
+    """The files with this suffix at most `depth` folders down, without hidden ones and those of runs."""
+    files = [file for file in folder.iterdir() if file.name.lower().endswith(suffix) and file.name[0] != "."]
+    files.sort(key=natural_key)
+    for child in list_folders(folder) if depth else ():
+        files += walk_files(child, suffix, depth - 1)
+    return files
+
+
+def class_names(folder: Path) -> tuple[str, ...] | None:
+    """The names in the folder's `classes.txt` or `obj.names`, one to a line, if it has such a file."""
+    for file in (folder / "classes.txt", folder / "obj.names"):
+        if file.is_file():
+            names = tuple(line for _, line in read_lines(file))
+            if len(set(names)) < len(names):
+                raise InputError(f"{file}: has {max(names, key=names.count)!r} twice. Rename one.")
+            return names
+    return None
 
 
 def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], root: Path) -> list[str]:

@@ -1,0 +1,59 @@
+"""Boxes and their captions, drawn on images."""
+
+import colorsys
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+SHEET_SIDE = 400
+
+
+def draw_boxes(
+    image: NDArray[np.uint8],
+    boxes: NDArray[Any],
+    labels: NDArray[Any],
+    classes: Sequence[str],
+    scores: NDArray[Any] | None = None,
+) -> NDArray[np.uint8]:
+    """A copy of (H, W, 3) with a colour for each class. Boxes beyond the last label are crowds, in grey."""
+    picture = Image.fromarray(image)
+    pen, side = ImageDraw.Draw(picture), max(picture.size)
+    font = _font(max(side // 45, 12))
+    for row, box in reversed(list(enumerate(boxes.tolist()))):
+        colour, caption = (170, 170, 170), "crowd"
+        if row < len(labels):
+            red, green, blue = (
+                int(255 * part) for part in colorsys.hsv_to_rgb(labels[row] * 0.618 % 1, 0.7, 1)
+            )
+            colour, caption = (red, green, blue), " ".join(classes[labels[row]].split())
+            caption += "" if scores is None else f" {scores[row]:.2f}"
+        pen.rectangle(box, outline=colour, width=max(side // 400, 2))
+        corner = (box[0], max(box[1] - font.size - 1, 0))
+        pen.rectangle(pen.textbbox(corner, caption, font), colour)
+        pen.text(corner, caption, "black", font)
+    return np.array(picture)
+
+
+def sheet_picture(
+    image: NDArray[np.uint8],
+    boxes: NDArray[Any],
+    labels: NDArray[Any],
+    classes: Sequence[str],
+    scores: NDArray[Any] | None = None,
+) -> NDArray[np.uint8]:
+    """`draw_boxes` at the size of a cell of `samples.png`, where the captions stay legible."""
+    zoom = SHEET_SIDE / max(image.shape[:2])
+    size = (max(round(image.shape[1] * zoom), 1), max(round(image.shape[0] * zoom), 1))
+    return draw_boxes(np.array(Image.fromarray(image).resize(size)), boxes * zoom, labels, classes, scores)
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    import matplotlib  # slow to import; its font knows more alphabets than Pillow's own
+
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)

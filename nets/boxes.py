@@ -1,0 +1,82 @@
+"""Box geometry in the graph. Boxes are x1, y1, x2, y2 in pixels, and a box's width is x2 - x1.
+
+All but `overlaps` keep to operators that ONNX can export.
+"""
+
+import math
+from collections.abc import Sequence
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+from numpy.typing import NDArray
+
+MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps exp() finite while the network is young
+
+_iou, _iof = ops.IOU("iou"), ops.IOU("iof")
+_INCLUSIVE = Tensor([0, 0, 1, 1], ms.float32)
+
+
+def grid_anchors(
+    shape: tuple[int, int], stride: int, size: float, ratios: Sequence[float]
+) -> NDArray[np.float32]:
+    """(rows * columns * ratios, 4) boxes of area size², centred on the cells. Ratios are height / width."""
+    rows, columns = np.indices(shape)
+    centres = (np.stack([columns, rows], -1).reshape(-1, 1, 2) + 0.5) * stride
+    half = size / 2 * np.array(ratios)[:, None] ** np.array([-0.5, 0.5])
+    return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4).astype(np.float32)
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = ops.Split(x.ndim - 1, 2)(x)  # a negative axis cannot be exported
+    return first, second
+
+
+def centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., 4) -> (..., 2), (..., 2)."""
+    low, high = _halves(boxes)
+    return (low + high) * 0.5, high - low
+
+
+def encode(boxes: Tensor, references: Tensor) -> Tensor:
+    """(..., 4) the shifts, in units of the references' sizes, and log growths that turn them into `boxes`."""
+    centre, size = centre_and_size(boxes)
+    origin, unit = centre_and_size(references)
+    # Empty slots hold boxes of no size. Their targets are masked, but a NaN would pass through the mask.
+    size, unit = ops.maximum(size, 1e-2), ops.maximum(unit, 1e-2)
+    return ops.concat(((centre - origin) / unit, ops.log(size / unit)), -1)
+
+
+def decode(deltas: Tensor, references: Tensor) -> Tensor:
+    """The inverse of `encode`."""
+    shift, growth = _halves(deltas)
+    origin, unit = centre_and_size(references)
+    centre, half = origin + shift * unit, ops.exp(ops.minimum(growth, MAX_LOG_GROWTH)) * unit * 0.5
+    return ops.concat((centre - half, centre + half), -1)
+
+
+def clip(boxes: Tensor, limits: Tensor) -> Tensor:
+    """Boxes cut to a canvas, where `limits` is its width, height, width, height."""
+    return ops.minimum(ops.relu(boxes), limits)
+
+
+def overlaps(rows: Tensor, columns: Tensor, of_row: bool = False) -> Tensor:
+    """(N, A, 4), (N, B, 4) -> (N, A, B) intersection over union, or over the row's area.
+
+    `ops.IOU` is far quicker than broadcasting, but adds 1 to each side and takes no batch.
+    """
+    rows, columns = rows - _INCLUSIVE, columns - _INCLUSIVE
+    tables: tuple[Tensor, ...] = ()
+    for i in range(rows.shape[0]):
+        tables += (_iof(columns[i], rows[i]) if of_row else _iou(columns[i], rows[i]),)
+    return ops.stack(tables)
+
+
+def take(values: Tensor, indices: Tensor) -> Tensor:
+    """(N, A, ...), (N, K) -> (N, K, ...), each image's own rows.
+
+    `ops.gather` with `batch_dims` would do, but is exported to ONNX without them, and without a word.
+    """
+    batch, count = values.shape[0], values.shape[1]
+    starts = Tensor(tuple([(i * count,) for i in range(batch)]), ms.int32)
+    return ops.gather(values.reshape((batch * count,) + values.shape[2:]), indices + starts, 0)

@@ -1,0 +1,29 @@
+"""The feature pyramid of Lin et al. 2017."""
+
+from collections.abc import Sequence
+
+from mindspore import Tensor, nn, ops
+
+from stepcell.nets.blocks import conv
+
+
+class FeaturePyramid(nn.Cell):
+    """A trunk's stages, finest first -> as many maps of `width` channels, and one coarser map."""
+
+    def __init__(self, channels: Sequence[int], width: int) -> None:
+        super().__init__()
+        options = {"weight_init": "xavier_uniform", "bias_init": "zeros"}
+        self.laterals = nn.CellList([conv(cin, width, 1, 1, bias=True, **options) for cin in channels])
+        self.outputs = nn.CellList([conv(width, width, 3, 1, bias=True, **options) for _ in channels])
+        self.subsample = nn.MaxPool2d(1, 2)  # the gradient of x[:, :, ::2, ::2] raises in PyNative
+
+    def construct(self, stages: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        levels: tuple[Tensor, ...] = ()
+        above = None
+        for i in range(len(stages) - 1, -1, -1):
+            merged = self.laterals[i](stages[i])
+            if above is not None:  # `ops.interpolate` cannot be exported
+                merged = merged + ops.ResizeNearestNeighbor(merged.shape[2:])(above)
+            above = merged
+            levels = (self.outputs[i](merged),) + levels
+        return levels + (self.subsample(levels[-1]),)

@@ -1,0 +1,76 @@
+"""RoIAlign over a feature pyramid, as one gather and one matrix product.
+
+`ops.ROIAlign` has a wrong gradient in one of its modes, and with static shapes it must pool every box from
+every level. This form equals torchvision's `aligned=True` for boxes inside the canvas.
+"""
+
+import math
+from collections.abc import Sequence
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from stepcell.nets.boxes import take
+
+
+class PyramidRoIAlign(nn.Cell):
+    """Levels (N, C, H, W) and boxes (N, R, 4) -> (N * R, bins * bins * C), by row, column and channel.
+
+    Args:
+        shapes: Height and width of each level to pool from, finest first. Further levels are passed over.
+        strides: Their strides, each twice the last.
+        finest: Boxes with sides under twice this pool from the first level; each doubling moves up one.
+        bins: Bins along each side.
+        samples: Bilinear samples along each side of a bin.
+    """
+
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        strides: Sequence[int],
+        finest: float = 56,
+        bins: int = 7,
+        samples: int = 2,
+    ) -> None:
+        super().__init__()
+        heights, widths = np.array(shapes).T
+        starts = np.cumsum(heights * widths) - heights * widths
+        self.table = Tensor(np.stack([1 / np.array(strides), heights, widths, starts], 1), ms.float32)
+        self.depth, self.finest, self.bins, self.samples = len(shapes), float(finest), bins, samples
+        spots = (np.arange(bins * samples) + 0.5) / (bins * samples)
+        self.spots = Tensor(np.repeat(spots, 2), ms.float32)  # each sample has a pixel before and after it
+        self.sides = Tensor(np.tile([0, 1], bins * samples), ms.float32)
+        self.columns, self.product = ops.Split(1, 4), ops.BatchMatMul()
+        self.to_float(ms.float32)  # float16 is too coarse for pixels
+
+    def construct(self, levels: tuple[Tensor, ...], boxes: Tensor) -> Tensor:
+        batch, channels = levels[0].shape[:2]
+        pixels = ops.concat(tuple([x.reshape(batch, channels, -1) for x in levels[: self.depth]]), 2)
+        indices, weights = self.taps(ops.stop_gradient(boxes).reshape(-1, 4))
+        taps = 4 * self.samples * self.samples
+        values = take(pixels.astype(ms.float32).transpose(0, 2, 1), indices.reshape(batch, -1)).reshape(
+            -1, taps, channels
+        )
+        pooled = self.product(weights.reshape(-1, 1, taps), values)
+        return pooled.reshape(-1, self.bins * self.bins * channels)
+
+    def taps(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """(M, bins, bins, taps) each bin's pixels, numbered through all levels, and their weights."""
+        x1, y1, x2, y2 = self.columns(boxes)
+        octave = ops.log((x2 - x1) * (y2 - y1) * self.finest**-2 + 1e-6) * (0.5 / math.log(2))
+        level = ops.minimum(ops.relu(octave), self.depth - 1.0).astype(ms.int32)
+        scale, height, width, start = self.columns(ops.gather(self.table, level.reshape(-1), 0))
+        rows, row_weights = self.along(y1 * scale, y2 * scale, height)
+        columns, column_weights = self.along(x1 * scale, x2 * scale, width)
+        down, across = (-1, self.bins, 1, 2 * self.samples, 1), (-1, 1, self.bins, 1, 2 * self.samples)
+        indices = (rows * width + start).reshape(down) + columns.reshape(across)
+        weights = row_weights.reshape(down) * column_weights.reshape(across)
+        return ops.stop_gradient(indices.astype(ms.int32)), ops.stop_gradient(weights)
+
+    def along(self, low: Tensor, high: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """(M, bins * samples * 2) pixel numbers and weights along one axis."""
+        last = length - 1.0
+        spots = ops.minimum(ops.relu(low - 0.5 + (high - low) * self.spots), last)
+        pixels = ops.floor(spots) + self.sides
+        return ops.minimum(pixels, last), (1.0 - ops.abs(spots - pixels)) * (1 / self.samples)

@@ -1,0 +1,158 @@
+"""Object detection: Faster R-CNN with a feature pyramid, plain or in its two-view form."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+
+import attrs
+import numpy as np
+from mindspore import nn
+
+from stepcell.datasets.annotations import Annotations
+from stepcell.datasets.canvas import Canvas
+from stepcell.datasets.detection import Augmentation, Scenes, TrainingScenes, usual_aspect
+from stepcell.losses.detection import BoxSampler, DetectionLoss
+from stepcell.losses.two_view import TwoViewLoss
+from stepcell.metrics.boxes import BoxAP
+from stepcell.metrics.coco import Objects
+from stepcell.nets.boxes import grid_anchors
+from stepcell.nets.faster_rcnn import BoxHead, FasterRCNN
+from stepcell.nets.fpn import FeaturePyramid
+from stepcell.nets.roi_align import PyramidRoIAlign
+from stepcell.nets.rpn import Proposals, RpnHead
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Split
+from stepcell.runtime.state import Weights
+from stepcell.trainers.base import Trainer
+from stepcell.trainers.configs.detection import DetectionConfig
+from stepcell.trainers.configs.trunk import TrunkConfig
+from stepcell.trainers.detection_data import DetectionData
+from stepcell.trainers.detection_predictor import DetectionPredictor
+from stepcell.trainers.detection_records import pack
+from stepcell.trainers.detection_weights import for_classes, from_model_zoo
+from stepcell.trainers.pretrained import IMAGENET_MEAN, IMAGENET_STD, build_trunk, trunk_weights
+
+log = logging.getLogger(__name__)
+
+STRIDES = (4, 8, 16, 32, 64)
+
+
+class DetectionTrainer(Trainer):
+    """Faster R-CNN with a feature pyramid, and its two-view form for unseen domains."""
+
+    name = "detection"
+    config: DetectionConfig
+
+    def build_dataset(self, split: Split) -> Scenes:
+        config = self.config
+        if split == "val":
+            return Scenes(self._packed(self._validation, split), self.canvas)
+        found = self._packed(self._data.train, split)
+        canvas = Canvas.of(
+            config.image_size, config.aspect or usual_aspect(found), IMAGENET_MEAN, IMAGENET_STD
+        )
+        return TrainingScenes(found, canvas, Augmentation(**attrs.asdict(config.augment)), config.two_view)
+
+    def build_network(self) -> FasterRCNN:
+        net, trunk = self.config.net, build_trunk(self._trunk)
+        # A box with the side of a level's anchors pools from that level or the one below.
+        finest = 7 * net.anchor_scale
+        return FasterRCNN(
+            trunk,
+            FeaturePyramid(trunk.channels, net.pyramid),
+            RpnHead(net.pyramid, len(net.anchor_ratios)),
+            self._proposals(net.candidates, net.proposals),
+            PyramidRoIAlign(self._level_shapes[:-1], STRIDES[:-1], finest, net.bins, net.bin_samples),
+            BoxHead(net.bins**2 * net.pyramid, net.head, len(self.classes)),
+        )
+
+    def build_loss(self, network: FasterRCNN) -> nn.Cell:
+        config, targets = self.config, self.config.targets
+        loss = DetectionLoss(
+            network,
+            self._proposals(targets.proposals, targets.proposals),
+            BoxSampler(targets.anchors, 0.5, positive=0.7, negative=0.3, rescue=targets.rescue),
+            BoxSampler(targets.rois, targets.positive_rois, positive=0.5, negative=0.5),
+            targets.inside_only,
+            targets.beta,
+        )
+        return TwoViewLoss(loss, config.net.pyramid, config.two_view_weight) if config.two_view else loss
+
+    def initial_weights(self, network: nn.Cell) -> Weights:
+        return trunk_weights(self._trunk)
+
+    def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
+        known = self.origin.facts.get("classes") if self.origin else None
+        return for_classes(from_model_zoo(weights), known, self.classes)
+
+    def build_metric(self) -> BoxAP:
+        found, config = self._validation, self.config
+        truth = [
+            Objects(found.labels[rows], found.boxes[rows], crowd=found.crowd[rows], areas=found.areas[rows])
+            for rows in map(found.objects, range(len(found)))
+        ]
+        fullest = int(np.bincount(found.owners[~found.crowd]).max())
+        if fullest > min(config.max_detections, config.net.proposals):
+            message = (
+                "A validation image has %d objects: raise --max_detections (%d) and --net.proposals (%d)."
+            )
+            log.warning(message, fullest, config.max_detections, config.net.proposals)
+        return BoxAP(truth, self.classes, config.max_detections, self._data.val[1])
+
+    def build_predictor(self, network: nn.Cell) -> DetectionPredictor:
+        class_ids = self.facts.get("class_ids") or range(1, len(self.classes) + 1)
+        return DetectionPredictor(network, self.config, self.canvas, self.classes, class_ids)
+
+    @property
+    def classes(self) -> list[str]:
+        """The names that go with the weights, without the background."""
+        if not (classes := self.facts.get("classes") or self.config.classes):
+            raise InputError(f"--weights {self.config.weights}: names no classes. List them with --classes.")
+        return list(classes)
+
+    @property
+    def canvas(self) -> Canvas:
+        """The network's input."""
+        aspect = self.config.aspect or self.facts.get("aspect", 1.0)
+        return Canvas.of(self.config.image_size, aspect, IMAGENET_MEAN, IMAGENET_STD)
+
+    @cached_property
+    def _data(self) -> DetectionData:
+        return DetectionData(self.config, self.data, self.val_data)
+
+    @cached_property
+    def _validation(self) -> Annotations:
+        """The validation labels, with the model's classes."""
+        given = self._data.val[0]
+        found = given.relabel(self.classes)
+        for note in set(found.notes()) - set(given.notes()):
+            log.warning("%s", note)
+        if found.crowd.all():
+            raise InputError(
+                f"{given.source}: its {len(given)} validation images hold no object of the model's classes "
+                f"({', '.join(self.classes[:8])}). Check the class names, or give other --val_data."
+            )
+        return found
+
+    def _packed(self, found: Annotations, split: Split) -> Annotations:
+        folder = self.config.mindrecord_dir
+        return pack(found, Path(folder).expanduser(), split, self.ranks.rank) if folder else found
+
+    @property
+    def _trunk(self) -> TrunkConfig:
+        """Only learnt weights and statistics are worth freezing."""
+        trunk = self.config.trunk
+        from_scratch = trunk.pretrained.lower() in ("none", "false", "") and not self.config.weights
+        return attrs.evolve(trunk, frozen_norm=False, frozen_stages=0) if from_scratch else trunk
+
+    @property
+    def _level_shapes(self) -> list[tuple[int, int]]:
+        return [(-(-self.canvas.height // stride), -(-self.canvas.width // stride)) for stride in STRIDES]
+
+    def _proposals(self, per_level: int, count: int) -> Proposals:
+        net = self.config.net
+        anchors = [
+            grid_anchors(shape, stride, net.anchor_scale * stride, net.anchor_ratios)
+            for shape, stride in zip(self._level_shapes, STRIDES, strict=True)
+        ]
+        return Proposals(anchors, (self.canvas.height, self.canvas.width), per_level, count)
