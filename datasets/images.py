@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from stepcell.runtime.errors import InputError, RunError
+from stepcell.runtime.folder import MARKER
 
 log = logging.getLogger(__name__)
 # Pillow warns of damaged EXIF blocks, which do no harm, and of sizes that MAX_PIXELS allows.
@@ -27,10 +28,14 @@ SUFFIXES = frozenset(
     (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm", ".pnm")
 )
 MAX_PIXELS = 160_000_000
-RUN_MARKER = ".stepcell"
 VERIFY_FILES, VERIFY_BYTES = 10_000, 256 << 20
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    ".png": {"compress_level": 3},
+    ".webp": {"lossless": True},
+    **{suffix: {"quality": 95} for suffix in (".jpg", ".jpeg")},
+}
 _STRAY_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
@@ -43,6 +48,7 @@ class Picture:
 
     pixels: NDArray[Any]  # (H, W, 1) or (H, W, 3), RGB
     alpha: NDArray[Any] | None = None  # (H, W)
+    profile: bytes | None = None  # ICC, of an RGB file; without it a phone's wide-gamut colours turn dull
 
     def to_float(self, channels: int | None = None) -> NDArray[np.float32]:
         """(H, W, channels) where 1 is white. Colour becomes BT.601 luma, and grey is repeated."""
@@ -63,7 +69,9 @@ class Picture:
         alpha = self.alpha
         if alpha is not None and alpha.shape != values.shape[:2]:
             alpha = cv2.resize(alpha, (values.shape[1], values.shape[0]), interpolation=cv2.INTER_LINEAR)
-        return Picture(_quantise(values, self.pixels.dtype), alpha)
+        return Picture(
+            _quantise(values, self.pixels.dtype), alpha, self.profile if values.shape[2] == 3 else None
+        )
 
 
 def read_picture(source: Source, *, exif: bool = True, name: str | None = None) -> Picture:
@@ -73,9 +81,10 @@ def read_picture(source: Source, *, exif: bool = True, name: str | None = None) 
         grey = Image.getmodebase(image.mode) == "L" and image.mode not in ("P", "PA")
         array = _decode_deep_colour(source, image) if _is_deep_colour(image) else _decode(image, grey)
         array = _upright(array.reshape(*array.shape[:2], -1), orientation)
+        profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA") else None
     colours = 3 if array.shape[2] >= 3 else 1
     alpha = np.ascontiguousarray(array[..., colours]) if array.shape[2] > colours else None
-    return Picture(np.ascontiguousarray(array[..., :colours]), alpha)
+    return Picture(np.ascontiguousarray(array[..., :colours]), alpha, profile)
 
 
 def read_image(
@@ -98,10 +107,8 @@ def write_picture(path: Path, picture: Picture) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if array.dtype == np.uint8 or array.shape[2] == 1:
-            options = {"quality": 95, "subsampling": 0, "lossless": True, "compress_level": 3}
-            if path.suffix.lower() in (".tif", ".tiff"):
-                options = {}
-            Image.fromarray(array[..., 0] if array.shape[2] == 1 else array).save(path, None, **options)
+            image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+            image.save(path, icc_profile=picture.profile, **_SAVE_OPTIONS.get(path.suffix.lower(), {}))
         else:  # Pillow has no deep colour. OpenCV wants BGR, and has no grey with alpha.
             order = {2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[array.shape[2]]
             path.write_bytes(cv2.imencode(path.suffix, array[..., order])[1].tobytes())
@@ -267,7 +274,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _is_data_folder(entry: os.DirEntry[str]) -> bool:
     stray = entry.name.startswith(".") or entry.name in _STRAY_FOLDERS
-    return entry.is_dir() and not stray and not Path(entry.path, RUN_MARKER).exists()
+    return entry.is_dir() and not stray and not Path(entry.path, MARKER).exists()
 
 
 def _walk(folder: Path, recursive: bool, above: frozenset[Path]) -> Iterator[Path]:

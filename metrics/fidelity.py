@@ -11,6 +11,7 @@ Image = NDArray[np.floating[Any]]
 
 MAX_PSNR = 100.0  # of equal images, so that means and JSON stay finite
 SSIM_WINDOW = 11
+_BAND = 256  # rows
 
 
 def psnr(output: Image, target: Image) -> float:
@@ -24,18 +25,22 @@ def ssim(output: Image, target: Image) -> float:
 
     In an image smaller than the window, the border that is left out shrinks to fit.
     """
-    side = min(SSIM_WINDOW, *target.shape[1:])
-    score = structural_similarity(  # type: ignore[no-untyped-call, unused-ignore]
-        output.astype(np.float64),
-        target.astype(np.float64),
-        win_size=side - 1 + side % 2,
-        data_range=1.0,
-        channel_axis=0,
-        gaussian_weights=True,
-        sigma=1.5,
-        use_sample_covariance=False,
-    )
-    return float(score)
+    lost = (min(SSIM_WINDOW, *target.shape[1:]) - 1) // 2 * 2
+    total = 0.0
+    # In bands: the whole of a 12-megapixel image would take 1.5 GB.
+    for top in range(0, target.shape[1] - lost, _BAND):
+        ours, theirs = (image[:, top : top + _BAND + lost].astype(np.float64) for image in (output, target))
+        total += (ours.shape[1] - lost) * structural_similarity(
+            ours,
+            theirs,
+            win_size=lost + 1,
+            data_range=1.0,
+            channel_axis=0,
+            gaussian_weights=True,
+            sigma=1.5,
+            use_sample_covariance=False,
+        )
+    return float(total / (target.shape[1] - lost))
 
 
 def y_channel(image: Image) -> Image:

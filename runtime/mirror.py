@@ -9,11 +9,13 @@ from pathlib import Path
 from fsspec.implementations.local import LocalFileSystem
 
 from stepcell.runtime.archives import inside
+from stepcell.runtime.checkpoints import MANIFEST
+from stepcell.runtime.folder import MARKER
 from stepcell.runtime.remote import as_input_error, explain, list_files, open_url, redact, retry
 
 log = logging.getLogger(__name__)
 
-MARKER, CHECKPOINTS, MANIFEST = ".stepcell", "checkpoints", "manifest.json"
+CHECKPOINTS = "checkpoints"
 
 
 class Mirror:
@@ -124,7 +126,7 @@ def _checkpoint(name: str) -> str | None:
 
 
 def _finished(names: Iterable[str]) -> set[str | None]:
-    return {_checkpoint(name) for name in names if _checkpoint(name) and name.endswith(f"/{MANIFEST}")}
+    return {_checkpoint(name) for name in names if re.fullmatch(rf"{CHECKPOINTS}/step-\d+/{MANIFEST}", name)}
 
 
 def _last_step(names: Iterable[str]) -> int:

@@ -16,10 +16,8 @@ from fsspec.callbacks import Callback
 
 from stepcell.runtime.archives import inside, is_archive_name, unpack
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.mirror import MARKER, Mirror
+from stepcell.runtime.folder import MARKER
 from stepcell.runtime.remote import Listing, as_input_error, is_local, list_files, open_url, redact, retry
-
-__all__ = ["Mirror", "fetch", "redact"]
 
 log = logging.getLogger(__name__)
 

@@ -58,7 +58,7 @@ def test_psnr_of_a_known_error():
 
 def test_ssim_follows_the_paper():
     rng = np.random.default_rng(0)
-    a = rng.random((3, 20, 24))
+    a = rng.random((3, 300, 24))
     b = a + rng.normal(0, 0.2, a.shape)
     bell = np.exp(-(np.arange(-5, 6) ** 2) / (2 * 1.5**2))
 

@@ -11,7 +11,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from stepcell.datasets import images
-from stepcell.datasets.images import Picture, image_size, list_images, read_image, read_picture
+from stepcell.datasets.images import image_size, list_images, read_image, read_picture
 from stepcell.runtime.errors import InputError
 
 RNG = np.random.default_rng(0)
@@ -76,11 +76,13 @@ def test_16_bit_grey_with_alpha():
     np.testing.assert_array_equal(np.dstack([picture.pixels, picture.alpha]), DEEP[..., :2])
 
 
-def test_alpha_follows_an_enlarged_picture(tmp_path):
-    picture = Picture(RGB, np.full((6, 10), 77, np.uint8)).with_values(np.full((12, 20, 3), 2, np.float32))
+def test_alpha_and_colour_profile_follow_an_enlarged_picture(tmp_path):
+    Image.new("RGBA", (10, 6), (1, 2, 3, 77)).save(tmp_path / "a.png", icc_profile=b"wide")
+    picture = read_picture(tmp_path / "a.png").with_values(np.full((12, 20, 3), 2, np.float32))
     images.write_picture(tmp_path / "new" / "a.png", picture)
     with Image.open(tmp_path / "new" / "a.png") as written:
         assert written.getcolors() == [(240, (255, 255, 255, 77))]
+        assert written.info["icc_profile"] == b"wide"
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])

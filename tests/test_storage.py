@@ -1,21 +1,29 @@
 """Fetching data and mirroring runs, against moto's S3 server on loopback."""
 
 import io
+import json
 import logging
 import os
 import shutil
+import signal
+import subprocess
 import tarfile
+import time
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import s3fs
+from commands import command, stepcell
 from moto.server import ThreadedMotoServer
 
+from stepcell.datasets.photos import train_photos
 from stepcell.runtime import archives, remote, storage
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.storage import Mirror, fetch, redact
+from stepcell.runtime.mirror import Mirror
+from stepcell.runtime.remote import redact
+from stepcell.runtime.storage import fetch
 
 FILES = {"a [1].png": b"a", "sub/é.png": b"b"}
 
@@ -236,3 +244,30 @@ def test_a_failed_upload_is_retried_reported_and_made_up_for(s3, bucket, tmp_pat
     assert s3.find(bucket) == [f"{bucket}/run/{name}" for name in checkpoint(1)]
     assert mirror.push()
     assert s3.find(bucket) == [f"{bucket}/run/{name}" for name in checkpoint(2)]
+
+
+def test_a_killed_cloud_run_is_finished_on_an_empty_machine(s3, bucket, tmp_path):
+    s3.pipe(
+        f"{bucket}/data.zip", zipped({f"photos/{path.name}": path.read_bytes() for path in train_photos()})
+    )
+    login, machine = f"s3://dummy-id:hunter22@{bucket}", tmp_path / "cache"
+    flags = ["denoising", "--data_url", f"{login}/data.zip", "--train_url", f"{login}/run", "--resume"]
+    flags += ["--out", machine / "run", "--steps", 60, "--save_every", 20, "--val_every", 60, "--keep", 2]
+    flags += ["--net.depth", 2, "--net.width", 4, "--patch", 16, "--mode", "pynative"]
+    with subprocess.Popen(command(*flags), stdout=subprocess.DEVNULL) as first:
+        while first.poll() is None and not s3.exists(f"{bucket}/run/checkpoints/step-00000020/manifest.json"):
+            time.sleep(0.1)
+        first.kill()
+    assert first.returncode == -signal.SIGKILL
+    assert not s3.exists(f"{bucket}/run/result.json")
+    shutil.rmtree(machine)
+
+    done = stepcell(*flags)
+    assert "step 10/60" not in done.stdout
+    copy = {name.partition("/run/")[2]: s3.cat_file(name) for name in s3.find(f"{bucket}/run")}
+    assert json.loads(copy["result.json"])["steps"] == 60
+    logged = [line["step"] for line in map(json.loads, copy["metrics.jsonl"].splitlines()) if "loss" in line]
+    assert logged == [1, *range(10, 61, 10)]
+    assert copy["model.safetensors"] == (machine / "run" / "model.safetensors").read_bytes()
+    assert sum(name.endswith("manifest.json") for name in copy) == 2
+    assert b"hunter22" not in b"".join([*copy.values(), (done.stdout + done.stderr).encode()])
