@@ -1,4 +1,4 @@
-"""Synthetic faces for the demo. Shapes and colours belong to an identity; pose, light and mood to a picture."""
+"""Synthetic faces for the demo. An identity has shapes and colours; a picture has pose, light and mood."""
 
 import attrs
 import cv2

@@ -86,8 +86,8 @@ class FaceSource:
     def _faces(self) -> Faces:
         if self.data is None or _is_trial(self.data):
             raise InputError(
-                f"--data {self.data}: holds nothing to train on. Give identity folders, a .rec file or a list "
-                "of labelled images; pairs and packs go to --val_data."
+                f"--data {self.data}: holds nothing to train on. Give identity folders, a .rec file or "
+                "a list of labelled images; pairs and packs go to --val_data."
             )
         splits = _splits(self.data)
         name = pick_split(splits, self.train_split, TRAIN_NAMES, "--train_split", self.data)
@@ -107,8 +107,8 @@ class FaceSource:
         several = np.flatnonzero(faces.counts() > 1)
         if len(several) < 3 or len(faces.names) < 4:
             raise InputError(
-                f"{self.data}: has {len(faces.names)} identities, {len(several)} of them with two or more images: "
-                "too few to hold two out for validation. Add more, or give --val_data."
+                f"{self.data}: has {len(faces.names)} identities, {len(several)} of them with two or more "
+                "images: too few to hold two out for validation. Add more, or give --val_data."
             )
         what = "identities with two or more images"
         _, held = hold_out(len(several), self.seed, what=what, share=max(0.1, 2 / len(several)))

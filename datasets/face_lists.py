@@ -99,7 +99,7 @@ def read_identification(lists: Path) -> Trial:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines, one at a time since there may be millions, without comments or a sheet's empty cells."""
+    """Numbered lines without comments or a sheet's empty cells, one at a time: there may be millions."""
     for number, match in enumerate(re.finditer(r"^.*$", read_text(path), re.MULTILINE), 1):
         text = match[0].replace("\xa0", " ").strip(" \t,;").replace("\\", "/")
         if text.strip('" \t,;') and not text.startswith("#"):

@@ -70,8 +70,8 @@ class Records(Images):
 
     def truncated(self, row: int) -> InputError:
         return InputError(
-            f"{self.path}: is truncated: it ends at byte {self.path.stat().st_size:,}, before the end of record "
-            f"{self.keys[row]}, which starts at byte {self.offsets[row]:,}. Copy or download it again."
+            f"{self.path}: is truncated: it ends at byte {self.path.stat().st_size:,}, before the end of "
+            f"record {self.keys[row]}, which starts at byte {self.offsets[row]:,}. Copy or download it again."
         )
 
     def damaged(self, row: int) -> InputError:
@@ -127,7 +127,7 @@ def _labelled_rows(records: Records, file: BinaryIO) -> tuple[Indices, NDArray[n
         bounds = records.labels(file, 0)
         if not 1 < bounds[0] <= np.float32(len(rows)) or records.keys[-1] != len(rows) - 1:
             raise InputError(
-                f"{records.path.with_suffix('.idx')}: lists {len(rows) - 1:,} records, and {records.path.name} "
+                f"{records.path.with_suffix('.idx')}: lists {len(rows) - 1:,} records, and the .rec file "
                 f"declares {bounds[0] - 1:,.0f} pictures. It is truncated or belongs to another file."
             )
         rows = rows[1 : int(bounds[0])]
@@ -137,7 +137,7 @@ def _labelled_rows(records: Records, file: BinaryIO) -> tuple[Indices, NDArray[n
 
 
 def _labels_by_identity(records: Records, file: BinaryIO, pictures: int) -> NDArray[np.float32] | None:
-    """Labels from the records after the pictures, each a range of keys. This spares a pass over the whole file.
+    """Labels from the records after the pictures, each a range of keys, which spare a pass over the file.
 
     Gives None unless the ranges cover the pictures exactly. They are float32, so not beyond 2^24.
     """

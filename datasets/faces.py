@@ -39,7 +39,7 @@ class Images(ABC):
         return ()
 
     def readable(self, rows: Indices, skip_bad: bool) -> NDArray[np.bool_]:
-        """With `skip_bad`, the mask of pictures that decode. Without, a spot check in which a fault is an error."""
+        """The mask of pictures that decode. Without `skip_bad`, a spot check in which a fault is an error."""
         keep = np.ones(len(rows), bool)
         for index in range(0, len(rows), 1 if skip_bad else 1 + len(rows) // SPOT_CHECKS):
             try:

@@ -105,7 +105,7 @@ class MarginSoftmax(nn.Cell):
         margin: What the true class's cosine goes through.
         scale: The factor from cosines to logits.
         shard: This rank's part of the class weights.
-        sample_rate: Partial FC: the share of this rank's classes that a step uses, the batch's own among them.
+        sample_rate: Partial FC: the share of this rank's classes that a step uses, with the batch's own.
         seed: Of the initial weights.
     """
 

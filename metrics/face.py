@@ -67,7 +67,8 @@ class Verification(_PairMetric):
         threshold = round(verification.best_threshold(similarity, same), 3)
         return Scores(
             self.measure(similarity),
-            f"{folds}-fold verification, {same.sum():,} matched and {(~same).sum():,} mismatched; {self.origin}",
+            f"{folds}-fold verification, {same.sum():,} matched and {(~same).sum():,} mismatched; "
+            f"{self.origin}",
             Baseline("cosine of raw pixels", self.measure(self.raw_similarity)),
             facts={"threshold": threshold},
             pictures=self.pictures(similarity),
@@ -139,7 +140,7 @@ class Identification(_PairMetric):
 
     @cached_property
     def baseline(self) -> Baseline:
-        """On thumbnails: at full size, every probe against every distractor would cost more than the model."""
+        """On thumbnails: at full size, all probes against all distractors would cost more than the model."""
 
         def embed(indices: Indices) -> Floats:
             size = (THUMBNAIL, THUMBNAIL)

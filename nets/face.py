@@ -149,6 +149,6 @@ class FaceNet(nn.Cell):
         return self.head(self.stages(self.stem(x)))
 
     def trunk_paths(self) -> list[str]:
-        """The attribute paths of the layers that both stages have: the stem, the branches and the shortcuts."""
+        """The attribute paths of the layers that both stages have: stem, branches and shortcuts."""
         blocks = [path for path, cell in self.cells_and_names() if isinstance(cell, Block)]
         return ["stem", *(f"{block}.{part}" for block in blocks for part in ("branch", "shortcut"))]

@@ -1,7 +1,8 @@
-"""Face recognition: margin-softmax embeddings in two stages, with a classifier that can be split over ranks."""
+"""Face recognition: margin-softmax embeddings in two stages, with a classifier split over ranks."""
 
 import logging
 import re
+from collections.abc import Collection
 from functools import cached_property
 
 import attrs
@@ -100,10 +101,7 @@ class FaceTrainer(Trainer):
         parts = network.trunk_paths()
         kept = {name: value for name, value in weights.items() if any(is_under(name, p) for p in parts)}
         dropped = [name for name in weights if name not in kept]
-        log.info(
-            "Beta stage: kept %d tensors of the base model (%s), and dropped %d (%s). The class weights start anew.",
-            *(len(kept), _parts(list(kept)), len(dropped), _parts(dropped)),
-        )
+        log.info("Beta stage: kept %s. Dropped %s and the class weights.", _listed(kept), _listed(dropped))
         return kept
 
     @cached_property
@@ -124,9 +122,8 @@ class FaceTrainer(Trainer):
         return TrialFaces(trial, self.config.input_size)
 
 
-def _parts(names: list[str]) -> str:
-    """The kinds of layer that tensors belong to: `stages.2.0.se.gate.0.bias` is one of `each block's se`."""
+def _listed(names: Collection[str]) -> str:
+    """Tensors by the parts that hold them: `stages.2.0.se.gate.0.bias` lies in `stages.*.se`."""
     paths = (name.split(".") for name in names)
-    return ", ".join(
-        sorted({f"each block's {path[3]}" if path[0] == "stages" else path[0] for path in paths})
-    )
+    parts = {f"stages.*.{path[3]}" if path[0] == "stages" else path[0] for path in paths}
+    return f"{len(names)} tensors ({', '.join(sorted(parts))})"
