@@ -69,6 +69,45 @@ template <class Visit> void each_image(const Tensor &y, Range pixels, Index k, V
 
 Range block_at(Index begin, Index size, Index end) { return {begin, std::min(begin + size, end)}; }
 
+// y as a (pixels x k) matrix.
+Patches matrix_of(const Tensor &y) { return Patches({y, {nullptr, y.c, y.c, 1, 1}, y, 1, 1, 1, 1, 0, 0}); }
+
+// patches (pixels x taps) += y (pixels x k) * w (k x taps), for an x whose channels would not fill a vector,
+// such as an image. The lanes run over the taps, and are added to their pixels one by one.
+void write_narrow_x(const Conv &conv, const float *bias) {
+  const Tensor &x = conv.x, &y = conv.y;
+  Frame frame{conv};
+  Patches source = matrix_of(y);
+  std::vector<Index> pixels = frame.pixels(1, 0), taps = frame.taps(x.c, frame.area());
+  Index columns = taps.size();
+  Scratch weights(ceil_div(columns, PANEL) * y.c * 2);
+  for (Index k = 0; k < y.c; k++)
+    each_vector(columns, [&](Index t, Index count) {
+      weights[(t / PANEL * y.c + k) * 2 + t / LANES % 2] = load(conv.w.plane(k, 0) + t, count);
+    });
+  run_shares(x.n, [&](Range images) {
+    Scratch memory(ceil_div(x.c * frame.area(), LANES));
+    float *sums = memory.floats();
+    Vec out[PIXELS * 2];
+    for (Index n = images.begin; n < images.end; n++) {
+      for (Index c = 0; c < x.c; c++) std::fill_n(sums + c * frame.area(), frame.area(), bias ? bias[c] : 0.f);
+      for (Index p = 0; p < y.area(); p += PIXELS)
+        for (Index t = 0; t < columns; t += PANEL) {
+          Index count = std::min(PIXELS, y.area() - p);
+          multiply({source.data, &source.pixels[n * y.area() + p], source.taps.data()},
+                   weights + t / PANEL * y.c * 2, out, count, y.c, columns - t, false);
+          for (Index j = 0; j < std::min(PANEL, columns - t); j++) {
+            const float *from = reinterpret_cast<float *>(out) + j;
+            for (Index i = 0; i < count; i++) sums[taps[t + j] + pixels[p + i]] += from[i * PANEL];
+          }
+        }
+      for (Index c = 0; c < x.c; c++)
+        for (Index i = 0; i < x.h; i++)
+          std::copy_n(sums + c * frame.area() + frame.row(i), x.w, x.plane(n, c) + i * x.w);
+    }
+  });
+}
+
 }  // namespace
 
 // y (pixels x k) = patches (pixels x taps) * w (taps x k)
@@ -104,8 +143,9 @@ void write_y(const Conv &conv, const float *bias) {
 // one panel of channels of a few whole images.
 void write_x(const Conv &conv, const float *bias) {
   const Tensor &x = conv.x, &y = conv.y;
+  if (x.c < LANES) return write_narrow_x(conv, bias);
   Frame frame{conv};
-  Patches source({y, {nullptr, y.c, y.c, 1, 1}, y, 1, 1, 1, 1, 0, 0});
+  Patches source = matrix_of(y);
   Index group = ceil_div(PIXELS, y.area()), panels = ceil_div(x.c, PANEL), area = conv.w.area();
   std::vector<Index> pixels = frame.pixels(group, frame.area()), taps = frame.taps(1, 0);
   Index tap_step = odd_lines(y.c * PANEL) / LANES;
