@@ -36,6 +36,7 @@ class Poses(Samples):
     """What the training and validation splits have in common."""
 
     annotations: Annotations
+    origin: str
     skeleton: Skeleton
     framing: Framing
 
@@ -51,7 +52,7 @@ class Poses(Samples):
 
     def describe(self) -> str:
         objects, joints = len(self.objects.owners), len(self.skeleton.joints)
-        return f"{objects:,} objects of {joints} joints in {self.annotations.source.name}"
+        return f"{objects:,} objects of {joints} joints in {self.origin}"
 
     def facts(self) -> Facts:
         keypoints, boxes = self.objects.keypoints, self.objects.boxes[:, None]

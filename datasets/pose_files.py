@@ -8,7 +8,7 @@ import numpy as np
 
 from stepcell.datasets.annotations import Annotations, collect
 from stepcell.datasets.coco import coco_splits, read_coco, read_results
-from stepcell.datasets.layouts import choose_splits
+from stepcell.datasets.layouts import choose_splits, role
 from stepcell.datasets.pose import clipped, with_joints
 from stepcell.datasets.pose_demo import figures
 from stepcell.datasets.splits import hold_out
@@ -28,30 +28,40 @@ class PoseSource:
     val_split: str | None = None
     seed: int = 0
 
-    def read(self, split: Split) -> Annotations:
-        if self.data is None and self.val_data is None:
-            return figures(*DEMO_SPLITS[split])
+    def read(self, split: Split) -> tuple[Annotations, str]:
+        """The split's annotations, and where they are from in a few words."""
         if split == "val" and self.val_data:
             files = _files(self.val_data, "--val_data")
             train, val = choose_splits(self.val_data, files, None, self.val_split)
-            return read_coco(files[val or train or ""], keypoints=True)
+            return _read(files, val or train or "", split)
         if self.data is None:
-            raise InputError("--val_data: give --data too, as the demo figures have a skeleton of their own.")
+            if self.val_data:
+                raise InputError("--val_data: give --data too. The skeleton comes from the training data.")
+            return figures(*DEMO_SPLITS[split]), "synthetic figures"
         files = _files(self.data, "--data")
-        train, val = choose_splits(
-            self.data, files, self.train_split, None if self.val_data else self.val_split
-        )
+        wanted = None if self.val_data else self.val_split
+        train, val = choose_splits(self.data, files, self.train_split, wanted)
         if split == "val" and val:
-            return read_coco(files[val], keypoints=True)
+            return _read(files, val, split)
         if train is None:
             raise InputError(f"--data {self.data}: has only {', '.join(files)}. Name one with --train_split.")
-        found = read_coco(files[train], keypoints=True)
-        if val or self.val_data:
-            return found
-        # Whole images are held out, so that no object is seen in training beside its neighbour.
+        return _read(files, train, split) if val or self.val_data else self._divided(files[train], split)
+
+    def _divided(self, file: Path, split: Split) -> tuple[Annotations, str]:
+        """Whole images are held out, so that no object is seen in training beside its neighbour."""
+        found = read_coco(file, keypoints=True)
         images = np.unique(with_joints(found).owners)
-        kept, held = hold_out(len(images), self.seed, what="labelled images", announce=split == "val")
-        return found.subset(images[held if split == "val" else kept])
+        _, held = hold_out(len(images), self.seed, what="labelled images", announce=split == "val")
+        if split == "val":
+            return found.subset(images[held]), f"a hold-out of {file.name}"
+        return found.subset(np.setdiff1d(np.arange(len(found)), images[held])), file.name
+
+
+def _read(files: dict[str, Path], name: str, split: Split) -> tuple[Annotations, str]:
+    remark = (
+        " (a test split, which also picks the best model)" if split == "val" and role(name) == "test" else ""
+    )
+    return read_coco(files[name], keypoints=True), f"{files[name].parent.name}/{files[name].name}{remark}"
 
 
 def _files(source: Path, flag: str) -> dict[str, Path]:

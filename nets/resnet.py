@@ -56,22 +56,6 @@ def bottleneck(cin: int, width: int, stride: int = 1) -> Residual:
     return Residual(branch, cin, 4 * width, stride)
 
 
-class StemPool(nn.Cell):
-    """3x3 max-pool with stride 2 and padding 1, for inputs that are not negative.
-
-    MindSpore cannot export a padded MaxPool2d to ONNX, and its "same" mode is one pixel off. After a ReLU,
-    padding with zeros gives the same maxima. `ops.Pad` it is: `ops.pad` has a wrong gradient.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.pad = ops.Pad(((0, 0), (0, 0), (1, 1), (1, 1)))
-        self.pool = nn.MaxPool2d(3, 2, pad_mode="valid")
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.pool(self.pad(x))
-
-
 class ResNet(nn.Cell):
     """(N, 3, H, W) -> the output of each stage, at `strides` and with `channels`.
 
@@ -97,7 +81,7 @@ class ResNet(nn.Cell):
         self.channels = tuple(expansion * width * 2**i for i in range(stages))
         self.strides = tuple(4 * 2**i for i in range(stages))
         self.stem = he_conv_bn(3, width, 7, 2, act=nn.ReLU())
-        self.pool = StemPool()
+        self.pool = nn.MaxPool2d(3, 2, pad_mode="pad", padding=1)  # "same" is one pixel off
         layers = []
         for i, cin in enumerate((width, *self.channels[:-1])):
             first = block(cin, width * 2**i, 2 if i else 1)

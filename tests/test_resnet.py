@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stepcell.nets.resnet import ResNet, StemPool
+from stepcell.nets.resnet import ResNet
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.trunk import TrunkConfig
 from stepcell.trainers.pretrained import build_trunk, trunk_path, trunk_weights
@@ -71,13 +71,6 @@ def test_imagenet_features_equal_pytorchs(depth):
     outputs = [output.asnumpy() for output in trunk(ms.Tensor(image))]
     found = [(x.mean(), x[0, :, 0, -1].mean(), x.max()) for x in outputs]
     np.testing.assert_allclose(found, PYTORCH_FEATURES[depth], rtol=1e-4, atol=1e-5)
-
-
-def test_the_stem_pool_is_a_padded_max_pool():
-    x = np.random.default_rng(0).random((1, 2, 7, 8), np.float32)
-    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)), constant_values=-np.inf)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2]
-    np.testing.assert_array_equal(StemPool()(ms.Tensor(x)).asnumpy(), windows.max((-1, -2)))
 
 
 def test_freezing_the_stem_and_first_stage():
