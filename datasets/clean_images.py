@@ -52,7 +52,7 @@ class CleanImages:
                     self._hold_out(files, 1), self.skip_bad
                 ), f"held out with seed {self.seed}"
             files = _listed(folder, "--data")
-        return readable_images(files, self.skip_bad), f"split {folder.name}" if folder else ""
+        return readable_images(files, self.skip_bad), _origin(folder)
 
     def _given_validation(self, root: Path) -> tuple[list[Path], Path | None]:
         folder = split_folders(root, None, self.val_split)[1]
@@ -67,6 +67,13 @@ class CleanImages:
     def _hold_out(self, files: list[Path], side: int) -> list[Path]:
         indices = hold_out(len(files), self.seed, most=MOST_HELD_OUT, announce=side == 1)[side]
         return [files[index] for index in indices]
+
+
+def _origin(folder: Path | None) -> str:
+    if folder is None:
+        return ""
+    caveat = " (training also picks its best model on it)" if folder.name.lower().startswith("test") else ""
+    return f"split {folder.name}{caveat}"
 
 
 def _without(files: list[Path], val: list[Path]) -> list[Path]:

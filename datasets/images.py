@@ -203,7 +203,7 @@ def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # its decoders always turn it upright
         return 1
     # The base class's method, because PNG's own decodes the whole file.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 

@@ -210,7 +210,7 @@ def _read_safetensors(path: Path) -> Arrays:
 
 
 def _read_npz(path: Path) -> Arrays:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+    with np.load(path, allow_pickle=False) as archive:
         return {name: np.asarray(archive[name]) for name in archive.files}
 
 

@@ -32,9 +32,7 @@ class Mirror:
     def holds_run(self) -> bool:
         """Whether a run has been written there. An error if the storage does not answer."""
         with as_input_error(self._url, "cannot be reached"):
-            if "s3" in self._filesystem.protocol:  # `exists` takes a missing bucket for an empty folder
-                bucket, _, prefix = self._root.partition("/")
-                self._filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1)
+            self._require_bucket()
             return bool(self._filesystem.exists(f"{self._root}/{MARKER}"))
 
     def pull(self) -> None:
@@ -42,6 +40,7 @@ class Mirror:
         if self._in_place:
             return
         with as_input_error(self._url, "cannot be fetched"):
+            self._require_bucket()
             remote, local = list_files(self._filesystem, self._root), self._states()
             behind = _last_step(local) < _last_step(remote)
             self._known = dict.fromkeys(remote)
@@ -78,6 +77,12 @@ class Mirror:
             )
             return False
         return True
+
+    def _require_bucket(self) -> None:
+        """s3fs takes a misspelt bucket for an empty folder, and the run would start afresh with no copy."""
+        if "s3" in self._filesystem.protocol:
+            bucket, _, prefix = self._root.partition("/")
+            self._filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1)
 
     def _states(self) -> dict[str, tuple[int, int]]:
         """Size and time of the run's files. Hidden ones are unfinished writes and locks."""

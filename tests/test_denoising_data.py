@@ -90,7 +90,10 @@ def test_validation_images_never_train(tmp_path):
     assert (named.train(), named.val()) == ([train], ([val], "split val"))
     loose, test = save(tmp_path / "loose", "a.png", "test/a.png")
     assert CleanImages(data=tmp_path / "loose").train() == [loose]
-    assert CleanImages(data=tmp_path / "loose").val() == ([test], "split test")
+    assert CleanImages(data=tmp_path / "loose").val() == (
+        [test],
+        "split test (training also picks its best model on it)",
+    )
     [inner] = save(tmp_path / "flat", "mine/a.png")
     assert CleanImages(data=tmp_path / "flat", val_data=inner.parent).train() == flat
     assert CleanImages(data=tmp_path / "flat", val_data=flat[0]).train() == [*flat[1:], inner]

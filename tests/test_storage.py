@@ -172,6 +172,8 @@ def test_wrong_urls_are_explained_without_credentials(s3, bucket, tmp_path, monk
         fetch(f"s3://dummy-id:dummy/secret@{bucket}/gone.zip")
     with pytest.raises(InputError, match="s3://no-bucket/run: cannot be reached"):
         Mirror("s3://no-bucket/run", tmp_path).holds_run()
+    with pytest.raises(InputError, match="s3://no-bucket/run: cannot be fetched"):
+        Mirror("s3://no-bucket/run", tmp_path).pull()
     with pytest.raises(InputError, match="Protocol not known"):
         fetch("s4://bucket/data")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
