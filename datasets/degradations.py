@@ -56,7 +56,7 @@ def mean_fill(masked: Floats) -> Floats:
 
 
 def to_channels(image: Floats, channels: int) -> Floats:
-    """(..., C, H, W) with 1 or 3 channels. Colour becomes BT.601 Y, in the studio range as the papers have it."""
+    """(..., C, H, W) with 1 or 3 channels. Colour becomes BT.601 Y, in the papers' studio range."""
     if image.shape[-3] == channels:
         return image
     if channels == 3:

@@ -235,7 +235,7 @@ def shown(image: Floats) -> Floats:
 def _drift(
     recipe: Recipe, per_pixel: int, room: NDArray[np.int64], rng: np.random.Generator, moving: bool
 ) -> NDArray[np.int64]:
-    """(T, 2) offsets from 0 to at most `room` of a steady move, in steps of which `per_pixel` make a pixel."""
+    """(T, 2) offsets from 0 to at most `room` of a steady move, in `per_pixel`ths of an input pixel."""
     times = np.arange(recipe.frames or 1)[:, None]
     fastest = np.minimum(PAN_SPEED * per_pixel, room / max(len(times) - 1, 1))
     offsets = np.trunc(times * rng.uniform(-fastest, fastest) * moving).astype(np.int64)

@@ -36,7 +36,7 @@ class Part:
 
 
 def find_parts(root: Path) -> dict[str, Part]:
-    """The splits in `root` by name, from Vimeo90K's lists or the names of folders. Empty if there are none."""
+    """The splits in `root` by name, from Vimeo90K's lists or the names of folders. May be empty."""
     if not root.is_dir():
         return {}
     lists = {name: root / f"sep_{name}list.txt" for name in ("train", "val", "test")}

@@ -1,8 +1,9 @@
 """FSRCNN (Dong, Loy and Tang, 2016)."""
 
 from mindspore import Tensor, nn
+from mindspore.common.initializer import Normal
 
-from stepcell.nets.enlarge import Bicubic, Deconvolution
+from stepcell.nets.enlarge import Bicubic
 from stepcell.nets.restoration import he_conv
 
 
@@ -32,7 +33,18 @@ class FSRCNN(nn.Cell):
         self.body = nn.SequentialCell(
             [layer for shape in shapes for layer in (he_conv(*shape), nn.PReLU(shape[1]))]
         )
-        self.enlarge = Deconvolution(width, out_channels, 9, scale)
+        # `output_padding` would only append zeros here; less padding at the far side gives PyTorch's result.
+        self.enlarge = nn.Conv2dTranspose(
+            width,
+            out_channels,
+            9,
+            scale,
+            pad_mode="pad",
+            padding=(4, 5 - scale, 4, 5 - scale),
+            has_bias=True,
+            weight_init=Normal(0.001),
+            bias_init="zeros",
+        )
         self.bicubic = Bicubic(out_channels, scale) if residual else None
 
     def construct(self, x: Tensor) -> Tensor:

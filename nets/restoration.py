@@ -7,7 +7,7 @@ from stepcell.nets.blocks import conv
 
 
 def he_conv(cin: int, cout: int, kernel: int = 3, stride: int = 1, *, gain: float = 1.0) -> nn.Conv2d:
-    """A convolution with bias and He's initialisation times `gain`: without BatchNorm, the stock one fades."""
+    """A convolution with bias and He's initialisation times `gain`. With the stock one, signals fade."""
     deviation = gain * (2 / (cin * kernel**2)) ** 0.5
     return conv(cin, cout, kernel, stride, bias=True, weight_init=Normal(deviation), bias_init="zeros")
 

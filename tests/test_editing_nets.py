@@ -8,7 +8,7 @@ from mindspore import Tensor, nn
 from stepcell.datasets.bicubic import resize
 from stepcell.losses import editing as losses
 from stepcell.nets.basicvsr import BasicVSR
-from stepcell.nets.enlarge import Bicubic, Deconvolution, Nearest
+from stepcell.nets.enlarge import Bicubic, Nearest
 from stepcell.nets.fsrcnn import FSRCNN
 from stepcell.nets.nafnet import ChannelNorm, NAFNet
 from stepcell.nets.restoration import Inpainter
@@ -58,7 +58,7 @@ def test_enlargement_in_the_graph_equals_numpy(scale):
 @pytest.mark.parametrize("scale", [1, 2, 3, 4])
 def test_the_deconvolution_stamps_its_kernel_at_every_pixel(scale):
     x, weight, bias = noise(1, 3, 4, 5), noise(3, 2, 9, 9, seed=1), noise(2)
-    layer = Deconvolution(3, 2, 9, scale)
+    layer = FSRCNN(1, 2, scale, width=3).enlarge
     layer.weight.set_data(Tensor(weight))
     layer.bias.set_data(Tensor(bias))
     canvas = np.zeros((2, 4 * scale + 9, 5 * scale + 9))

@@ -1,0 +1,37 @@
+"""The restoration network that the settings name, built in or the user's own."""
+
+import inspect
+
+from mindspore import nn
+
+from stepcell.nets.basicvsr import BasicVSR
+from stepcell.nets.fsrcnn import FSRCNN
+from stepcell.nets.nafnet import NAFNet
+from stepcell.nets.restoration import Inpainter
+from stepcell.nets.rrdb import RRDB
+from stepcell.runtime.errors import InputError
+from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.locate import locate
+
+_BUILT_IN = {"fsrcnn": FSRCNN, "rrdb": RRDB, "nafnet": NAFNet, "basicvsr": BasicVSR}
+
+
+def make_network(config: EditingConfig) -> nn.Cell:
+    """The class gets those of the settings that its constructor names."""
+    net, inpaints = config.net, config.job == "inpaint"
+    kind = _BUILT_IN.get(net.name) or locate(net.name, "--net.name")
+    if not (isinstance(kind, type) and issubclass(kind, nn.Cell)):
+        raise InputError(f"--net.name {net.name}: is not a subclass of mindspore.nn.Cell.")
+    signature = inspect.signature(kind.__init__)
+    sizes = {"width": net.width, "depth": net.depth, "levels": net.levels, "flow_width": net.flow_width}
+    offered = {name: size for name, size in sizes.items() if size is not None}
+    if unknown := [name for name in offered if name not in signature.parameters]:
+        raise InputError(f"--net.{unknown[0]}: {net.name} has no such setting. Pass --net.{unknown[0]} null.")
+    offered |= {"in_channels": config.colours + inpaints, "out_channels": config.colours}
+    offered |= {"scale": config.zoom, "residual": net.residual}
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(None, **arguments)
+    except TypeError as error:
+        raise InputError(f"--net.name {net.name}: {error}. It can be given {', '.join(offered)}.") from None
+    return Inpainter(kind(**arguments)) if inpaints else kind(**arguments)
