@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
@@ -50,8 +50,8 @@ def holds_pairs(path: Path) -> bool:
 def read_pairs(path: Path, elsewhere: Sequence[Path] = ()) -> Trial:
     """LFW's `name i j` and `name i other j`, or `file file 0|1`. Images are near the file, or `elsewhere`."""
     pairs = _parse_pairs(path)
-    firsts = [pair.sides[0][0] for pair in pairs[:_PROBES]]
-    root = _find_root(path, elsewhere, lambda folder: any((folder / name).exists() for name in firsts))
+    splits = [folder for folder in list_folders(path.parent) if folder.name.lower() in VAL_NAMES]
+    root = _find_root(path, [pair.sides[0][0] for pair in pairs[:_PROBES]], splits, elsewhere)
     numbered_images = cache(_numbered_images)
     places: dict[Path, int] = {}
     indices = []
@@ -112,7 +112,7 @@ def _entries(path: Path, elsewhere: Sequence[Path] = (), *, labelled: bool) -> I
     firsts = list(islice(lines, _PROBES))
     if not firsts:
         raise InputError(f"{path}: lists no images. Each line is a path, then a space and the identity.")
-    root = _find_root(path, elsewhere, lambda folder: any((folder / file).exists() for file, _ in firsts))
+    root = _find_root(path, [file for file, _ in firsts], elsewhere)
     prefix = f"{root}/"
     for file, label in chain(firsts, lines):
         yield (file if file.startswith("/") else prefix + file), label
@@ -189,13 +189,22 @@ def _numbered_images(folder: Path) -> dict[int, Path]:
     return {number: file for number, file in zip(numbers, files, strict=True) if number is not None}
 
 
-def _find_root(path: Path, elsewhere: Sequence[Path], fits: Callable[[Path], bool]) -> Path:
+def _find_root(path: Path, firsts: Sequence[str], *likely: Sequence[Path]) -> Path:
     """The folder that a list's paths start from. If none fits, the list's own, where errors will point."""
 
-    def candidates() -> Iterator[Path]:
-        for folder in filter(Path.is_dir, (*elsewhere, path.parent)):
-            yield folder
-            yield from sorted(list_folders(folder), key=lambda child: child.name.lower() not in VAL_NAMES)
-        yield path.absolute().parent.parent
+    def guesses() -> Iterator[Sequence[Path]]:
+        yield from ([path.parent], [path.with_suffix("")], *likely)
+        yield from map(list_folders, filter(Path.is_dir, (path.parent, *chain(*likely))))
+        yield from ([folder] for folder in path.absolute().parent.parents)
 
-    return next(filter(fits, candidates()), path.parent)
+    for folders in guesses():
+        hits = {folder: sum((folder / name).exists() for name in firsts) for folder in folders}
+        if most := max(hits.values(), default=0):
+            best = [folder for folder, count in hits.items() if count == most]
+            if len(best) > 1:
+                raise InputError(
+                    f"{path}: its images could be those in {best[0]} or in {best[1]}. "
+                    "Move the file into the folder that it is about."
+                )
+            return best[0]
+    return path.parent

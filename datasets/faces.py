@@ -80,6 +80,8 @@ class ImageFiles(Images):
         """The mask of the files that are among `paths`. Only likely ones are resolved, which is slow."""
         real = {path.resolve(): os.fsencode(path).split(b"/")[-2:] for path in paths}
         tails = {tuple(tail) for tail in real.values()}
+        if not tails:
+            return np.zeros(len(self), bool)
         text = bytes(self.text)
         likely = (tuple(text[start:end].rsplit(b"/", 2)[-2:]) in tails for start, end in pairwise(self.ends))
         mask = np.fromiter(likely, bool, len(self))

@@ -64,9 +64,9 @@ class Verification(_PairMetric):
     def score(self, embed: Embed) -> Scores:
         similarity, same = self.similarity(embed), self.same
         folds = len(np.unique(verification.fold_numbers(same)))
-        threshold = round(verification.best_threshold(similarity, same), 3)
+        threshold = verification.safest_threshold(similarity, same)
         return Scores(
-            self.measure(similarity),
+            self.measure(similarity) | {"threshold": threshold},
             f"{folds}-fold verification, {same.sum():,} matched and {(~same).sum():,} mismatched; "
             f"{self.origin}",
             Baseline("cosine of raw pixels", self.measure(self.raw_similarity)),
@@ -116,13 +116,13 @@ class Identification(_PairMetric):
     def score(self, embed: Embed) -> Scores:
         similarity, rivals = self.contest(embed)
         both = np.concatenate([similarity, similarity, *rivals.T])
-        threshold = verification.best_threshold(both, np.arange(len(both)) < rivals.size)
+        threshold = verification.safest_threshold(both, np.arange(len(both)) < rivals.size)
         return Scores(
-            self.measure(similarity, rivals),
+            self.measure(similarity, rivals) | {"threshold": threshold},
             f"identification of {len(self.pairs):,} pairs among {len(self.distractors):,} distractors; "
             f"{self.origin}",
             self.baseline,
-            facts={"threshold": round(threshold, 3)},
+            facts={"threshold": threshold},
             pictures=[
                 self.panels("one person", np.argsort(similarity - rivals.max(1))[:HARDEST], similarity)
             ],

@@ -31,11 +31,17 @@ def fold_numbers(same: Flags) -> NDArray[np.int64]:
     return folds
 
 
-def best_threshold(similarity: Floats, same: Flags) -> float:
-    """The strictest threshold with the best accuracy. A pair is accepted above it."""
+def best_thresholds(similarity: Floats, same: Flags) -> Floats:
+    """The thresholds with the best accuracy, strictest first. A pair is accepted above its threshold."""
     missed = np.searchsorted(np.sort(similarity[same]), THRESHOLDS, side="right")
     refused = np.searchsorted(np.sort(similarity[~same]), THRESHOLDS, side="right")
-    return float(THRESHOLDS[np.argmax(refused - missed)])
+    return THRESHOLDS[refused - missed == np.max(refused - missed)]
+
+
+def safest_threshold(similarity: Floats, same: Flags) -> float:
+    """The middle one of the best. On pairs that separate well, the strictest would refuse new matches."""
+    best = best_thresholds(similarity, same)
+    return round(float(best[len(best) // 2]), 3)
 
 
 def fold_accuracies(similarity: Floats, same: Flags) -> NDArray[np.float64]:
@@ -44,7 +50,7 @@ def fold_accuracies(similarity: Floats, same: Flags) -> NDArray[np.float64]:
     scores = []
     for fold in np.unique(folds):
         held = folds == fold
-        threshold = best_threshold(similarity[~held], same[~held])
+        threshold = best_thresholds(similarity[~held], same[~held])[0]
         scores.append(np.mean((similarity[held] > threshold) == same[held]))
     return np.array(scores)
 

@@ -122,3 +122,12 @@ def test_identification_lists(tmp_path, form):
     trial = FaceSource(None, tmp_path).trial
     assert meaning(trial) == [((0, 3), (0, 1), True), ((0, 3), (0, 2), True)]
     assert which(trial.images, trial.rows[-trial.distractors :]) == [(9, 1), (9, 2)]
+
+
+def test_splits_that_share_file_names_are_told_apart_or_refused(tmp_path):
+    write_people(tmp_path / "train", ["Ann", "Bob", "0045"], first=5)
+    write_people(tmp_path / "test", ["Ann", "Bob", "0045"])
+    assert meaning(read_pairs(saved(tmp_path / "pairs.txt", PAIRS), [tmp_path / "train"])) == MEANT
+    assert which(read_list(saved(tmp_path / "train.txt", LIST)).images, [0]) == [(5, 1)]
+    with pytest.raises(InputError, match=r"all\.txt: its images could be those in .*test or in .*train"):
+        read_list(saved(tmp_path / "all.txt", LIST))

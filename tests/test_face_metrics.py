@@ -60,7 +60,7 @@ def test_verification_gives_a_threshold_a_baseline_and_the_hardest_pairs():
     metric = Verification(np.arange(80).reshape(-1, 2), np.tile([True, False], 20), noise, "circle")
     scores = metric.summarise(list(np.stack([np.cos(turns), np.sin(turns)], axis=1)))
     assert scores.metrics["accuracy"] == 39 / 40  # The other folds set too strict a threshold for 0.6.
-    assert 0.302 < scores.facts["threshold"] < 0.6
+    assert scores.facts["threshold"] == pytest.approx(0.45)
     assert scores.baseline.metrics["accuracy"] < 0.75
     assert np.array_equal(scores.pictures[1][0].image, np.hstack([noise(8), noise(9)]))
     assert np.array_equal(scores.pictures[2][0].image, np.hstack([noise(14), noise(15)]))
@@ -80,4 +80,4 @@ def test_identification_against_a_loop():
 
     zj2jk, jk2zj = rate(pairs), rate(pairs[:, ::-1])
     assert 0 < zj2jk != jk2zj < 1
-    assert scores.metrics == pytest.approx({"accuracy": (zj2jk + jk2zj) / 2, "zj2jk": zj2jk, "jk2zj": jk2zj})
+    assert [scores.metrics[k] for k in ("zj2jk", "jk2zj", "accuracy")] == [zj2jk, jk2zj, (zj2jk + jk2zj) / 2]

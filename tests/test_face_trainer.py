@@ -87,7 +87,7 @@ def test_identification_lists_give_their_own_scores(base, people, tmp_path):
         (tmp_path / "lists" / f"{name}_list.txt").write_text("".join(f"{people}/{line}\n" for line in lines))
     weights = base.out / "model.safetensors"
     result = trainer("eval", weights=weights, val_data=tmp_path, out=tmp_path / "out").evaluate()
-    assert result.metrics == {"accuracy": 1, "zj2jk": 1, "jk2zj": 1}
+    assert [result.metrics[name] for name in ("accuracy", "zj2jk", "jk2zj")] == [1, 1, 1]
 
 
 def test_onnx_needs_only_what_its_json_says(base, tmp_path):
