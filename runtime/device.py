@@ -47,6 +47,9 @@ def start(target: str, device_id: int | None, threads: int | None, local_ranks: 
         _threads = threads or int(default)
         with suppress(RuntimeError):  # The caller has set the count already.
             ms.device_context.cpu.op_tuning.threads_num(_threads)
+        if target == "CPU":
+            # Queued operators only make threads spin on the cores that should compute: up to ten times slower.
+            ms.runtime.launch_blocking()
     if environment.world_size() > 1 and not communication.GlobalComm.INITED:
         _wait_for_scheduler()
         communication.init()

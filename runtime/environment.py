@@ -15,9 +15,6 @@ def prepare() -> None:
     os.environ.setdefault("GLOG_v", "3")
     # The default of 30 s fails every rank that waits for a slow validation or save on another.
     os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(7 * 24 * 3600))
-    # The compiler leaves functions in site-packages to Python, where they get no gradient.
-    compiled = os.environ.get("MS_JIT_MODULES", "").split(",")
-    os.environ["MS_JIT_MODULES"] = ",".join(dict.fromkeys(filter(None, [*compiled, "stepcell"])))
 
 
 def program() -> str:

@@ -1,10 +1,11 @@
 """`--profile`: data wait against compute, and the costliest operators, over a few steps."""
 
 import csv
+import io
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
 import mindspore as ms
@@ -54,7 +55,8 @@ class _Profiler:
 
     def _report(self, steps: list[Stepped]) -> None:
         self.traced = None
-        self.stack.close()
+        with redirect_stdout(io.StringIO()):  # MindSpore draws a progress bar of its own.
+            self.stack.close()
         total, waited = sum(step.seconds for step in steps), sum(step.waited for step in steps)
         rows = {
             name: f"{1000 * seconds / len(steps):8.1f} ms a step  {seconds / total:4.0%}"

@@ -1,6 +1,7 @@
 """The listeners that keep a run's numbers: JSON lines, TensorBoard, and the curves drawn from them."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto import event_pb2
 
 from stepcell.runtime import files
 from stepcell.runtime.events import Event, Listener, Logged, Validated
@@ -21,8 +25,6 @@ _NOT_TERMS = ("step", "epoch", "lr", "loss_scale", "skipped")
 @contextmanager
 def recording(folder: Path, step: int) -> Iterator[Listener]:
     """Record a run from `step` on. What an earlier process logged beyond it is dropped: it will happen again."""
-    from tensorboardX import SummaryWriter  # Takes a moment, and only training needs it.
-
     for name in (STEPS, VALIDATIONS):
         kept = [line for line in read_lines(folder / name) if line["step"] <= step]
         files.write_text(folder / name, "".join(f"{json.dumps(line)}\n" for line in kept))
@@ -30,7 +32,7 @@ def recording(folder: Path, step: int) -> Iterator[Listener]:
         with files.writing(folder):
             text = (folder / "train.log").open("a", encoding="utf-8")
             stack.callback(_close, text)
-            board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+            board = _Board(folder / "tensorboard", step)
             stack.callback(_close, board)
         yield _Records(folder, PlainLog(text), board)
 
@@ -57,8 +59,23 @@ def draw_curves(folder: Path) -> Path:
     return folder / "curves.png"
 
 
+class _Board:
+    """Writes in the caller's thread. `SummaryWriter`'s own thread dies on a full disk, and then blocks the run."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self.writer = EventsWriter(str(folder.resolve() / "events"), f".{step}")
+        self.close = self.writer.close
+        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # hides what was logged beyond it
+        self.writer.write_event(event_pb2.Event(wall_time=time.time(), step=step + 1, session_log=start))
+
+    def add(self, step: int, values: Any) -> None:
+        self.writer.write_event(event_pb2.Event(wall_time=time.time(), step=step, summary=values))
+        self.writer.flush()
+
+
 class _Records:
-    def __init__(self, folder: Path, text: PlainLog, board: Any) -> None:
+    def __init__(self, folder: Path, text: PlainLog, board: _Board) -> None:
         self.folder, self.text, self.board = folder, text, board
 
     def __call__(self, event: Event) -> None:
@@ -73,14 +90,14 @@ class _Records:
                 self._add(VALIDATIONS, "val", event.step, dict(event.scores.metrics))
                 if event.scores.pictures:
                     sheet = np.asarray(Image.open(self.folder / SAMPLES).convert("RGB"))
-                    self.board.add_image("samples", sheet, event.step, dataformats="HWC")
+                    self.board.add(event.step, summary.image("samples", sheet, dataformats="HWC"))
 
     def _add(self, name: str, group: str, step: int, values: dict[str, Any]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(files.to_json({"step": step, **values}) + "\n")
         for key, value in values.items():
             if np.isfinite(value):
-                self.board.add_scalar(f"{group}/{key}", value, step)
+                self.board.add(step, summary.scalar(f"{group}/{key}", value))
 
 
 def _series(lines: list[dict[str, Any]], name: str) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """Reading YAML that people typed."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -20,10 +20,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> dict[Any, Any]:
-    """A file of `key: value` lines. Tabs count as spaces, and tags that would run code are refused."""
+class _TextLoader(_Loader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
+    """A file of `key: value` lines. Tabs count as spaces, and tags that would run code are refused.
+
+    With `as_text`, values such as `no`, `007` and `1.10` stay as they were typed.
+    """
     try:
-        content = yaml.load(path.read_text(encoding="utf-8-sig").expandtabs(4), _Loader)
+        text = path.read_text(encoding="utf-8-sig").expandtabs(4)
+        content = yaml.load(text, _TextLoader if as_text else _Loader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from error
     except (UnicodeError, yaml.reader.ReaderError) as error:

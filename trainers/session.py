@@ -55,7 +55,7 @@ class Session:
         fix = "Pick another" + (", or go on with that run by --resume." if self.verb == "train" else ".")
         if out is not None and folder.holds_run(out):
             raise InputError(f"--out {out}: holds another run. {fix}")
-        if url and not is_local(url) and Mirror(url, Path()).holds_run():
+        if url and (folder.holds_run(_local(url)) if is_local(url) else Mirror(url, Path()).holds_run()):
             raise InputError(f"--train_url {redact(url)}: holds another run. {fix}")
 
     def draw(self, scores: Scores, title: str = "") -> None:
@@ -111,8 +111,8 @@ class Session:
 
     def _named_folder(self) -> Path | None:
         url = self.config.train_url
-        name = self.config.out or (url.removeprefix("file://") if url and is_local(url) else None)
-        return Path(name).expanduser() if name else None
+        name = self.config.out or (url if url and is_local(url) else None)
+        return _local(name) if name else None
 
     def _open(self) -> Path:
         out = self._named_folder() or folder.default_folder(self.task)
@@ -126,6 +126,10 @@ class Session:
             if self.config.resume:
                 self._mirror.pull()
         return out
+
+
+def _local(url: str) -> Path:
+    return Path(url.removeprefix("file://")).expanduser()
 
 
 @contextmanager

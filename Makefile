@@ -1,0 +1,37 @@
+VENV := .venv
+BIN := $(VENV)/bin
+OUT ?= bench.json
+# MindSpore 2.10 has no build for Python 3.13.
+CANDIDATES := $(PYTHON) python3 python3.12 python3.11 python3.10
+SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+
+.PHONY: demo test lint faults bench
+
+demo: $(VENV)/base.done  ## Train a denoiser on the bundled photographs
+	$(BIN)/python cli.py denoising
+
+test: $(VENV)/dev.done  ## Set STEPCELL_DATA to include the tests on real data
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/dev.done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+faults: $(VENV)/base.done  ## Kill 20 runs at random moments, resume them, and compare
+	$(BIN)/python -m benchmarks.faults
+
+$(BIN)/pip:
+	@for python in $(CANDIDATES); do \
+		if $$python -c '$(SUPPORTED)' 2>/dev/null && $$python -m venv $(VENV); then exit 0; fi; \
+	done; \
+	echo 'Install Python 3.10, 3.11 or 3.12 with its venv module, or name one: make PYTHON=/path/to/python' >&2; exit 1
+
+$(VENV)/base.done: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/dev.done: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/base.done

@@ -1,0 +1,68 @@
+from .runtime.errors import InputError, Interrupted, RunError, StepcellError
+from .runtime.events import Event, Finished, Logged, Notice, Result, Saved, Stepped, Validated
+from .runtime.metric import Accuracy, Baseline, Metric, Scores
+from .runtime.pictures import Panel, Plot
+from .runtime.predictor import Predictor
+from .runtime.randomness import Dropout, Uniform
+from .runtime.samples import Sampler, Samples
+from .trainers.base import Objective, Trainer
+from .trainers.configs.base import LossScaleConfig, OptimizerConfig, ScheduleConfig, TrainConfig
+from .trainers.configs.denoising import DenoisingConfig
+from .trainers.configs.detection import DetectionConfig
+from .trainers.configs.editing import EditingConfig
+from .trainers.configs.face import FaceConfig
+from .trainers.configs.layers import resolve
+from .trainers.configs.pose import PoseConfig
+from .trainers.denoising import DenoisingTrainer
+from .trainers.detection import DetectionTrainer
+from .trainers.editing import EditingTrainer
+from .trainers.face import FaceTrainer
+from .trainers.loading import load
+from .trainers.pose import PoseTrainer
+from .trainers.step import TrainStep
+
+__version__: str
+__all__ = [
+    "Accuracy",
+    "Baseline",
+    "DenoisingConfig",
+    "DenoisingTrainer",
+    "DetectionConfig",
+    "DetectionTrainer",
+    "Dropout",
+    "EditingConfig",
+    "EditingTrainer",
+    "Event",
+    "FaceConfig",
+    "FaceTrainer",
+    "Finished",
+    "InputError",
+    "Interrupted",
+    "Logged",
+    "LossScaleConfig",
+    "Metric",
+    "Notice",
+    "Objective",
+    "OptimizerConfig",
+    "Panel",
+    "Plot",
+    "PoseConfig",
+    "PoseTrainer",
+    "Predictor",
+    "Result",
+    "RunError",
+    "Sampler",
+    "Samples",
+    "Saved",
+    "ScheduleConfig",
+    "Scores",
+    "StepcellError",
+    "Stepped",
+    "TrainConfig",
+    "TrainStep",
+    "Trainer",
+    "Uniform",
+    "Validated",
+    "load",
+    "resolve",
+]
