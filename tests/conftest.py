@@ -1,17 +1,26 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-# On AVX-512 CPUs, MindSpore's convolutions are a hundred times slower without this cap.
-os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
-os.environ.setdefault("GLOG_v", "3")
+import stepcell  # noqa: F401  It sets the variables that MindSpore must be imported with.
+
 # The networks in the tests are tiny, and pytest runs one worker on each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def device():
+    """Tests of bare cells get the threads and the launch mode that a trainer sets."""
+    if "mindspore" in sys.modules:
+        from stepcell.runtime.device import start
+
+        start("CPU", None, 1, 1)
 
 
 @pytest.fixture(scope="session")
