@@ -1,0 +1,1 @@
+"""The speed benchmark: stepcell against PyTorch and against stock MindSpore."""

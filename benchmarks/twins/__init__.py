@@ -1,0 +1,1 @@
+"""Each task's network and loss in plain PyTorch."""

@@ -1,0 +1,93 @@
+"""The PyTorch contestants, for the Python that has torch.
+
+Usage: python -m benchmarks.with_pytorch CONTESTANT TASK FOLDER
+"""
+
+import json
+import math
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+from benchmarks.pacing import Pacer
+from benchmarks.twins.denoising import Denoising
+from benchmarks.twins.detection import Detection
+from benchmarks.twins.editing import Editing
+from benchmarks.twins.face import Face
+from benchmarks.twins.layers import Twin
+from benchmarks.twins.pose import Pose
+
+TWINS = {"denoising": Denoising, "editing": Editing, "pose": Pose, "face": Face, "detection": Detection}
+LAYOUTS = {"pytorch_nchw": torch.contiguous_format, "pytorch_channels_last": torch.channels_last}
+TOLERANCE = 1e-3
+# Rounding can swap two proposals of nearly equal score, and then other boxes are drawn.
+ROI_TOLERANCE = 0.05
+
+
+class Source(Dataset):
+    def __init__(self, samples: Any) -> None:
+        self.samples, self.rng = samples, np.random.default_rng(0)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.samples.sample(index, self.rng)
+
+
+def make_optimizer(twin: Twin) -> torch.optim.Optimizer:
+    settings, weights = twin.config["optimizer"], [p for p in twin.parameters() if p.requires_grad]
+    options = {"lr": twin.config["lr"], "weight_decay": settings["weight_decay"]}
+    if settings["name"] == "sgd":
+        return torch.optim.SGD(weights, momentum=settings["momentum"], **options)
+    return (torch.optim.AdamW if settings["name"] == "adamw" else torch.optim.Adam)(weights, **options)
+
+
+def batches(reference: dict[str, Any]) -> Iterator[list[Tensor]]:
+    """The batch of the loss check, then random ones."""
+    yield [torch.from_numpy(array) for array in reference["batch"]]
+    source, config = Source(reference["samples"]), reference["config"]
+    sampler = RandomSampler(source, num_samples=config["steps"] * config["batch_size"])
+    yield from DataLoader(
+        source, config["batch_size"], sampler=sampler, num_workers=int(os.environ.get("TW", 0))
+    )
+
+
+def check(found: dict[str, Tensor], expected: dict[str, float]) -> dict[str, float]:
+    """Each term's relative difference from stepcell's. A twin that computes something else is no yardstick."""
+    values = {name: term.item() for name, term in found.items()}
+    if values.keys() != expected.keys() or not all(
+        math.isclose(values[name], value, rel_tol=ROI_TOLERANCE if name.startswith("roi_") else TOLERANCE)
+        for name, value in expected.items()
+    ):
+        sys.exit(f"The twin's loss is {values}, but stepcell's is {expected}.")
+    return {name: abs(values[name] / value - 1) for name, value in expected.items()}
+
+
+def main(contestant: str, task: str, folder: str) -> None:
+    reference, layout = pickle.loads(Path(folder, f"{task}.pickle").read_bytes()), LAYOUTS[contestant]
+    twin = TWINS[task](reference).to(memory_format=layout)
+    del reference["weights"]  # they would count as PyTorch's memory
+    optimizer, pacer = make_optimizer(twin), Pacer(Path(folder, f"{contestant}.json"))
+    for step, (images, *targets) in enumerate(batches(reference)):
+        optimizer.zero_grad()
+        terms = twin(images.contiguous(memory_format=layout), *targets)
+        if step == 0:
+            Path(folder, f"{contestant}.check").write_text(json.dumps(check(terms, reference["terms"])))
+        sum(terms.values()).backward()
+        if twin.config["clip_norm"]:
+            torch.nn.utils.clip_grad_norm_(twin.parameters(), twin.config["clip_norm"])
+        optimizer.step()
+        pacer.stepped()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
