@@ -14,7 +14,7 @@ class Config(stepcell.TrainConfig):
     steps: int | None = 1500
     batch_size: int = 128
     lr: float = 2e-3
-    optimizer: stepcell.OptimizerConfig = attrs.field(default=stepcell.OptimizerConfig(beta1=0.5))
+    optimizer: stepcell.OptimizerConfig = stepcell.OptimizerConfig(beta1=0.5)
 
 
 def perceptron(inputs, outputs):

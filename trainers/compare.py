@@ -7,7 +7,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from stepcell.runtime.display import text
 from stepcell.runtime.errors import InputError
@@ -21,7 +21,7 @@ def compare(arguments: Sequence[str]) -> None:
         raise InputError("compare takes the folders of runs: compare RUN...")
     results = [_result(Path(run)) for run in arguments]
     settings = [dotted(read_yaml(path)) if (path := Path(run, CONFIG)).is_file() else {} for run in arguments]
-    table = Table("", *map(text, arguments), box=box.SIMPLE_HEAD)
+    table = Table("", *(Column(text(run)) for run in arguments), box=box.SIMPLE_HEAD)
     for rows, style, every in (results, "bold", True), (settings, "", False):
         for name in dict.fromkeys(name for row in rows for name in row):
             cells = [_cell(row.get(name, "")) for row in rows]

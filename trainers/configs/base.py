@@ -1,5 +1,6 @@
 """The settings that every task has."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -184,7 +185,7 @@ class TrainConfig:
     def __attrs_post_init__(self) -> None:
         # Bounds are checked here, not by validators, which a task would lose by restating a field's default.
         for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and not value > 0:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"'{name}' must be > 0: {value}")
         for name in ("seed", "workers", "device_id"):
             if (value := getattr(self, name)) is not None and value < 0:

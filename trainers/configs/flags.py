@@ -63,7 +63,7 @@ class Flags:
         shared = {field.name for field in attrs.fields(TrainConfig)}
         for flag in self.flags.values():
             group = common if flag.name.partition(".")[0] in shared else own
-            group.add_argument(f"--{flag.name}", type=flag.kind, **_options(flag, cls))
+            group.add_argument(f"--{flag.name}", type=_TEXTS.get(flag.kind, flag.kind), **_options(flag, cls))
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Only the settings that `arguments` give."""
@@ -129,7 +129,7 @@ class _Parser(jsonargparse.ArgumentParser):
         if found := re.search(r'[Kk]ey "([\w.]+)"|argument --([\w.]+)', message):
             name = found[1] or found[2]
             action = next(action for action in self._actions if action.dest == name)
-            value = re.search(r"Got value: (.*)", message)
+            value = re.search(r"(?:Got|Given) value: (.*)", message)
             got = f", not {value[1]}" if value else ""
             message = f"--{name} takes {_MEANINGS.get(str(action.metavar), action.metavar)}{got}"
         raise InputError(f"{message.strip().splitlines()[0]}. See --help.")
@@ -140,6 +140,12 @@ class _Help(jsonargparse.DefaultHelpFormatter):
         return action.help or ""
 
 
+def _optional_text(value: str) -> str | None:
+    return None if value == "null" else value
+
+
+# jsonargparse would read text as YAML, in which `~` and `#1` mean nothing.
+_TEXTS: dict[Any, Any] = {str: None, str | None: _optional_text}
 _METAVARS = {int: "N", float: "X", bool: "true|false", str: "TEXT"}
 _MEANINGS = {"N": "a whole number", "X": "a number, such as 0.5 or 1e-4", "true|false": "true or false"}
 
