@@ -17,6 +17,18 @@ Sample = tuple[NDArray[Any], ...]
 Facts = dict[str, Any]
 
 
+@attrs.frozen(kw_only=True)
+class Source:
+    """The user's data flags, with archives and URLs fetched. Without `data`, a task has demo data."""
+
+    data: Path | None = None
+    val_data: Path | None = None
+    train_split: str | None = None
+    val_split: str | None = None
+    skip_bad: bool = False
+    seed: int = 0
+
+
 @attrs.frozen
 class Audit:
     """What `check` found in one split."""

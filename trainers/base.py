@@ -23,7 +23,7 @@ from stepcell.runtime.metric import Metric, Scores
 from stepcell.runtime.model_file import ModelFile
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.ranks import Ranks
-from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Split, as_samples
+from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Source, Split, as_samples
 from stepcell.runtime.state import Weights, load_state, snapshot, state_of
 from stepcell.runtime.storage import fetch
 from stepcell.trainers import assembly, blackbox, checkup, evaluation, loop, weights
@@ -130,6 +130,12 @@ class Trainer(ABC):
     @cached_property
     def val_data(self) -> Path | None:
         return fetch(self.config.val_data) if self.config.val_data else None
+
+    @property
+    def source(self) -> Source:
+        """All the data flags together."""
+        names = ("train_split", "val_split", "skip_bad", "seed")
+        return Source(data=self.data, val_data=self.val_data, **{n: getattr(self.config, n) for n in names})
 
     @cached_property
     def origin(self) -> ModelFile | None:
