@@ -78,5 +78,11 @@ def take(values: Tensor, indices: Tensor) -> Tensor:
     `ops.gather` with `batch_dims` would do, but is exported to ONNX without them, and without a word.
     """
     batch, count = values.shape[0], values.shape[1]
-    starts = Tensor(tuple([(i * count,) for i in range(batch)]), ms.int32)
-    return ops.gather(values.reshape((batch * count,) + values.shape[2:]), indices + starts, 0)
+    rows = ops.reshape(values, (batch * count,) + values.shape[2:])
+    return ops.gather(rows, indices + _starts(batch, count), 0)
+
+
+@ops.constexpr
+def _starts(batch: int, count: int) -> Tensor:
+    """Computed outside the graph: a comprehension inside it compiles for 0.1 s an item."""
+    return Tensor(np.arange(batch)[:, None] * count, ms.int32)

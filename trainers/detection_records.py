@@ -11,7 +11,7 @@ import numpy as np
 
 from stepcell.datasets.annotations import Annotations, collect
 from stepcell.datasets.box_lists import from_rows
-from stepcell.datasets.layouts import class_names, split_in
+from stepcell.datasets.layouts import class_names, split_in, split_of
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.mindrecord import Records, find_records, pack_once
 
@@ -35,11 +35,9 @@ class PackedImages:
 
 def record_splits(source: Path) -> dict[str, Path]:
     """The first shard of each split. The zoo calls them FasterRcnn and FasterRcnn_eval."""
-    shards = find_records(source)
+    shards, root = find_records(source), source if source.is_dir() else source.parent
     names = [
-        "val"
-        if "eval" in shard.stem.lower()
-        else split_in(shard.stem) or split_in(shard.parent.name) or "train"
+        split_in(shard.stem.lower().replace("eval", "val")) or split_of(shard.parent, root, "train")
         for shard in shards
     ]
     if len(set(names)) < len(names):
@@ -68,7 +66,7 @@ def read_records(shard: Path, classes: Sequence[str] | None = None) -> Annotatio
 
 
 def pack(found: Annotations, folder: Path, split: str, rank: int) -> Annotations:
-    """`found`, with its images read from a pack in `folder`, which is made anew whenever the source changes."""
+    """`found`, with its images read from a pack in `folder`, made anew whenever the source changes."""
     shard = pack_once(folder, split, _digest(found), SCHEMA, _rows(found), rank)
     return attrs.evolve(found, packed=PackedImages(Records(shard), found.files.tolist()))
 
