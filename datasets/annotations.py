@@ -1,6 +1,7 @@
 """Labelled objects in images, held as arrays: what every label format is read into."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ class Annotations:
     source: Path
     files: NDArray[np.str_]  # (N,) paths
     image_ids: NDArray[Any]  # (N,) the source's own ids: integers or text
-    sizes: NDArray[np.int64]  # (N, 2) declared width and height; 0 where the source gives none
+    sizes: NDArray[np.int64]  # (N, 2) width and height, as declared or else as measured; 0 if unknown
     owners: NDArray[np.int64]  # (M,) each object's image, as an index
     boxes: NDArray[np.float64]  # (M, 4) x1, y1, x2, y2 in pixels, not clipped
     labels: NDArray[np.int64]  # (M,) indices into `classes`
@@ -108,6 +109,21 @@ class Annotations:
             shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             lines.append(f"{self.source}: dropped {len(where)} of its labels: {why} (in {shown})")
         return lines
+
+
+def measured(images: Iterable[str | bytes], declared: ArrayLike | None = None) -> NDArray[np.int64]:
+    """(N, 2) the width and height of each image, from its header where none is `declared`.
+
+    An unreadable image gets 0. It is reported later with all others, where `--skip_bad` applies.
+    """
+    given = None if declared is None else np.asarray(declared, np.int64).tolist()
+    sizes = []
+    for index, image in enumerate(images):
+        sizes.append(given[index] if given else (0, 0))
+        if min(sizes[-1]) <= 0:
+            with suppress(InputError):
+                sizes[-1] = image_size(image if isinstance(image, bytes) else Path(image))[::-1]
+    return np.array(sizes, np.int64).reshape(-1, 2)
 
 
 def collect(

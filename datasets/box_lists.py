@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.annotations import Annotations, collect
+from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.images import SUFFIXES
 from stepcell.datasets.layouts import class_names, locate_images, split_in, split_of
 from stepcell.datasets.text import read_lines
@@ -54,12 +54,13 @@ def read_list(path: Path, classes: Sequence[str] | None = None) -> Annotations:
         for inner in ("", "images")
     ]
     files = locate_images(path, list(images), folders, here)
-    return from_rows(path, files, owners, np.array(rows), classes or class_names(here))
+    return from_rows(path, files, measured(files), owners, np.array(rows), classes or class_names(here))
 
 
 def from_rows(
     source: Path,
     files: Sequence[str],
+    sizes: NDArray[np.int64],
     owners: Sequence[int],
     rows: NDArray[Any],
     classes: Sequence[str] | None,
@@ -79,7 +80,7 @@ def from_rows(
     return collect(
         source,
         files=files,
-        sizes=np.zeros((len(files), 2)),
+        sizes=sizes,
         owners=np.array(owners, np.int64)[real],
         boxes=rows[real, :4],
         labels=numbers - ids[0],

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.annotations import Annotations, collect
+from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.layouts import locate_images, split_in, split_of
 from stepcell.runtime.errors import InputError
 
@@ -62,13 +62,15 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
         if points is not None
         else _leaves(categories, labels)
     )
+    files = _locate(path, names) if find_images else names
+    sizes = np.nan_to_num(np.stack([images.numbers("width"), images.numbers("height")], 1)).round()
     found = collect(
         path,
-        files=_locate(path, names) if find_images else names,
+        files=files,
         image_ids=image_ids
         if all(type(i) is int and abs(i) < 2**63 for i in image_ids)
         else list(map(str, image_ids)),
-        sizes=np.nan_to_num(np.stack([images.numbers("width"), images.numbers("height")], 1)).round(),
+        sizes=measured(files, sizes) if find_images else sizes,
         owners=objects.references("image_id", images.index(), "images"),
         boxes=_boxes(objects, points),
         labels=labels,

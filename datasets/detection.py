@@ -31,15 +31,9 @@ class Augmentation:
     max_shrink: float = 1.0
 
 
-def probe_sizes(found: Annotations, most: int = 48) -> dict[int, tuple[int, int]]:
-    """The (width, height) of an even spread of the images, by index."""
-    spread = np.unique(np.linspace(0, len(found) - 1, most).astype(int)).tolist()
-    return {index: found.size(index) or _size(found.pixels(index)) for index in spread}
-
-
 def usual_aspect(found: Annotations) -> float:
     """The width over the height of a canvas on which most of these images can take their full length."""
-    sizes = np.array(list(probe_sizes(found).values()))
+    sizes = np.maximum(found.sizes, 1)
     width, height = np.percentile(sizes / sizes.max(1, keepdims=True), 80, axis=0)
     return float(width / height)
 
@@ -69,14 +63,7 @@ class Scenes(Samples):
         self, index: int, original: tuple[int, int], size: tuple[int, int]
     ) -> NDArray[np.float64]:
         """An image's boxes, cut to it, when it is resized from `original` to `size`."""
-        boxes = self.found.boxes[self.found.objects(index)]
-        inside = boxes.clip(0, original * 2)
-        if not (inside[:, 2:] > inside[:, :2]).all():  # where sizes are declared, such boxes are gone by now
-            box = boxes[(inside[:, 2:] <= inside[:, :2]).any(1)][0].tolist()
-            raise InputError(
-                f"{self.found.source}: the box {box} lies outside {self.source(index)}, which is "
-                f"{original[0]}x{original[1]}. Correct the box, or restore the image."
-            )
+        inside = self.found.boxes[self.found.objects(index)].clip(0, original * 2)
         return np.asarray(inside * np.tile(np.divide(size, original), 2))
 
     def slotted(self, index: int, boxes: NDArray[np.float64]) -> tuple[Floats, NDArray[np.int32], Floats]:
@@ -95,14 +82,7 @@ class Scenes(Samples):
         return f"{len(self):,} images, {int((~self.found.crowd).sum()):,} objects"
 
     def audit(self) -> Audit:
-        audit = audit_annotations(self.found)
-        errors = list(audit.errors)
-        for index in () if errors else np.flatnonzero(~self.found.sizes.all(1)).tolist():
-            try:
-                self.scaled_boxes(index, _size(self.found.pixels(index)), (1, 1))
-            except InputError as error:
-                errors.append(str(error))
-        return attrs.evolve(audit, errors=errors)
+        return audit_annotations(self.found)
 
     def draw(self, sample: Sample) -> Row:
         planes, boxes, labels, crowds, *rest = sample
@@ -149,14 +129,12 @@ class TrainingScenes(Scenes):
         return {"classes": list(found.classes), "class_ids": list(found.class_ids), "aspect": aspect}
 
     def _warn_of_tiny_boxes(self) -> None:
-        sizes = probe_sizes(self.found)
-        boxes = np.concatenate(
-            [self.scaled_boxes(i, size, self.canvas.fit(*size)) for i, size in sizes.items()]
-        )
-        tiny = (boxes[:, 2:] - boxes[:, :2]).prod(1) < TINY**2
-        if tiny.sum() > 0.1 * len(tiny):
+        found, canvas = self.found, self.canvas
+        scales = ((canvas.width, canvas.height) / np.maximum(found.sizes, 1)).min(1)[found.owners]
+        tiny = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) * scales**2 < TINY**2
+        if tiny.mean() > 0.1:
             message = "About %.0f%% of the boxes are under %g pixels on the %dx%d canvas. Raise --image_size."
-            log.warning(message, 100 * tiny.mean(), TINY, self.canvas.width, self.canvas.height)
+            log.warning(message, 100 * tiny.mean(), TINY, canvas.width, canvas.height)
 
 
 def _size(image: NDArray[np.uint8]) -> tuple[int, int]:

@@ -19,12 +19,14 @@ def verified(found: Annotations, skip_bad: bool) -> Annotations:
     """Tell what was dropped, and refuse or skip images that are unreadable or not of their declared size."""
     for note in found.notes():
         log.warning("%s", note)
-    if found.packed is not None:
-        return found
-    keep = verify_images([Path(file) for file in found.files.tolist()], skip_bad)
-    misfits = _misfits(found, np.flatnonzero(keep)[:: 1 if skip_bad else 1 + len(found) // VERIFY_FILES])
+    if found.packed is None:
+        keep = verify_images([Path(file) for file in found.files.tolist()], skip_bad)
+        misfits = _misfits(found, np.flatnonzero(keep)[:: 1 if skip_bad else 1 + len(found) // VERIFY_FILES])
+    else:
+        keep = np.ones(len(found), bool)
+        misfits = _packed_faults(found, np.flatnonzero(skip_bad | ~found.sizes.all(1)).tolist())
     if misfits and (not skip_bad or len(misfits) == keep.sum()):
-        more = f" {len(misfits) - 1} more differ." if len(misfits) > 1 else ""
+        more = f" {len(misfits) - 1} more are like it." if len(misfits) > 1 else ""
         advice = "" if skip_bad else " To go on without them, pass --skip_bad true."
         raise InputError(f"{misfits[min(misfits)]}{more}{advice}")
     for index, fault in misfits.items():
@@ -36,7 +38,7 @@ def verified(found: Annotations, skip_bad: bool) -> Annotations:
 def audit_annotations(found: Annotations) -> Audit:
     """Counts and sizes, the labels that were dropped, and every image that cannot be used."""
     files = [Path(file) for file in found.files.tolist()] if found.packed is None else []
-    faults = find_faults(files) if files else _packed_faults(found)
+    faults = find_faults(files) if files else _packed_faults(found, range(len(found)))
     faults |= _misfits(found, (i for i in range(len(files)) if i not in faults))
     objects = np.bincount(found.owners[~found.crowd], minlength=len(found))
     counts: dict[str, int | str] = {
@@ -86,9 +88,9 @@ def _misfits(found: Annotations, images: Iterable[int]) -> dict[int, str]:
     return faults
 
 
-def _packed_faults(found: Annotations) -> dict[int, str]:
+def _packed_faults(found: Annotations, images: Iterable[int]) -> dict[int, str]:
     faults = {}
-    for index in range(len(found)):
+    for index in images:
         try:
             found.pixels(index)
         except InputError as error:

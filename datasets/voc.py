@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stepcell.datasets.annotations import Annotations, collect
+from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.images import is_image_name, list_folders, list_images, natural_key
 from stepcell.datasets.layouts import locate_images, split_of, walk_files
 from stepcell.datasets.text import read_lines
@@ -63,11 +63,12 @@ def read_voc(split: Path | list[Path], root: Path) -> Annotations:
             boxes.append([_number(file, item, f"bndbox/{side}", f"object {number}") for side in _CORNERS])
             crowd.append((item.findtext("difficult") or "").strip().lower() in ("1", "true"))
     classes = {name: i for i, name in enumerate(sorted(set(names), key=natural_key))}
+    files = _images(source, labels, declared, root, announce=not isinstance(split, Path))
     return collect(
         source,
-        files=_images(source, labels, declared, root, announce=not isinstance(split, Path)),
+        files=files,
         image_ids=[file.stem for file in labels] if len({f.stem for f in labels}) == len(labels) else None,
-        sizes=sizes,
+        sizes=measured(files, sizes),
         owners=owners,
         boxes=boxes,
         labels=[classes[name] for name in names],

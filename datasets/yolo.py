@@ -1,19 +1,20 @@
 """YOLO text labels, with a `data.yaml` or with a bare list of class names."""
 
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
-import yaml
 
-from stepcell.datasets.annotations import Annotations, collect
-from stepcell.datasets.images import image_size, list_images
+from stepcell.datasets.annotations import Annotations, collect, measured
+from stepcell.datasets.images import list_images
 from stepcell.datasets.layouts import class_names, locate_images, split_of
 from stepcell.datasets.text import read_lines, read_text
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.yamlfile import read_yaml
 
 
 @attrs.frozen
@@ -32,17 +33,14 @@ def yolo_splits(source: Path) -> dict[str, YoloSplit]:
     files = (
         [source] if source.is_file() else sorted(source.glob("*.y*ml")) or sorted(source.glob("*/data.y*ml"))
     )
-    files = [
-        file for file in files if file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith(".")
-    ]
-    found = {file: settings for file in files if "names" in (settings := _load(file))}
+    found = [file for file in files if _names_classes(file)]
     if len(found) > 1:
         raise InputError(
             f"{source}: holds {' and '.join(file.name for file in found)}. Give --data one of them."
         )
     if not found:
         return {}
-    [(file, settings)] = found.items()
+    file, settings = found[0], read_yaml(found[0], as_text=True)  # a class may be called `no` or `007`
     classes, base = _classes(file, settings), str(settings.get("path", ""))
     splits = {}
     for name in ("train", "val", "valid", "test"):
@@ -76,7 +74,7 @@ def read_yolo(split: YoloSplit) -> Annotations:
             f"{split.source}: no image in {split.entries[0]} has a label file. The labels of images/x.jpg "
             "belong in labels/x.txt, or in images/x.txt."
         )
-    sizes = np.array([_size(Path(file)) for file in files])
+    sizes = measured(files)
     owners, rows = [], []
     for image, file in enumerate(label_files):
         for number, line in read_lines(file) if file else ():
@@ -90,23 +88,21 @@ def read_yolo(split: YoloSplit) -> Annotations:
         image_ids=stems if len(set(stems)) == len(stems) else None,
         sizes=sizes,
         owners=owners,
-        boxes=table[:, 1:] * np.tile(sizes[owners], 2),
+        boxes=table[:, 1:] * np.tile(np.maximum(sizes[owners], 1), 2),
         labels=table[:, 0],
         classes=split.classes,
         class_ids=range(len(split.classes)),
     )
 
 
-def _load(file: Path) -> dict[str, Any]:
-    try:  # BaseLoader obeys no tag, and keeps a class called `no` or `007` as text
-        settings = yaml.load(read_text(file).expandtabs(2), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file}: is not valid YAML: {' '.join(str(error).split())}") from None
-    return settings if isinstance(settings, dict) else {}
+def _names_classes(file: Path) -> bool:
+    """Tell a data.yaml from other YAML, such as a run's settings."""
+    is_yaml = file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith(".")
+    return is_yaml and re.search(r"""^["']?names["']?\s*:""", read_text(file), re.M) is not None
 
 
 def _classes(file: Path, settings: dict[str, Any]) -> tuple[str, ...]:
-    names = settings["names"]
+    names = settings.get("names")
     if isinstance(names, dict):
         names = [names.get(str(i)) for i in range(len(names))]
     if not names or not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -140,13 +136,6 @@ def _label_file(image: Path) -> Path | None:
     folders = [i for i, part in enumerate(parts[:-1]) if part.lower() in ("images", "jpegimages")]
     places = [Path(*parts[:i], name, *parts[i + 1 :]) for i in folders[-1:] for name in ("labels", "Labels")]
     return next((place for place in (*places, Path(*parts)) if place.is_file()), None)
-
-
-def _size(image: Path) -> tuple[int, int]:
-    try:
-        return image_size(image)[::-1]
-    except InputError:
-        return 1, 1  # it is reported with the other unreadable images, where --skip_bad applies
 
 
 def _object(split: YoloSplit, where: str, line: str) -> list[float]:

@@ -29,12 +29,12 @@ class ViewTerms(nn.Cell):
         for view in self.views:
             code, rebuilt, logits = view(features)
             logits = logits.reshape(features.shape[0], -1)
-            domain += _row_means(self.cross_entropy(logits, ops.broadcast_to(domains, logits.shape)))
-            reconstruction += _row_means(ops.square(rebuilt - target))
-            probability += _row_means(ops.sigmoid(logits)) / VIEWS
-            codes += (_standardised(code),)
+            domain = domain + _row_means(self.cross_entropy(logits, ops.broadcast_to(domains, logits.shape)))
+            reconstruction = reconstruction + _row_means(ops.square(rebuilt - target))
+            probability = probability + _row_means(ops.sigmoid(logits)) / VIEWS
+            codes = codes + (_standardised(code),)
         for i in range(VIEWS):
-            distance += _row_means(ops.square(codes[i] - codes[i - 1]))
+            distance = distance + _row_means(ops.square(codes[i] - codes[i - 1]))
         diversity = ops.exp(-(distance * shares).sum())
         return (domain * shares).sum(), (reconstruction * shares).sum(), diversity, probability
 

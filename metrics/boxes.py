@@ -61,10 +61,9 @@ class BoxAP(Metric):
 
     @cached_property
     def baseline(self) -> Baseline:
-        """The score without a look at any image: each class's median box, everywhere."""
+        """The score without a look at any image: one median box, of the commonest class, everywhere."""
         labels = np.concatenate([objects.labels for objects in self.truth])
         boxes = np.concatenate([np.asarray(objects.boxes) for objects in self.truth])
-        present = np.unique(labels)
-        guess = Objects(present, np.array([np.median(boxes[labels == label], axis=0) for label in present]))
+        guess = Objects(np.bincount(labels).argmax()[None], np.median(boxes, axis=0)[None])
         scores = coco_ap(self.truth, [guess] * len(self.truth), self.classes).overall
-        return Baseline("median box of each class", {key: scores[key] for key in ("ap", "ap50")})
+        return Baseline("one fixed box", {key: scores[key] for key in ("ap", "ap50")})

@@ -21,7 +21,7 @@ from stepcell.nets.fpn import FeaturePyramid
 from stepcell.nets.roi_align import PyramidRoIAlign
 from stepcell.nets.rpn import Proposals, RpnHead
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.samples import Split
+from stepcell.runtime.samples import Facts, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.detection import DetectionConfig
@@ -48,9 +48,7 @@ class DetectionTrainer(Trainer):
         if split == "val":
             return Scenes(self._packed(self._validation, split), self.canvas)
         found = self._packed(self._data.train, split)
-        canvas = Canvas.of(
-            config.image_size, config.aspect or usual_aspect(found), IMAGENET_MEAN, IMAGENET_STD
-        )
+        canvas = self._canvas(usual_aspect(found))
         return TrainingScenes(found, canvas, Augmentation(**attrs.asdict(config.augment)), config.two_view)
 
     def build_network(self) -> FasterRCNN:
@@ -100,21 +98,33 @@ class DetectionTrainer(Trainer):
         return BoxAP(truth, self.classes, config.max_detections, self._data.val[1])
 
     def build_predictor(self, network: nn.Cell) -> DetectionPredictor:
-        class_ids = self.facts.get("class_ids") or range(1, len(self.classes) + 1)
+        class_ids = self._model_facts["class_ids"]
         return DetectionPredictor(network, self.config, self.canvas, self.classes, class_ids)
 
     @property
     def classes(self) -> list[str]:
         """The names that go with the weights, without the background."""
-        if not (classes := self.facts.get("classes") or self.config.classes):
-            raise InputError(f"--weights {self.config.weights}: names no classes. List them with --classes.")
-        return list(classes)
+        return list(self._model_facts["classes"])
 
     @property
     def canvas(self) -> Canvas:
         """The network's input."""
-        aspect = self.config.aspect or self.facts.get("aspect", 1.0)
-        return Canvas.of(self.config.image_size, aspect, IMAGENET_MEAN, IMAGENET_STD)
+        return self._canvas(self._model_facts["aspect"])
+
+    def _canvas(self, aspect: float) -> Canvas:
+        return Canvas.of(self.config.image_size, self.config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
+
+    @property
+    def _model_facts(self) -> Facts:
+        """Foreign weights bring no facts, and without `--data` the demo's must not stand in for them."""
+        if self._verb in ("train", "check", "replay") or self.origin or self.data or not self.config.weights:
+            return self.facts
+        if self.val_data and not self.config.classes:
+            found = self._data.val[0]
+            return {"classes": found.classes, "class_ids": found.class_ids, "aspect": usual_aspect(found)}
+        if not (classes := self.config.classes):
+            raise InputError(f"--weights {self.config.weights}: names no classes. Give --classes or --data.")
+        return {"classes": classes, "class_ids": range(1, len(classes) + 1), "aspect": 1.0}
 
     @cached_property
     def _data(self) -> DetectionData:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from stepcell.datasets.annotations import Annotations, collect
+from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.box_lists import from_rows
 from stepcell.datasets.layouts import class_names, split_in, split_of
 from stepcell.runtime.errors import InputError
@@ -61,7 +61,10 @@ def read_records(shard: Path, classes: Sequence[str] | None = None) -> Annotatio
         rows = [records.read(i, "annotation") for i in range(len(records))]
         names = [f"{shard}#{i}" for i in range(len(rows))]
         owners = np.repeat(np.arange(len(rows)), [len(objects) for objects in rows]).tolist()
-        found = from_rows(shard, names, owners, np.concatenate(rows), classes or class_names(shard.parent))
+        sizes = measured(records.read(i, "image") for i in range(len(rows)))
+        found = from_rows(
+            shard, names, sizes, owners, np.concatenate(rows), classes or class_names(shard.parent)
+        )
     return attrs.evolve(found, packed=PackedImages(records, found.files.tolist()))
 
 
