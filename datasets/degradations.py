@@ -12,6 +12,8 @@ from stepcell.datasets.bicubic import resize
 
 Floats = NDArray[np.float32]
 
+_STUDIO_Y = np.array([[65.481, 128.553, 24.966]], np.float32) / 255
+
 
 def degrade(image: NDArray[Any], scale: int, blur: float) -> NDArray[Any]:
     """Shrink by MATLAB's bicubic or, at scale 1, blur by a Gaussian. The result has the image's own type."""
@@ -61,8 +63,8 @@ def to_channels(image: Floats, channels: int) -> Floats:
         return image
     if channels == 3:
         return np.repeat(image, 3, -3)
-    weights = np.array([65.481, 128.553, 24.966], np.float32)
-    return np.asarray((16 + np.einsum("c,...chw->...hw", weights, image)) / 255, np.float32)[..., None, :, :]
+    luma = _STUDIO_Y @ image.reshape(*image.shape[:-2], -1) + np.float32(16 / 255)
+    return np.asarray(luma.reshape(*image.shape[:-3], 1, *image.shape[-2:]), np.float32)
 
 
 def with_luma(colour: Floats, luma: Floats) -> Floats:

@@ -135,7 +135,7 @@ class _Clips(Samples):
 
     def _read(self, file: Path) -> NDArray[Any]:
         if (pixels := self._cache.get(file)) is None:
-            pixels = read_picture(file).pixels.transpose(2, 0, 1)
+            pixels = np.ascontiguousarray(read_picture(file).pixels.transpose(2, 0, 1))
             if pixels.nbytes <= self._room:
                 self._cache[file] = pixels
                 self._room -= pixels.nbytes

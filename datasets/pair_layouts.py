@@ -80,7 +80,8 @@ class Layout:
             stills: Take each image alone, even for video.
             strict: It is an error if `input_dir` or `target_dir` is not there.
         """
-        found = list(self._search(part.root, part.folders)) if part.root.is_dir() else []
+        searched = part.root.is_dir() and not self._takes_all
+        found = list(self._search(part.root, part.folders)) if searched else []
         if strict:
             self._require_named(part.root, found)
         clips = [clip for sides in found for clip in self._pair(sides)] if found else self._plain(part)
@@ -99,6 +100,10 @@ class Layout:
             log.info("Targets: %s%s%s.", found[0].targets, partners, more)
         return clips
 
+    @property
+    def _takes_all(self) -> bool:
+        return self.target_dir is not None and not Path(self.target_dir).parts
+
     def _search(self, parent: Path, folders: Sequence[Path] | None = None) -> Iterator[_Sides]:
         """The folders of targets, each with its partners' folder, at whatever depth they are."""
         folders = list_folders(parent) if folders is None else folders
@@ -112,14 +117,12 @@ class Layout:
             for folder in folders:
                 if not parent.resolve().is_relative_to(folder.resolve()):  # else a link back to a parent
                     yield from self._search(folder)
-        elif targets == [parent]:
-            yield _Sides(parent)
         elif len(targets) > 1 or len(partners) > 1:
             names = ", ".join(str(f.relative_to(parent)) for f in (targets if len(targets) > 1 else partners))
             raise InputError(f"{parent}: any of {names} could be meant. {_NAME_THEM}")
         else:
             if not partners and not self.masks:
-                _refuse_twins([targets[0], *(folder for folder in folders if not _role(folder.name))])
+                _doubt_neighbours(targets[0], parent, folders)
             yield _Sides(targets[0], *partners)
 
     def _inputs(self, parent: Path, folders: Sequence[Path]) -> list[Path]:
@@ -145,10 +148,8 @@ class Layout:
     @staticmethod
     def _named(name: str | None, parent: Path, folders: Sequence[Path]) -> list[Path]:
         """The folder that the user named. `train_blur` finds `val_blur` too, so that one name serves all."""
-        if name is None:
+        if name is None or not Path(name).parts:
             return []
-        if not Path(name).parts:
-            return [parent]
         first, *rest = Path(name).parts
         alike = [folder for folder in folders if folder.name == first]
         alike = alike or [folder for folder in folders if _bare(folder.name) == _bare(first) != ""]
@@ -160,7 +161,7 @@ class Layout:
             ("--target_dir", self.target_dir, [sides.targets for sides in found]),
         ):
             wanted = {_bare(part) for part in Path(name or "").parts}
-            if name and not any(wanted <= set(map(_bare, path.relative_to(root).parts)) for path in used):
+            if wanted and not any(wanted <= set(map(_bare, path.relative_to(root).parts)) for path in used):
                 raise InputError(
                     f"{flag} {name}: no such folder inside {root}. Give a folder's name in --data."
                 )
@@ -188,14 +189,14 @@ class Layout:
         """No folder says what it holds: all images are targets, unless their own names pair them."""
         if part.root.is_file():
             return [Clip((part.root,))]
-        if not self.video:
+        if not self.video and not self._takes_all:
             for root in part.folders or [part.root]:
                 _refuse_twins(list_folders(root))
         files = [file for folder in part.folders or [part.root] for file in list_images(folder)]
         folders = pairs.by_folder(files, part.root).values()
         roles = {file: _role(file.stem) for file in files}
         partner = "mask" if self.masks else "input"
-        if set(roles.values()) != {"target", partner}:
+        if self._takes_all or set(roles.values()) != {"target", partner}:
             return [Clip(tuple(group)) for group in folders]
         return self._clips(
             [
@@ -215,10 +216,20 @@ class Layout:
         return [known[key] for *_, key in lines if key in known]
 
 
+def _doubt_neighbours(targets: Path, parent: Path, folders: Sequence[Path]) -> None:
+    """Targets without inputs: the images beside them may be the inputs, or targets too."""
+    others = [folder for folder in folders if not _role(folder.name) and not targets.is_relative_to(folder)]
+    _refuse_twins([targets, *others])
+    if unused := list_images(parent, recursive=False) + [f for folder in others for f in list_images(folder)]:
+        log.warning(
+            "Only %s is used, not %d more such as %s. %s", targets, len(unused), unused[0], _NAME_THEM
+        )
+
+
 def _refuse_twins(folders: Sequence[Path]) -> None:
     """Two folders with the same file names are a pair whose names say nothing. Both must not be targets."""
     if len(folders) == 2:
-        first, second = ({file.stem for file in list_images(folder, recursive=False)} for folder in folders)
+        first, second = ({f.relative_to(top).with_suffix("") for f in list_images(top)} for top in folders)
         if first and first == second:
             raise InputError(f"{folders[0]} and {folders[1]} hold files of the same names. {_NAME_THEM}")
 

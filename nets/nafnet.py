@@ -1,7 +1,7 @@
 """NAFNet, a U-Net without activation functions (Chen, Chu, Zhang and Sun, 2022)."""
 
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, float32, nn, ops
 
 from stepcell.nets.blocks import conv
 from stepcell.nets.enlarge import Bicubic
@@ -15,6 +15,7 @@ class ChannelNorm(nn.Cell):
         super().__init__()
         self.gamma = Parameter(np.ones(width, np.float32))
         self.beta = Parameter(np.zeros(width, np.float32))
+        self.to_float(float32)  # in float16 the variance overflows and the epsilon is lost
 
     def construct(self, x: Tensor) -> Tensor:
         centred = x - x.mean(1, True)

@@ -8,12 +8,17 @@ from stepcell.nets.restoration import he_conv, last_conv
 
 def warp(x: Tensor, flow: Tensor, outside: str = "zeros") -> Tensor:
     """Samples `x` (N, C, H, W) at each pixel moved by `flow` (N, 2, H, W): right, then down, in pixels."""
-    h, w = x.shape[2:]
+    n, c, h, w = x.shape
     flow = ops.cast(flow, float32)  # float16 cannot place a sample within a large frame
     across = (ops.arange(w, dtype=float32) + flow[:, 0]) * (2 / max(w - 1, 1)) - 1
     down = (ops.arange(h, dtype=float32).reshape(h, 1) + flow[:, 1]) * (2 / max(h - 1, 1)) - 1
-    grid = ops.stack((across, down), 3)
-    return ops.cast(ops.grid_sample(ops.cast(x, float32), grid, "bilinear", outside, True), x.dtype)
+    grid = ops.stack((across, down), 3).reshape(n, 1, h * w, 2)
+    # On CPU, the gradient of `grid_sample` logs errors on every call unless the points fill whole blocks.
+    spare = -h * w % 16
+    if spare:
+        grid = ops.concat((grid, ops.zeros((n, 1, spare, 2), float32)), 2)
+    points = ops.grid_sample(ops.cast(x, float32), grid, "bilinear", outside, True)
+    return ops.cast(points[:, :, :, : h * w].reshape(n, c, h, w), x.dtype)
 
 
 def _refiner(channels: int, width: int) -> nn.SequentialCell:

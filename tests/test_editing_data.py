@@ -174,6 +174,14 @@ def test_a_plain_folder_holds_out_images_that_it_does_not_train_on(tmp_path):
     assert (len(train), len(val), len(train | val)) == (18, 2, 20)
 
 
+def test_a_folder_whose_name_misleads_is_reported_and_can_be_overruled(tmp_path, caplog):
+    make(tmp_path, {"train/high tide/a.png": 16, "train/dunes/b.png": 16, "val/c.png": 16})
+    assert named(tmp_path, PairSource(layout=Layout(), data=tmp_path).train()) == ["train/high tide/a.png"]
+    assert "b.png" in caplog.text
+    everything = PairSource(layout=Layout(target_dir="."), data=tmp_path).train()
+    assert named(tmp_path, everything) == ["train/dunes/b.png", "train/high tide/a.png"]
+
+
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [

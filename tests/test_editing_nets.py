@@ -83,6 +83,17 @@ def test_a_flow_fetches_from_the_right_and_from_below():
     np.testing.assert_allclose(run(warp, x, flow), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [(2, 2), (5, 3), (4, 8)])
+def test_the_gradient_of_a_warp_equals_finite_differences_at_any_size(size, capfd):
+    x, flow = noise(2, 3, *size), 0.2 + 0.6 * noise(2, 2, *size, seed=1)
+    for _ in range(2):
+        found = ms.grad(lambda moved: warp(Tensor(x), moved).sum())(Tensor(flow)).asnumpy()
+    for axis, nudge in enumerate(np.eye(2, dtype=np.float32).reshape(2, 2, 1, 1) / 10):
+        expected = (run(warp, x, flow + nudge) - run(warp, x, flow - nudge)).sum(1) * 5
+        np.testing.assert_allclose(found[:, axis], expected, atol=1e-4)
+    assert "ERROR" not in capfd.readouterr().err
+
+
 class KnownFlow(nn.Cell):
     """The flow between frames that hold one bright pixel each."""
 

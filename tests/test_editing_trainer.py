@@ -30,6 +30,9 @@ class Needy(nn.Cell):
     def __init__(self, heads):
         super().__init__()
 
+class Same(nn.Identity):
+    pass
+
 def function():
     raise SystemExit
 """
@@ -45,9 +48,9 @@ def photos(tmp_path_factory):
     return root
 
 
-def trainer(out, **settings):
+def trainer(out, verb="train", **settings):
     plain = {key: str(value) if hasattr(value, "parent") else value for key, value in settings.items()}
-    return EditingTrainer(resolve(EditingConfig, {"out": str(out), **plain}), quiet=True)
+    return EditingTrainer(resolve(EditingConfig, {"out": str(out), **plain}, verb), quiet=True)
 
 
 def logged(run):
@@ -59,11 +62,13 @@ def test_fsrcnn_beats_bicubic_then_scores_predicts_and_exports_from_its_file(pho
     assert result.metrics["psnr"] > result.baseline.metrics["psnr"] + 0.1
     assert result.protocol.endswith("Y channel, rounded to 8 bits, 2-pixel border crop")
     weights = tmp_path / "run/model.safetensors"
-    assert trainer(tmp_path / "eval", weights=weights).evaluate().metrics == pytest.approx(result.metrics)
-    [written] = trainer(tmp_path / "predict", weights=weights, input=photos / "val").predict()
+    assert trainer(tmp_path / "eval", "eval", weights=weights).evaluate().metrics == pytest.approx(
+        result.metrics
+    )
+    [written] = trainer(tmp_path / "predict", "predict", weights=weights, input=photos / "val").predict()
     assert read_image(written).shape == (136, 128, 3)
     for kind in ("mindir", "onnx", "ckpt"):  # export raises if the file differs from the network
-        trainer(tmp_path / kind, weights=weights, format=kind, tile=32).export()
+        trainer(tmp_path / kind, "export", weights=weights, format=kind, tile=32).export()
         assert json.loads((tmp_path / kind / "model.json").read_text())["scale"] == 2
 
 
@@ -142,7 +147,7 @@ def test_an_adversarial_run_on_two_ranks_resumes_to_the_bit(photos, tmp_path):
     flags = [f"--{name}={value}" for name, value in settings.items()]
     stepcell("editing", *flags, "--out", whole)
     shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("step-00000006", "result.json", "model.*"))
-    assert "step 3" in stepcell("editing", *flags, "--out", resumed, "--resume").stdout
+    assert "step-00000003" in stepcell("editing", *flags, "--out", resumed, "--resume").stdout
     expected, found = (
         {
             key: value
@@ -164,7 +169,11 @@ def test_a_network_of_ones_own_trains_and_is_found_again_from_its_weights(photos
     assert "bicubic" in next(r.getMessage() for r in caplog.records if r.levelname == "WARNING")
     predictor = trainer(tmp_path / "again", weights=tmp_path / "run/model.safetensors").predictor()
     assert predictor(np.zeros((3, 5, 6))).shape == (3, 20, 24)
-    for name, message in (("Needy", "heads"), ("function", "not a subclass")):
+    for name, message in (
+        ("Needy", "heads"),
+        ("function", "not a subclass"),
+        ("Same", r"not \(1, 3, 96, 96\)"),
+    ):
         with pytest.raises(InputError, match=message):
             trainer(tmp_path, **{"net.name": f"{tmp_path}/own_net.py:{name}"}).build_network()
 

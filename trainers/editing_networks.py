@@ -2,7 +2,8 @@
 
 import inspect
 
-from mindspore import nn
+import numpy as np
+from mindspore import Tensor, nn
 
 from stepcell.nets.basicvsr import BasicVSR
 from stepcell.nets.fsrcnn import FSRCNN
@@ -34,4 +35,21 @@ def make_network(config: EditingConfig) -> nn.Cell:
         signature.bind(None, **arguments)
     except TypeError as error:
         raise InputError(f"--net.name {net.name}: {error}. It can be given {', '.join(offered)}.") from None
-    return Inpainter(kind(**arguments)) if inpaints else kind(**arguments)
+    network = kind(**arguments)
+    if net.name not in _BUILT_IN:
+        _check_output(network, config)
+    return Inpainter(network) if inpaints else network
+
+
+def _check_output(network: nn.Cell, config: EditingConfig) -> None:
+    """A wrong size would fail deep in the compiler, and wrong channels would be broadcast without a word."""
+    batch = (1, config.frames) if config.job == "video" else (1,)
+    given = (*batch, config.colours + (config.job == "inpaint"), config.patch, config.patch)
+    wanted = (*batch, config.colours, config.patch * config.zoom, config.patch * config.zoom)
+    network.init_parameters_data()
+    found = getattr(network(Tensor(np.zeros(given, np.float32))), "shape", "no single tensor")
+    if found != wanted:
+        raise InputError(
+            f"--net.name {config.net.name}: turns {given} into {found}, not {wanted}. "
+            "Check --job, --scale and --channels."
+        )

@@ -114,7 +114,7 @@ _PRESETS: Mapping[str, Settings] = {
     "basicvsr": {
         **{"job": "video", "net.name": "basicvsr", "net.width": 16, "net.depth": 2, "net.levels": 2},
         **{"net.flow_width": 8, "loss.name": "charbonnier", "steps": 800, "batch_size": 2, "patch": 16},
-        **{"frames": 3, "lr": 3e-3},
+        **{"frames": 4, "lr": 2e-3},
     },
     "paper": {**_PAPER, "schedule.name": "constant", "lr": 1e-3, "steps": None, "epochs": 100, "patch": 11},
     "rrdb_paper": {
