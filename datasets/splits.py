@@ -1,20 +1,143 @@
 """Which part of the data trains and which validates."""
 
 import logging
-from collections.abc import Collection, Sequence
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.images import list_folders
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Source, Split
 
 log = logging.getLogger(__name__)
 
 # In order of preference. A split called "test" validates only where there is no other.
 TRAIN_NAMES = ("train", "training", "trainval")
 VAL_NAMES = ("val", "valid", "validation", "dev", "test", "testing")
+WHOLE = "all"  # the name of data that is not split
+
+_SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*(?![a-z])", re.I)
+_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+
+Part = TypeVar("Part")
+Items = TypeVar("Items", bound=Sized)
+Indices = NDArray[np.int64]
+
+
+class Splits(ABC, Generic[Part, Items]):
+    """A task's `train` and `val` items, as the data flags choose them. Each is read when first needed.
+
+    Validation is `--val_data`, else the layout's own split, else a seeded hold-out. Whichever it is, its
+    files do not train. A subclass says how its layouts are found and read.
+    """
+
+    what = "images"  # the items, for messages
+    most_held_out = 1000
+    demo_origin = "synthetic data"
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @abstractmethod
+    def find(self, path: Path, flag: str) -> Mapping[str, Part]:
+        """The splits at `path` by name, unread: at least one, or an `InputError` that names the `flag`."""
+
+    @abstractmethod
+    def read(self, part: Part, split: Split) -> Items:
+        """One of those, for use in `split`. What a hold-out is taken from is read as "train"."""
+
+    @abstractmethod
+    def subset(self, items: Items, indices: Indices) -> Items:
+        """The items at these sorted indices."""
+
+    @abstractmethod
+    def files(self, items: Items) -> Iterable[str | Path]:
+        """A file for each item, by which it is recognised in both splits."""
+
+    @abstractmethod
+    def demo(self, split: Split) -> Items:
+        """The items when there is no data."""
+
+    def scorable(self, items: Items) -> Indices:
+        """The items that are worth holding out."""
+        return np.arange(len(items))
+
+    @cached_property
+    def train(self) -> Items:
+        if self.source.data is None:
+            return self.demo("train")
+        items = self._training_part
+        if self.val_name is None:
+            return self.subset(items, np.setdiff1d(np.arange(len(items)), self._held_out))
+        taken = set(_identities(self.files(self.val)))
+        kept = np.flatnonzero([file not in taken for file in _identities(self.files(items))])
+        if len(kept) == len(items):
+            return items
+        if not len(kept):  # as when one checks that a network can learn a set by heart
+            log.warning("All training %s also validate: the score says nothing about new ones.", self.what)
+            return items
+        log.info("Not training on %d %s that also validate.", len(items) - len(kept), self.what)
+        return self.subset(items, kept)
+
+    @cached_property
+    def val(self) -> Items:
+        if self.val_name is not None:
+            return self.read(self._val_parts[self.val_name], "val")
+        return self.subset(self._training_part, self._held_out) if self.source.data else self.demo("val")
+
+    @cached_property
+    def val_name(self) -> str | None:
+        """The split that validates. None for a hold-out and for the demo."""
+        if (path := self.source.val_data) is None:
+            return self._chosen[1]
+        train, val = choose_splits(path, self._val_parts, None, self.source.val_split)
+        return val or train
+
+    @property
+    def origin(self) -> str:
+        """Where `val` comes from, for the protocol."""
+        if self.val_name is None:
+            return f"held out with seed {self.source.seed}" if self.source.data else self.demo_origin
+        place = (self.source.val_data or self.source.data or Path()).resolve().name
+        return place if self.val_name == WHOLE else f"{place}, {describe_split(self.val_name)}"
+
+    @cached_property
+    def _parts(self) -> Mapping[str, Part]:
+        return self.find(self.source.data, "--data") if self.source.data else {}
+
+    @cached_property
+    def _val_parts(self) -> Mapping[str, Part]:
+        return self.find(self.source.val_data, "--val_data") if self.source.val_data else self._parts
+
+    @cached_property
+    def _chosen(self) -> tuple[str | None, str | None]:
+        if (data := self.source.data) is None:
+            return None, None
+        val_split = None if self.source.val_data else self.source.val_split
+        return choose_splits(data, self._parts, self.source.train_split, val_split)
+
+    @cached_property
+    def _training_part(self) -> Items:
+        if (name := self._chosen[0]) is None:
+            names = ", ".join(self._parts)
+            raise InputError(f"--data {self.source.data}: has only {names}. Choose with --train_split.")
+        return self.read(self._parts[name], "train")
+
+    @cached_property
+    def _held_out(self) -> Indices:
+        scorable = self.scorable(self._training_part)
+        return scorable[hold_out(len(scorable), self.source.seed, what=self.what, most=self.most_held_out)[1]]
+
+
+def describe_split(name: str) -> str:
+    """A named validation split, for the protocol."""
+    return f"split {name}" + " (on which a run also picks its best model)" * (role(name) == "test")
 
 
 def hold_out(
@@ -58,18 +181,52 @@ def pick_split(
     return None
 
 
-def split_folders(
-    root: Path, train_split: str | None = None, val_split: str | None = None
-) -> tuple[Path | None, Path | None]:
-    """The (training, validation) folders directly in `root`, each None if there is none."""
-    names = [folder.name for folder in list_folders(root)] if root.is_dir() else []
-    train = pick_split(names, train_split, TRAIN_NAMES, "--train_split", root)
-    val = pick_split(
-        names if val_split else set(names) - {train or ""}, val_split, VAL_NAMES, "--val_split", root
-    )
-    return (root / train if train else None), (root / val if val else None)
+def split_in(text: str) -> str | None:
+    """The split that a file or folder name mentions: "val2017" for "instances_val2017"."""
+    mentions = [match.group() for match in _SPLIT.finditer(text)]
+    return mentions[-1] if mentions else None
+
+
+def split_of(folder: Path, root: Path, default: str = WHOLE) -> str:
+    """The split that the folders from `root` down to `folder` mention last."""
+    return split_in("/".join(folder.relative_to(root).parts)) or default
+
+
+def role(name: str) -> str:
+    """A split's plain name: "val" for "val2017", "valid" and "Validation"."""
+    match = _SPLIT.fullmatch(name)
+    return _SYNONYMS.get(match[1].lower(), match[1].lower()) if match else name.lower()
+
+
+def choose_splits(
+    source: Path, names: Collection[str], train: str | None = None, val: str | None = None
+) -> tuple[str | None, str | None]:
+    """The training and validation splits among `names`: those asked for, else the customary ones.
+
+    Validation is None where there is no split for it, and a hold-out is due. Training is None where the
+    source has only splits for evaluation. A lone split trains, whatever its name.
+    """
+    val = pick_split(names, val, (), "--val_split", source)
+    others = [name for name in names if name != val]
+    train = pick_split(names if train else others, train, TRAIN_NAMES, "--train_split", source)
+    if train is None:
+        unnamed = [name for name in others if role(name) not in ("val", "test")]
+        if len(unnamed) > 1:
+            raise InputError(f"{source}: has the splits {', '.join(names)}. Choose one with --train_split.")
+        train = next(iter(unnamed or (others if len(names) == 1 else ())), None)
+    if val is None:
+        seen = ("val",) if train and role(train) == "trainval" else ()
+        unseen = [name for name in names if name != train and role(name) not in seen]
+        val = pick_split(unseen, None, VAL_NAMES, "--val_split", source)
+    return train, val
 
 
 def _without_year(name: str) -> str:
     dated = name[-4:].isdigit() and name[-4:-2] in ("19", "20")
     return (name[:-4].rstrip("_- ") if dated else name).casefold()
+
+
+def _identities(files: Iterable[str | Path]) -> Iterator[tuple[str, str]]:
+    """Folders are resolved once each: resolving 100,000 files takes seconds."""
+    resolved = cache(os.path.realpath)
+    return ((resolved(folder), name) for folder, name in map(os.path.split, files))

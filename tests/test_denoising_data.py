@@ -10,6 +10,7 @@ from stepcell.datasets.denoising import NoisyImages, NoisyPatches, PatchOrder
 from stepcell.datasets.image_outputs import plan_outputs
 from stepcell.metrics.denoising import DenoisingMetric
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Source
 
 
 def save(folder, *names, pixels=None):
@@ -80,36 +81,55 @@ def test_a_set_beyond_the_cache_is_still_decoded_once_an_epoch(tmp_path, monkeyp
     assert len(patches._cache) < len(files)
 
 
+def images(**flags):
+    return CleanImages(Source(**flags))
+
+
 def test_validation_images_never_train(tmp_path):
-    flat = save(tmp_path / "flat", *(f"{n}.png" for n in range(20)))
-    held = CleanImages(data=tmp_path / "flat")
-    assert len(held.val()[0]) == 2
-    assert sorted(held.train() + held.val()[0]) == sorted(flat)
-    train, val, _ = save(tmp_path / "named", "train/a.png", "val/a.png", "test/a.png")
-    named = CleanImages(data=tmp_path / "named")
-    assert (named.train(), named.val()) == ([train], ([val], "split val"))
-    loose, test = save(tmp_path / "loose", "a.png", "test/a.png")
-    assert CleanImages(data=tmp_path / "loose").train() == [loose]
-    assert CleanImages(data=tmp_path / "loose").val() == (
-        [test],
-        "split test (training also picks its best model on it)",
-    )
-    [inner] = save(tmp_path / "flat", "mine/a.png")
-    assert CleanImages(data=tmp_path / "flat", val_data=inner.parent).train() == flat
-    assert CleanImages(data=tmp_path / "flat", val_data=flat[0]).train() == [*flat[1:], inner]
-    loose.unlink()
-    with pytest.raises(InputError, match="has only validation images"):
-        CleanImages(data=tmp_path / "loose").train()
+    flat = save(tmp_path, *(f"{n}.png" for n in range(20)))
+    held = images(data=tmp_path)
+    assert (len(held.val), held.origin) == (2, "held out with seed 0")
+    assert sorted(held.train + held.val) == sorted(flat)
+    [inner] = save(tmp_path, "mine/a.png")
+    assert images(data=tmp_path, val_data=tmp_path / "mine/../mine").train == flat
+    assert images(data=tmp_path, val_data=flat[0]).train == [*flat[1:], inner]
+    named = images(data=tmp_path, val_split="Mine")
+    assert (named.train, named.val) == (flat, [inner])
+
+
+@pytest.mark.parametrize(
+    ("folders", "train", "val"),
+    [
+        (["Train2017", "test", "valid"], "Train2017", "valid"),
+        (["trainval", "val", "test"], "trainval", "test"),
+        ([".", "test"], ".", "test"),
+    ],
+)
+def test_splits_are_found_by_name(tmp_path, folders, train, val):
+    save(tmp_path, *(f"{folder}/a.png" for folder in folders))
+    found = images(data=tmp_path)
+    assert (found.train, found.val) == ([tmp_path / train / "a.png"], [tmp_path / val / "a.png"])
+    assert images(val_data=tmp_path, val_split=val).val == found.val
+    assert f"split {val}" in found.origin
+    assert ("picks its best model" in found.origin) == (val == "test")
+
+
+def test_splits_that_are_not_there_are_named(tmp_path):
+    save(tmp_path, "val/a.png", "test/a.png")
+    with pytest.raises(InputError, match=r"has only test, val. Choose with --train_split"):
+        _ = images(data=tmp_path).train
+    with pytest.raises(InputError, match=r"--val_split dev: .* It has test, val"):
+        _ = images(data=tmp_path, val_split="dev").val
 
 
 def test_a_list_reads_as_windows_saves_it(tmp_path):
     files = save(tmp_path, "my photos/a 1.png", "b.png")
     listing = tmp_path / "list.txt"
     listing.write_bytes(f'\ufeffmy photos\\a 1.png\r\n\r\n"{files[1]}" \r\n'.encode())
-    assert CleanImages(val_data=listing).val()[0] == files
+    assert images(val_data=listing).val == files
     listing.write_text("b.png\n\ngone.png")
     with pytest.raises(InputError, match=r"list.txt, line 3: no file .*gone.png"):
-        CleanImages(val_data=listing).val()
+        _ = images(val_data=listing).val
 
 
 def test_outputs_collide_neither_with_each_other_nor_with_inputs(tmp_path):

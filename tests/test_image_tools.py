@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import ndimage, signal
 
 from stepcell.datasets.photos import held_out_photos, train_photos
-from stepcell.datasets.splits import VAL_NAMES, hold_out, pick_split, split_folders
+from stepcell.datasets.splits import VAL_NAMES, hold_out, pick_split
 from stepcell.datasets.text import read_lines
 from stepcell.datasets.tiling import Cut, run_tiled
 from stepcell.metrics.fidelity import Fidelity, psnr, ssim
@@ -89,13 +89,7 @@ def test_the_hold_out_is_a_seeded_partition(count, seed):
     np.testing.assert_array_equal(val, hold_out(count, seed)[1])
 
 
-def test_splits_are_found_by_name(tmp_path):
-    for name in ("Train2017", "test", "valid"):
-        (tmp_path / name).mkdir()
-    assert split_folders(tmp_path) == (tmp_path / "Train2017", tmp_path / "valid")
-    assert split_folders(tmp_path, "valid") == (tmp_path / "valid", tmp_path / "test")
-    with pytest.raises(InputError, match=r"--val_split dev: .* It has Train2017, test, valid"):
-        split_folders(tmp_path, None, "dev")
+def test_two_years_of_a_split_are_ambiguous():
     with pytest.raises(InputError, match=r"val2014, val2017. Choose one with --val_split"):
         pick_split(["val2014", "val2017"], None, VAL_NAMES, "--val_split", Path("coco"))
 

@@ -1,7 +1,6 @@
 """Denoising: DnCNN learns to remove Gaussian noise that is added to clean images."""
 
 from functools import cached_property
-from pathlib import Path
 
 from mindspore import nn
 
@@ -29,9 +28,9 @@ class DenoisingTrainer(Trainer):
         config = self.config
         fixed = (config.sigma, config.sigma)
         if split == "val":
-            return NoisyImages(self._validation[0], config.channels, fixed)
+            return NoisyImages(self._images.val, config.channels, fixed)
         sigmas = (0, config.max_sigma) if config.blind else fixed
-        return NoisyPatches(self._images().train(), config.channels, sigmas, config.patch, config.stride)
+        return NoisyPatches(self._images.train, config.channels, sigmas, config.patch, config.stride)
 
     def build_sampler(self, samples: Samples) -> Sampler:
         return PatchOrder(samples) if isinstance(samples, NoisyPatches) else super().build_sampler(samples)
@@ -46,26 +45,15 @@ class DenoisingTrainer(Trainer):
         return DenoisingLoss(network)
 
     def build_metric(self) -> Metric:
-        files, origin = self._validation
+        files, origin = self._images.val, self._images.origin
         colours = "colour" if self.config.channels == 3 else "grey"
         count = f"{len(files):,} image{'s' * (len(files) != 1)}"
         parts = [colours, f"sigma {self.config.sigma:g}", "no border crop", count, origin]
-        return DenoisingMetric(files, ", ".join(filter(None, parts)))
+        return DenoisingMetric(files, ", ".join(parts))
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
         return DenoisingPredictor(network, self.config)
 
     @cached_property
-    def _validation(self) -> tuple[list[Path], str]:
-        return self._images().val()
-
     def _images(self) -> CleanImages:
-        config = self.config
-        return CleanImages(
-            data=self.data,
-            val_data=self.val_data,
-            train_split=config.train_split,
-            val_split=config.val_split,
-            skip_bad=config.skip_bad,
-            seed=config.seed,
-        )
+        return CleanImages(self.source)
