@@ -14,7 +14,7 @@ import attrs
 from stepcell.datasets import pairs
 from stepcell.datasets.images import image_size, list_folders, list_images
 from stepcell.datasets.pairs import Clip, words
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES
+from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -47,12 +47,17 @@ def find_parts(root: Path) -> dict[str, Part]:
         name = next((word for word in words(folder.name) if word in _SPLIT_WORDS), None)
         if name:
             folders[name] = (*folders.get(name, ()), folder)
-    if folders.keys().isdisjoint(TRAIN_NAMES) or folders.keys().isdisjoint(VAL_NAMES):
-        # On its own, a folder called "train station" is no split.
-        folders = {
-            name: group for name, group in folders.items() if _role(group[0].name) or not _bare(group[0].name)
-        }
-    return {name: Part(root, group) for name, group in folders.items()}
+    both = folders.keys() & set(TRAIN_NAMES) and folders.keys() & set(VAL_NAMES)
+    parts = {
+        name: Part(root, group)
+        for name, group in folders.items()
+        if both or _role(group[0].name) or not _bare(group[0].name)  # else "train station" would be a split
+    }
+    if parts and parts.keys().isdisjoint(TRAIN_NAMES):
+        taken = {folder for name in parts for folder in folders[name]}
+        if list_images(root, recursive=False) or set(list_folders(root)) - taken:
+            parts[WHOLE] = Part(root)  # what lies beside `val` trains
+    return parts
 
 
 @attrs.frozen

@@ -2,82 +2,48 @@
 
 from pathlib import Path
 
-import attrs
-
 from stepcell.datasets.images import require_images
 from stepcell.datasets.pair_layouts import Layout, Part, find_parts
 from stepcell.datasets.pairs import Clip, sound_clips
 from stepcell.datasets.photos import held_out_photos, train_photos
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, hold_out, pick_split
-from stepcell.runtime.errors import InputError
+from stepcell.datasets.splits import WHOLE, Indices, Splits
+from stepcell.runtime.samples import Source, Split
 
 
-@attrs.frozen
-class Selection:
-    clips: list[Clip]
-    note: str = ""  # for the protocol
-    centre_only: bool = False  # Vimeo90K scores the middle frame
+class PairSplits(Splits[Part, list[Clip]]):
+    """With `stills`, each training image stands alone, even for video."""
 
+    most_held_out = 24  # whole images are slow to score
+    demo_origin = "bundled photographs"
 
-@attrs.frozen(kw_only=True)
-class PairSource:
-    """The user's data flags. Without any data, the bundled photographs serve."""
+    def __init__(self, source: Source, layout: Layout, stills: bool = False) -> None:
+        super().__init__(source)
+        self.layout, self.stills = layout, stills
+        self.what = "clips" if layout.video else "images"
 
-    layout: Layout
-    data: Path | None = None
-    val_data: Path | None = None
-    train_split: str | None = None
-    val_split: str | None = None
-    stills: bool = False
-    seed: int = 0
+    def find(self, path: Path, flag: str) -> dict[str, Part]:
+        if parts := find_parts(path):
+            return parts
+        require_images(path, flag)
+        return {WHOLE: Part(path)}
 
-    def train(self) -> Selection:
-        if self.data is None:
-            return self._photographs(train_photos())
-        parts = _parts(self.data, "--data")
-        name = pick_split(parts, self.train_split, TRAIN_NAMES, "--train_split", self.data)
-        if parts and name is None:
-            raise InputError(f"--data {self.data}: has only {', '.join(parts)}. Choose with --train_split.")
-        clips = self._read_training(parts[name] if name else Part(self.data))
-        if self.val_data is None and self._val_name(self.data, parts, name) is None:
-            clips = self._hold_out(clips, 0)
-        return Selection(clips)
+    def read(self, part: Part, split: Split) -> list[Clip]:
+        # A benchmark that validates has its own folder names, whatever those of the training set are.
+        return self.layout.read(part, stills=self.stills and split == "train", strict=split == "train")
 
-    def val(self) -> Selection:
-        root = self.val_data or self.data
-        if root is None:
-            return self._photographs(held_out_photos())
-        parts = _parts(root, "--val_data" if self.val_data else "--data")
-        trained = None
-        if root == self.data:
-            trained = pick_split(parts, self.train_split, TRAIN_NAMES, "--train_split", root)
-        if name := self._val_name(root, parts, trained):
-            part = parts[name]
-            centre_only = self.layout.video and part.listing is not None
-            return Selection(self.layout.read(part), f"split {name}", centre_only)
-        if self.val_data:
-            return Selection(self.layout.read(Part(root)))
-        clips = self._read_training(parts[trained] if trained else Part(root))
-        return Selection(self._hold_out(clips, 1), f"held out with seed {self.seed}")
+    def subset(self, items: list[Clip], indices: Indices) -> list[Clip]:
+        return [items[index] for index in indices]
 
-    def _read_training(self, part: Part) -> list[Clip]:
-        return self.layout.read(part, stills=self.stills, strict=True)
+    def files(self, items: list[Clip]) -> list[Path]:
+        return [clip.targets[0] for clip in items]
 
-    def _val_name(self, root: Path, parts: dict[str, Part], trained: str | None) -> str | None:
-        names = set(parts) if self.val_split else set(parts) - {trained or ""}
-        return pick_split(names, self.val_split, VAL_NAMES, "--val_split", root)
+    def demo(self, split: Split) -> list[Clip]:
+        files = train_photos() if split == "train" else held_out_photos()
+        return sound_clips([Clip((file,)) for file in files], self.layout.scale, skip_bad=False)
 
-    def _hold_out(self, clips: list[Clip], side: int) -> list[Clip]:
-        what = "clips" if len(clips[0].targets) > 1 else "images"
-        indices = hold_out(len(clips), self.seed, what=what, most=100, announce=side == 1)[side]
-        return [clips[index] for index in indices]
-
-    def _photographs(self, files: list[Path]) -> Selection:
-        clips = sound_clips([Clip((file,)) for file in files], self.layout.scale, skip_bad=False)
-        return Selection(clips, "bundled photographs")
-
-
-def _parts(root: Path, flag: str) -> dict[str, Part]:
-    if not (parts := find_parts(root)):
-        require_images(root, flag)
-    return parts
+    @property
+    def centre_only(self) -> bool:
+        """Vimeo90K, known by its lists, scores the middle frame of a clip."""
+        return (
+            self.layout.video and self.val_name is not None and bool(self._val_parts[self.val_name].listing)
+        )

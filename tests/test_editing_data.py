@@ -14,11 +14,12 @@ from stepcell.datasets.bicubic import resize
 from stepcell.datasets.editing import Patches, Recipe, Wholes
 from stepcell.datasets.images import read_image
 from stepcell.datasets.pair_layouts import Layout
-from stepcell.datasets.pair_splits import PairSource
+from stepcell.datasets.pair_splits import PairSplits
 from stepcell.datasets.pairs import Clip
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.metrics.restoration import RestorationMetric
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Source
 
 rng = np.random.default_rng
 
@@ -39,9 +40,13 @@ def make(root, files):
         save(root / name, noise(side, side, 3))
 
 
-def named(root, selection):
+def splits(layout, **flags):
+    return PairSplits(Source(**flags), layout)
+
+
+def named(root, clips):
     """Each clip as its files' relative paths in a line: targets, then inputs or masks."""
-    return [" ".join(file.relative_to(root).as_posix() for file in clip.files) for clip in selection.clips]
+    return [" ".join(file.relative_to(root).as_posix() for file in clip.files) for clip in clips]
 
 
 def bicubic_metric(scale, **options):
@@ -51,7 +56,7 @@ def bicubic_metric(scale, **options):
 
 @pytest.mark.parametrize("scale", [2, 3, 4])
 def test_the_resizer_reproduces_the_inputs_of_set5(data, scale):
-    clips = PairSource(layout=Layout(scale=scale), val_data=data / "Set5").val().clips
+    clips = splits(Layout(scale=scale), val_data=data / "Set5").val
     assert len(clips) == 5
     for clip in clips:
         height, width = (side - side % scale for side in clip.size)
@@ -63,7 +68,7 @@ def test_the_resizer_reproduces_the_inputs_of_set5(data, scale):
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize(("scale", "published"), [(3, 30.39), (4, 28.42)])
 def test_bicubic_has_its_published_score_on_set5(data, scale, published, channels):
-    clips = PairSource(layout=Layout(scale=scale), val_data=data / "Set5").val().clips
+    clips = splits(Layout(scale=scale), val_data=data / "Set5").val
     samples, metric = Wholes(clips, Recipe(scale=scale, channels=channels)), bicubic_metric(scale)
     wholes = [samples.sample(index, rng(0)) for index in range(len(samples))]
     scores = metric.summarise([metric.record(0, sample, sample[1]) for sample in wholes])
@@ -148,8 +153,8 @@ def test_a_layout_is_read_as_downloaded(tmp_path, name):
         sides = [32] * (len(files) // 2) + [32 // options["scale"]] * (len(files) // 2)
         make(tmp_path, dict(zip(files, sides, strict=True)))
         (tmp_path / files[-1]).with_name("Thumbs.db").write_text("stray")
-    source = PairSource(layout=Layout(**options), data=tmp_path)
-    assert (named(tmp_path, source.train()), named(tmp_path, source.val())) == (train, val)
+    source = splits(Layout(**options), data=tmp_path)
+    assert (named(tmp_path, source.train), named(tmp_path, source.val)) == (train, val)
 
 
 @pytest.mark.parametrize("text", ["1/a\n1/b\n", "\ufeff1\\a \r\n\r\n1/b/"])
@@ -158,27 +163,35 @@ def test_vimeo_lists_pick_the_clips_however_they_were_saved(tmp_path, text):
         make(tmp_path, {f"{folder}/1/{clip}/im{t}.png": side for clip in "abcd" for t in (1, 2, 3)})
     (tmp_path / "sep_trainlist.txt").write_bytes(text.encode())
     (tmp_path / "sep_testlist.txt").write_text("1/d\n")
-    source = PairSource(layout=Layout(scale=4, video=True), data=tmp_path)
-    assert [clip.inputs[2].parent.name for clip in source.train().clips] == ["a", "b"]
-    val = source.val()
-    assert (len(val.clips), val.centre_only, val.note) == (1, True, "split test")
+    source = splits(Layout(scale=4, video=True), data=tmp_path)
+    assert [clip.inputs[2].parent.name for clip in source.train] == ["a", "b"]
+    assert (len(source.val), source.centre_only, source.val_name) == (1, True, "test")
     (tmp_path / "sep_testlist.txt").write_text("1/d\n1/e\n")
     with pytest.raises(InputError, match=r"sep_testlist.txt, line 2: there is no clip 1/e"):
-        source.val()
+        len(splits(source.layout, data=tmp_path).val)
 
 
 def test_a_plain_folder_holds_out_images_that_it_does_not_train_on(tmp_path):
     make(tmp_path, {f"{folder}{i}.png": 16 + i for i in range(10) for folder in ("", "train station/")})
-    source = PairSource(layout=Layout(scale=2), data=tmp_path)
-    train, val = (set(named(tmp_path, part)) for part in (source.train(), source.val()))
+    source = splits(Layout(scale=2), data=tmp_path)
+    train, val = (set(named(tmp_path, part)) for part in (source.train, source.val))
     assert (len(train), len(val), len(train | val)) == (18, 2, 20)
+
+
+def test_images_beside_a_validation_folder_train(tmp_path):
+    make(tmp_path, {"a.png": 16, "more/b.png": 16, "val/c.png": 16})
+    source = splits(Layout(), data=tmp_path)
+    assert (named(tmp_path, source.train), named(tmp_path, source.val)) == (
+        ["a.png", "more/b.png"],
+        ["val/c.png"],
+    )
 
 
 def test_a_folder_whose_name_misleads_is_reported_and_can_be_overruled(tmp_path, caplog):
     make(tmp_path, {"train/high tide/a.png": 16, "train/dunes/b.png": 16, "val/c.png": 16})
-    assert named(tmp_path, PairSource(layout=Layout(), data=tmp_path).train()) == ["train/high tide/a.png"]
+    assert named(tmp_path, splits(Layout(), data=tmp_path).train) == ["train/high tide/a.png"]
     assert "b.png" in caplog.text
-    everything = PairSource(layout=Layout(target_dir="."), data=tmp_path).train()
+    everything = splits(Layout(target_dir="."), data=tmp_path).train
     assert named(tmp_path, everything) == ["train/dunes/b.png", "train/high tide/a.png"]
 
 
@@ -196,7 +209,6 @@ def test_a_folder_whose_name_misleads_is_reported_and_can_be_overruled(tmp_path,
         ({"HR/a.png": 32, "LR/a.png": 8, "LQ/a.png": 8}, {}, r"any of LQ, LR"),
         ({"HR/a.png": 32, "LR/a.png": 8}, {"input_dir": "small"}, r"--input_dir small: no such folder"),
         ({"a.png": 12}, {}, r"a.png is 12x12; a side must have at least 16"),
-        ({"test/a.png": 32}, {}, r"has only test.*--train_split"),
         (
             {"a/1.png": 32, "a/2.png": 16, "b/1.png": 32},
             {"video": True},
@@ -208,14 +220,14 @@ def test_a_folder_whose_name_misleads_is_reported_and_can_be_overruled(tmp_path,
 def test_faults_in_the_data_are_named(tmp_path, files, options, message):
     make(tmp_path, files)
     with pytest.raises(InputError, match=message):
-        PairSource(layout=Layout(scale=4, **options), data=tmp_path, val_data=tmp_path).train()
+        len(splits(Layout(scale=4, **options), data=tmp_path).train)
 
 
 def test_skip_bad_goes_on_without_unpaired_unfit_and_damaged_files(tmp_path, caplog):
     make(tmp_path, {f"HR/{name}.png": 32 for name in "abcd"} | {"LR/a.png": 8, "LR/b.png": 12})
     (tmp_path / "LR/c.png").write_text("damaged")
     with caplog.at_level(logging.WARNING):
-        kept = PairSource(layout=Layout(scale=4, skip_bad=True), val_data=tmp_path).val()
+        kept = splits(Layout(scale=4, skip_bad=True), val_data=tmp_path).val
     assert named(tmp_path, kept) == ["HR/a.png LR/a.png"]
     assert all(f"{name}.png" in caplog.text for name in "bcd")
 
@@ -296,7 +308,7 @@ def test_the_audit_names_pairs_that_cannot_be_right(tmp_path):
     make(tmp_path, {"sharp/same.png": 16, "blur/same.png": 16, "sharp/other.png": 16, "sharp/good.png": 24})
     save(tmp_path / "blur/other.png", noise(16, 16, 3, seed=1))
     save(tmp_path / "blur/good.png", noise(24, 24, 3) // 2)
-    audit = Wholes(PairSource(layout=Layout(), val_data=tmp_path).val().clips, Recipe()).audit()
+    audit = Wholes(splits(Layout(), val_data=tmp_path).val, Recipe()).audit()
     assert audit.counts == {"targets": 3, "given inputs": 3, "sizes": "16x16 to 24x24"}
     other, same = audit.warnings
     assert "other.png does not look like its target" in other

@@ -1,6 +1,5 @@
 """Restoration: super-resolution, deblurring, inpainting and video, with or without a discriminator."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.editing import Patches, Recipe, Wholes
 from stepcell.datasets.images import readable_images, require_images
 from stepcell.datasets.pair_layouts import Layout
-from stepcell.datasets.pair_splits import PairSource, Selection
+from stepcell.datasets.pair_splits import PairSplits
 from stepcell.losses.editing import PIXEL_LOSSES, Adversarial, DiscriminatorLoss, Perceptual, RestorationLoss
 from stepcell.metrics.restoration import RestorationMetric
 from stepcell.nets.discriminator import PatchDiscriminator
@@ -40,8 +39,8 @@ class EditingTrainer(Trainer):
 
     def build_dataset(self, split: Split) -> Samples:
         if split == "train":
-            return Patches(self._source.train().clips, self._recipe, self.config.patch)
-        return Wholes(self._validation.clips, self._recipe)
+            return Patches(self._clips.train, self._recipe, self.config.patch)
+        return Wholes(self._clips.val, self._recipe)
 
     def build_network(self) -> nn.Cell:
         return make_network(self.config)
@@ -67,7 +66,7 @@ class EditingTrainer(Trainer):
             terms["adversarial"] = Adversarial(PatchDiscriminator(config.colours, config.discriminator.width))
         return RestorationLoss(network, terms, weights | {"adversarial": config.loss.adversarial})
 
-    def build_optimizer(self, params: Sequence[Parameter], lr: float) -> nn.Optimizer:
+    def build_optimizer(self, params: list[Parameter], lr: float) -> nn.Optimizer:
         config, settings = self.config, self.config.optimizer
         if config.net.name == "basicvsr":
             thaw = {"flow": FLOW_FROZEN} if config.flow_weights or config.weights else {}
@@ -90,9 +89,9 @@ class EditingTrainer(Trainer):
         ]
 
     def build_metric(self) -> Metric:
-        chosen = self._validation
-        data = ", ".join(filter(None, (chosen.note, self.samples("val").describe())))
-        return RestorationMetric(protocol(self.config), *plain_answer(self.config), data, chosen.centre_only)
+        data = f"{self._clips.origin}, {self.samples('val').describe()}"
+        baseline, plain = plain_answer(self.config)
+        return RestorationMetric(protocol(self.config), baseline, plain, data, self._clips.centre_only)
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
         return EditingPredictor(network, self.config)
@@ -104,11 +103,7 @@ class EditingTrainer(Trainer):
         return Perceptual(trunk, IMAGENET_MEAN, IMAGENET_STD)
 
     @cached_property
-    def _validation(self) -> Selection:
-        return self._source.val()
-
-    @cached_property
-    def _source(self) -> PairSource:
+    def _clips(self) -> PairSplits:
         config = self.config
         layout = Layout(
             scale=config.zoom,
@@ -118,15 +113,7 @@ class EditingTrainer(Trainer):
             target_dir=config.target_dir,
             skip_bad=config.skip_bad,
         )
-        return PairSource(
-            layout=layout,
-            data=self.data,
-            val_data=self.val_data,
-            train_split=config.train_split,
-            val_split=config.val_split,
-            stills=config.stills,
-            seed=config.seed,
-        )
+        return PairSplits(self.source, layout, config.stills)
 
     @cached_property
     def _recipe(self) -> Recipe:

@@ -89,47 +89,78 @@ class DiscriminatorConfig:
     lr: float = field(default=1e-4, validator=gt(0))
 
 
-_PAPER = {"net.residual": False, "schedule.warmup": 0}
+_SMALL_NAFNET = {
+    "net": {"name": "nafnet", "width": 16, "depth": 1, "levels": 2},
+    "steps": 800,
+    "batch_size": 4,
+    "patch": 40,
+    "lr": 5e-3,
+    "optimizer.beta2": 0.9,
+}
 _PRESETS: Mapping[str, Settings] = {
     "quick": {},
     "rrdb": {
-        **{"net.name": "rrdb", "net.width": 16, "net.depth": 1, "loss.name": "l1"},
-        **{"steps": 1000, "batch_size": 8, "patch": 16, "lr": 3e-3},
+        "net": {"name": "rrdb", "width": 16, "depth": 1},
+        "loss.name": "l1",
+        "steps": 1000,
+        "batch_size": 8,
+        "patch": 16,
+        "lr": 3e-3,
     },
-    "nafnet": {
-        **{"job": "restore", "net.name": "nafnet", "net.width": 16, "net.depth": 1, "net.levels": 2},
-        **{
-            "loss.name": "psnr",
-            "steps": 800,
-            "batch_size": 4,
-            "patch": 40,
-            "lr": 5e-3,
-            "optimizer.beta2": 0.9,
-        },
-    },
-    "inpaint": {
-        **{"job": "inpaint", "net.name": "nafnet", "net.width": 16, "net.depth": 1, "net.levels": 2},
-        **{"loss.name": "l1", "steps": 800, "batch_size": 4, "patch": 40, "lr": 5e-3, "optimizer.beta2": 0.9},
-    },
+    "nafnet": {**_SMALL_NAFNET, "job": "restore", "loss.name": "psnr"},
+    "inpaint": {**_SMALL_NAFNET, "job": "inpaint", "loss.name": "l1"},
     "basicvsr": {
-        **{"job": "video", "net.name": "basicvsr", "net.width": 16, "net.depth": 2, "net.levels": 2},
-        **{"net.flow_width": 8, "loss.name": "charbonnier", "steps": 800, "batch_size": 2, "patch": 16},
-        **{"frames": 4, "lr": 2e-3},
+        "job": "video",
+        "net": {"name": "basicvsr", "width": 16, "depth": 2, "levels": 2, "flow_width": 8},
+        "loss.name": "charbonnier",
+        "steps": 800,
+        "batch_size": 2,
+        "patch": 16,
+        "frames": 4,
+        "lr": 2e-3,
     },
-    "paper": {**_PAPER, "schedule.name": "constant", "lr": 1e-3, "steps": None, "epochs": 100, "patch": 11},
+    # The recipes are MindEditing's, with the networks as their authors published them.
+    "paper": {
+        "net.residual": False,
+        "epochs": 100,
+        "patch": 11,
+        "lr": 1e-3,
+        "schedule": {"name": "constant", "warmup": 0},
+    },
     "rrdb_paper": {
-        **{**_PAPER, "net.name": "rrdb", "loss.name": "l1", "steps": 1_000_000, "patch": 32, "lr": 2e-4},
-        **{"optimizer.beta2": 0.99, "schedule.floor": 5e-4, "val_every": 5000},
+        "net": {"name": "rrdb", "residual": False},
+        "loss.name": "l1",
+        "epochs": 220,
+        "batch_size": 128,
+        "patch": 40,
+        "lr": 2.2e-4,
+        "optimizer.beta2": 0.99,
+        "schedule": {"warmup": 0, "floor": 0.045},
     },
     "nafnet_paper": {
-        **{**_PAPER, "job": "restore", "net.name": "nafnet", "loss.name": "psnr", "steps": 200_000},
-        **{"batch_size": 32, "patch": 256, "lr": 1e-3, "optimizer.beta2": 0.9, "schedule.floor": 1e-4},
-        "val_every": 5000,
+        "job": "restore",
+        "net": {"name": "nafnet", "residual": False},
+        "loss.name": "psnr",
+        "steps": 1_050_000,  # 8,000 crops of each of GoPro's pairs
+        "val_every": 10_000,
+        "patch": 256,
+        "lr": 1e-3,
+        "optimizer.beta2": 0.9,
+        "schedule": {"warmup": 0, "floor": 1e-3},
     },
     "basicvsr_paper": {
-        **{**_PAPER, "job": "video", "net.name": "basicvsr", "loss.name": "charbonnier", "steps": 300_000},
-        **{"batch_size": 8, "patch": 64, "frames": 14, "lr": 2e-4, "optimizer.beta2": 0.99},
-        **{"schedule.floor": 5e-4, "val_every": 5000, "tile": 128},
+        "job": "video",
+        "net": {"name": "basicvsr", "residual": False},
+        "loss.name": "charbonnier",
+        "steps": 300_000,  # 37 crops of each of Vimeo90K's clips
+        "val_every": 10_000,
+        "batch_size": 8,
+        "patch": 64,
+        "frames": 14,
+        "lr": 2e-4,
+        "optimizer.beta2": 0.99,
+        "schedule": {"warmup": 0, "floor": 5e-4},
+        "tile": 128,
     },
 }
 
