@@ -7,26 +7,24 @@ namespace {
 
 // `settings` holds the strides, the dilations, and the top and left padding.
 Conv describe(Tensor x, Tensor w, Tensor y, Tensor settings) {
-  if (x.c != w.c || y.c != w.n || x.n != y.n) throw std::invalid_argument("shapes disagree");
+  bool depthwise = w.c == 1 && x.c == y.c;
+  if ((x.c != w.c && !depthwise) || y.c != w.n || x.n != y.n) throw std::invalid_argument("shapes disagree");
   Conv conv{x, w, y, Index(settings[0]), Index(settings[1]), Index(settings[2]), Index(settings[3]), 0, 0};
   conv.top = leading_padding(settings[4], x.h, y.h, (w.h - 1) * conv.dilation_h + 1, conv.stride_h);
   conv.left = leading_padding(settings[5], x.w, y.w, (w.w - 1) * conv.dilation_w + 1, conv.stride_w);
   return conv;
 }
 
-// With few input channels, as in a first layer, Winograd's transforms cost more than they save.
-bool suits_winograd(const Conv &conv) {
+const Method &method_for(const Conv &conv) {
+  if (conv.w.c != conv.x.c) return DEPTHWISE;
   bool dense = conv.stride_h * conv.stride_w * conv.dilation_h * conv.dilation_w == 1;
-  return dense && conv.w.h == 3 && conv.w.w == 3 && conv.w.c >= 8;
+  // With few input channels, as in a first layer, Winograd's transforms cost more than they save.
+  return dense && conv.w.h == 3 && conv.w.w == 3 && conv.w.c >= 8 ? WINOGRAD : DIRECT;
 }
 
-void write_y(const Conv &conv, const float *bias) {
-  (suits_winograd(conv) ? winograd::write_y : direct::write_y)(conv, bias);
-}
-
-void write_x(const Conv &conv, const float *bias) {
-  (suits_winograd(conv) ? winograd::write_x : direct::write_x)(conv, bias);
-}
+void write_y(const Conv &conv, const float *bias) { method_for(conv).write_y(conv, bias); }
+void write_x(const Conv &conv, const float *bias) { method_for(conv).write_x(conv, bias); }
+void write_w(const Conv &conv) { method_for(conv).write_w(conv); }
 
 }  // namespace
 
@@ -39,10 +37,7 @@ KERNEL(ConvolveGrad) { write_x(describe(args[4], args[1], args[0], args[3]), nul
 KERNEL(DeconvolveGrad) { write_y(describe(args[0], args[1], args[4], args[3]), nullptr); }
 
 // (x, weight, y, settings) -> weight gradient, where one of x and y is a gradient
-KERNEL(WeightGrad) {
-  Conv conv = describe(args[0], args[4], args[2], args[3]);
-  (suits_winograd(conv) ? winograd::write_w : direct::write_w)(conv);
-}
+KERNEL(WeightGrad) { write_w(describe(args[0], args[4], args[2], args[3])); }
 
 // (output gradient, bias) -> bias gradient
 KERNEL(BiasGrad) {

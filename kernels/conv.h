@@ -1,4 +1,4 @@
-// Convolution y = w * x and its two gradients, by two methods. A bias may be null.
+// Convolution y = w * x and its two gradients, by three methods. A bias may be null.
 #pragma once
 #include "host.h"
 
@@ -14,14 +14,13 @@ INLINE Vec load_bias(const float *bias, Index channel, Index channels) {
 // Floats rounded up to an odd number of cache lines. Arrays a power of two apart would evict each other.
 constexpr Index odd_lines(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
-namespace direct {  // any kernel size, stride and dilation
-void write_y(const Conv &conv, const float *bias);
-void write_x(const Conv &conv, const float *bias);
-void write_w(const Conv &conv);
-}  // namespace direct
+// Each method writes y, x or w from the other two.
+struct Method {
+  void (*write_y)(const Conv &, const float *bias);
+  void (*write_x)(const Conv &, const float *bias);
+  void (*write_w)(const Conv &);
+};
 
-namespace winograd {  // 3x3 at stride 1, with a quarter of the multiplications
-void write_y(const Conv &conv, const float *bias);
-void write_x(const Conv &conv, const float *bias);
-void write_w(const Conv &conv);
-}  // namespace winograd
+extern const Method DIRECT;     // any kernel size, stride and dilation
+extern const Method WINOGRAD;   // 3x3 at stride 1, with a quarter of the multiplications
+extern const Method DEPTHWISE;  // w is (c, 1, kernel h, kernel w)

@@ -1,37 +1,12 @@
 // Convolution as a product with the matrix of image patches, which is read in place through index tables.
 #include "conv.h"
+#include "frame.h"
 #include "matmul.h"
 
 namespace direct {
 namespace {
 
 constexpr Index PIXELS = 192, DEPTH = 192;  // block sizes: a panel of either length takes a third of L1
-
-// The offsets of a three-dimensional grid, given each axis's length and step.
-std::vector<Index> grid(Index planes, Index plane, Index rows, Index row, Index columns, Index column) {
-  std::vector<Index> offsets(planes * rows * columns);
-  Index *next = offsets.data();
-  for (Index p = 0; p < planes; p++)
-    for (Index i = 0; i < rows; i++)
-      for (Index j = 0; j < columns; j++) *next++ = p * plane + i * row + j * column;
-  return offsets;
-}
-
-// The layout of one padded plane of x.
-struct Frame {
-  const Conv c;
-  Index height = std::max(c.top + c.x.h, (c.y.h - 1) * c.stride_h + (c.w.h - 1) * c.dilation_h + 1);
-  Index width = std::max(c.left + c.x.w, (c.y.w - 1) * c.stride_w + (c.w.w - 1) * c.dilation_w + 1);
-
-  Index area() const { return height * width; }
-  Index row(Index i) const { return (c.top + i) * width + c.left; }
-  auto pixels(Index images, Index step) const {
-    return grid(images, step, c.y.h, c.stride_h * width, c.y.w, c.stride_w);
-  }
-  auto taps(Index channels, Index step) const {
-    return grid(channels, step, c.w.h, c.dilation_h * width, c.w.w, c.dilation_w);
-  }
-};
 
 // A padded copy of x. Element (pixel of y, tap of w) of the patch matrix is data[pixels[pixel] + taps[tap]].
 struct Patches {
@@ -90,7 +65,8 @@ void write_narrow_x(const Conv &conv, const float *bias) {
     float *sums = memory.floats();
     Vec out[PIXELS * 2];
     for (Index n = images.begin; n < images.end; n++) {
-      for (Index c = 0; c < x.c; c++) std::fill_n(sums + c * frame.area(), frame.area(), bias ? bias[c] : 0.f);
+      for (Index c = 0; c < x.c; c++)
+        std::fill_n(sums + c * frame.area(), frame.area(), bias ? bias[c] : 0.f);
       for (Index p = 0; p < y.area(); p += PIXELS)
         for (Index t = 0; t < columns; t += PANEL) {
           Index count = std::min(PIXELS, y.area() - p);
@@ -118,7 +94,8 @@ void write_y(const Conv &conv, const float *bias) {
   Scratch weights(panels * taps * 2);
   run_shares(ceil_div(y.c, LANES), [&](Range groups) {
     for (Index g = groups.begin; g < groups.end; g++)
-      to_lanes(conv.w.plane(g * LANES, 0), taps, y.c - g * LANES, taps, weights + g / 2 * taps * 2 + g % 2, 2);
+      to_lanes(conv.w.plane(g * LANES, 0), taps, y.c - g * LANES, taps,
+               weights + g / 2 * taps * 2 + g % 2, 2);
   });
   run_shares(ceil_div(pixels, PIXELS) * panels, [&](Range jobs) {
     Vec out[PIXELS * 2];
@@ -126,8 +103,8 @@ void write_y(const Conv &conv, const float *bias) {
       Range block = block_at(job / panels * PIXELS, PIXELS, pixels);
       Index panel = job % panels, width = y.c - panel * PANEL;
       for (Index t = 0; t < taps; t += DEPTH)
-        multiply({patches.data, &patches.pixels[block.begin], &patches.taps[t]}, weights + (panel * taps + t) * 2,
-                 out, block.size(), std::min(DEPTH, taps - t), width, t > 0);
+        multiply({patches.data, &patches.pixels[block.begin], &patches.taps[t]},
+                 weights + (panel * taps + t) * 2, out, block.size(), std::min(DEPTH, taps - t), width, t > 0);
       for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES) {
         Vec shift = load_bias(bias, k, y.c);
         for (Index p = 0; p < block.size(); p++) out[2 * p + v] += shift;
@@ -206,8 +183,8 @@ void write_w(const Conv &conv) {
           each_image(y, block, k, [&](float *from, Index i, Index count) {
             to_lanes(from, y.area(), y.c - k, count, rows + 2 * i + v, 2);
           });
-        multiply({patches.data, patches.taps.data(), &patches.pixels[p]}, rows, total + panel * taps * 2, taps,
-                 block.size(), width, p > span.begin);
+        multiply({patches.data, patches.taps.data(), &patches.pixels[p]}, rows, total + panel * taps * 2,
+                 taps, block.size(), width, p > span.begin);
       }
   });
   run_shares(ceil_div(y.c, LANES), [&](Range groups) {
@@ -221,3 +198,5 @@ void write_w(const Conv &conv) {
 }
 
 }  // namespace direct
+
+const Method DIRECT{direct::write_y, direct::write_x, direct::write_w};

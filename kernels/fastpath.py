@@ -70,11 +70,14 @@ def _pair(value: int | tuple[int, ...]) -> Pair:
 
 def _convolution(cell: nn.Conv2d | nn.Conv2dTranspose, operators: Operators) -> None:
     transposed = isinstance(cell, nn.Conv2dTranspose)
-    if cell.group != 1 or (transposed and (cell.pad_mode == "valid" or any(_pair(cell.output_padding)))):
+    depthwise = 1 < cell.group == cell.in_channels == cell.out_channels
+    if cell.group > 1 and not depthwise:
+        return
+    if transposed and (cell.pad_mode == "valid" or any(_pair(cell.output_padding))):
         return
     padding = (cell.padding,) * 4 if isinstance(cell.padding, int) else cell.padding
-    same = cell.pad_mode.lower() == "same"
-    window = Window(cell.kernel_size, _pair(cell.stride), _pair(cell.dilation), None if same else padding)
+    padding = None if cell.pad_mode.lower() == "same" else padding
+    window = Window(cell.kernel_size, _pair(cell.stride), _pair(cell.dilation), padding, depthwise)
     _become(
         cell,
         cells.FastConv2dTranspose if transposed else cells.FastConv2d,

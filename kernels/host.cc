@@ -9,13 +9,15 @@
 
 namespace {
 
+Index threads = 1;
+
 // Not OpenMP: MindSpore launches kernels from several threads, each of which would get a team of its own,
 // and idle teams spin on the cores that MindSpore's operators need.
 class Pool {
  public:
   void run(Index parts, const std::function<void(Index)> &work) {
     std::unique_lock lock(mutex_);
-    for (; helpers_ < parts - 1; helpers_++) std::thread([this] { help(); }).detach();
+    for (; helpers_ < threads - 1; helpers_++) std::thread(&Pool::help, this, helpers_ + 1).detach();
     work_ = &work, waiting_ = unfinished_ = parts;
     posted_.notify_all();
     drain(lock);
@@ -24,10 +26,10 @@ class Pool {
   }
 
  private:
-  void help() {
+  void help(Index number) {
     std::unique_lock lock(mutex_);
     for (;;) {
-      posted_.wait(lock, [this] { return waiting_ > 0; });
+      posted_.wait(lock, [&] { return waiting_ > 0 && number < threads; });
       drain(lock);
     }
   }
@@ -59,7 +61,6 @@ class Pool {
 Pool &pool = *new Pool;
 auto &spare = *new std::multimap<Index, Vec *>;  // free scratch blocks, by capacity
 std::mutex spare_mutex, launch_mutex;
-Index threads = 1;
 constexpr std::align_val_t CACHE_LINE{64};
 
 }  // namespace

@@ -48,9 +48,9 @@ Index thread_count();
 // Runs work(0) ... work(parts - 1) on the pool. Results never depend on which thread takes a part.
 void run_parts(Index parts, const std::function<void(Index)> &work);
 
-// Runs work(range) on one piece of [0, count) a thread.
+// Runs work(range) on pieces of [0, count): several a thread, since the data loader can hold one up.
 inline void run_shares(Index count, const std::function<void(Range)> &work) {
-  Index parts = std::min(count, thread_count());
+  Index parts = std::min(count, thread_count() == 1 ? 1 : 4 * thread_count());
   run_parts(parts, [&](Index part) { work(share(count, part, parts)); });
 }
 

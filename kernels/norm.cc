@@ -14,7 +14,9 @@ template <int SUMS, class Visit> INLINE void sweep(const Tensor &x, Index c, dou
   for (Index n = 0, area = x.area(); n < x.n; n++) {
     Vec plane[SUMS + 1] = {};
     Index start = (n * x.c + c) * area;
-    each_vector(area, [&](Index i, Index count) __attribute__((always_inline)) { visit(start + i, count, plane); });
+    each_vector(area, [&](Index i, Index count) __attribute__((always_inline)) {
+      visit(start + i, count, plane);
+    });
     UNROLL for (int s = 0; s < SUMS; s++) totals[s] += plane[s];
   }
   for (int s = 0; s < SUMS; s++) sums[s] = sum(totals[s]);
@@ -99,7 +101,8 @@ void norm_grad(const Tensors &args, bool batch_statistics) {
     double inverse = norm.inverse_deviation(c), size = norm.x.n * norm.x.area();
     args[9][c] = grads.scale * inverse, args[10][c] = grads.shift, norm.slopes.grads[c] = grads.slope;
     if (!batch_statistics) return;
-    float by_mean = f.scale * grads.shift / size, by_variance = f.scale * grads.scale * inverse * inverse / size;
+    float by_mean = f.scale * grads.shift / size;
+    float by_variance = f.scale * grads.scale * inverse * inverse / size;
     sweep<0>(norm.x, c, nullptr, VISIT {
       store(dx + i, load(dx + i, count) - by_mean - (load(x + i, count) - f.mean) * by_variance, count);
     });

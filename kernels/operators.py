@@ -25,6 +25,7 @@ class Window:
     stride: Pair
     dilation: Pair
     padding: tuple[int, int, int, int] | None
+    depthwise: bool = False
 
     @property
     def corner(self) -> Pair:
@@ -78,7 +79,8 @@ class Operators:
 
         def shape(x: Shape, weight: Shape, *_: Shape) -> Shape:
             size = window.output_size(x, transposed)
-            cout, cin = (weight[1], weight[0]) if transposed else (weight[0], weight[1])
+            filters, depth = weight[0], weight[0 if window.depthwise else 1]
+            cout, cin = (depth, filters) if transposed else (filters, depth)
             if x[1] != cin:
                 raise ValueError(f"A convolution of {cin} input channels got a tensor of shape {tuple(x)}.")
             return [x[0], cout, *size]
@@ -146,9 +148,7 @@ class Operators:
             )
         return self._sliding[name, window]
 
-    def _custom(
-        self, name: str, shape: Function, bprop: Function | None, outputs: int = 1
-    ) -> Operator:
+    def _custom(self, name: str, shape: Function, bprop: Function | None, outputs: int = 1) -> Operator:
         def static_shape(*shapes: Shape) -> Any:
             if any(length < 0 for length in shapes[0]):
                 raise ValueError("The fast kernels need static shapes. Pass --fast_kernels false.")

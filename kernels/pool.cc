@@ -9,7 +9,7 @@ namespace {
 // equal values wins.
 // `settings` holds the window, the strides, and the top and left padding, which is negative for "same".
 template <class Visit>
-void each_window(const Tensor &x, const Tensor &y, const Tensor &settings, Index plane, Vec *in, Visit visit) {
+void each_window(const Tensor &x, const Tensor &y, Tensor settings, Index plane, Vec *in, Visit visit) {
   Index height = settings[0], width = settings[1], stride_h = settings[2], stride_w = settings[3];
   Index top = leading_padding(settings[4], x.h, y.h, height, stride_h);
   Index left = leading_padding(settings[5], x.w, y.w, width, stride_w);

@@ -73,7 +73,9 @@ struct Chunk {
           Index y = 4 * row - top - first, x = 4 * column - left;
           Vec *next = to + tile++ * tile_step;
           auto write = [&](int, int, Vec value) { *next = value, next += step; };
-          auto inside = [=](int i, int j) { return size_t(y + i) < size_t(height) && size_t(x + j) < size_t(w); };
+          auto inside = [=](int i, int j) {  // as an unsigned number, a negative one is too large
+            return size_t(y + i) < size_t(height) && size_t(x + j) < size_t(w);
+          };
           auto pixel = [=](int i, int j) { return pixels[(y + i) * w + x + j]; };
           if (inside(0, 0) && inside(T::IN - 1, T::IN - 1)) transform<T>(pixel, write);
           else transform<T>([&](int i, int j) { return inside(i, j) ? pixel(i, j) : Vec{}; }, write);
@@ -117,8 +119,10 @@ void read_weights(const Plan &plan, const Tensor &w, bool reverse, Index panel, 
   Vec taps[DEPTH * 9];
   Index first = block * DEPTH, depth = plan.depth(block), step = plan.weight_step;
   for (Index v = 0, k = panel * PANEL; v < vectors_for(plan.width(panel)); v++, k += LANES) {
-    if (!reverse) to_lanes(w.plane(k, first), w.c * 9, w.n - k, depth * 9, taps);
-    else for (Index c = 0; c < depth; c++) to_lanes(w.plane(first + c, k), 9, w.c - k, 9, taps + 9 * c + 8, -1);
+    if (!reverse)
+      to_lanes(w.plane(k, first), w.c * 9, w.n - k, depth * 9, taps);
+    else
+      for (Index c = 0; c < depth; c++) to_lanes(w.plane(first + c, k), 9, w.c - k, 9, taps + 9 * c + 8, -1);
     for (Index c = 0; c < depth; c++) {
       Vec *next = to + 2 * c + v;
       transform<Weight>([&](int i, int j) { return taps[9 * c + 3 * i + j]; },
@@ -144,7 +148,8 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias
   if (!plan.small)
     run_shares(jobs, [&](Range mine) {
       for (Index job = mine.begin; job < mine.end; job++)
-        read_weights(plan, w, reverse, job / plan.blocks, job % plan.blocks, weights + job * plan.weight_block);
+        read_weights(plan, w, reverse, job / plan.blocks, job % plan.blocks,
+                     weights + job * plan.weight_block);
     });
   run_parts(plan.parts, [&](Index part) {
     Chunk chunk(plan);
@@ -157,8 +162,8 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias
           if (plan.small) read_weights(plan, w, reverse, panel, block, u);
           for (Index p = 0; p < 36; p++)
             multiply({chunk.point(p), chunk.tile_at.data(), &chunk.channel_at[block * DEPTH]},
-                     u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(), plan.depth(block),
-                     plan.width(panel), block > 0);
+                     u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(),
+                     plan.depth(block), plan.width(panel), block > 0);
         }
         for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
           chunk.write_output(panel * PANEL + v * LANES, bias);
@@ -192,8 +197,8 @@ void write_w(const Conv &conv) {
           Vec *u = sums + part * size + (plan.small ? 0 : panel * plan.blocks + block) * plan.weight_block;
           for (Index p = 0; p < 36; p++)
             multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data()},
-                     chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block), chunk.tiles(),
-                     plan.width(panel), s > strips.begin);
+                     chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block),
+                     chunk.tiles(), plan.width(panel), s > strips.begin);
           if (plan.small) write_weights(plan, conv.w, panel, block, u);
         }
       }
@@ -211,3 +216,5 @@ void write_w(const Conv &conv) {
 }
 
 }  // namespace winograd
+
+const Method WINOGRAD{winograd::write_y, winograd::write_x, winograd::write_w};

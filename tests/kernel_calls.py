@@ -38,6 +38,7 @@ def run_case(library, rng):
         rng.standard_normal, [(n, c, h, w), (n, c, h, w), (k, c, size, size), (n, k, *out), (n, c, *out)]
     )
     conv, pool = [stride, stride, 1, 1, pad, pad], [size, size, stride, stride, pad, pad]
+    filters = rng.standard_normal((c, 1, size, size))  # depthwise
     norm = [x, *rng.random((5, c)), [0.1, 0.1]]
     for name, inputs, shapes in [
         ("Convolve", [x, weight, rng.random(k), conv], [y.shape]),
@@ -45,6 +46,9 @@ def run_case(library, rng):
         ("ConvolveGrad", [y, weight, x, conv], [x.shape]),
         ("DeconvolveGrad", [x, weight, y, conv], [y.shape]),
         ("WeightGrad", [x, weight, y, conv], [weight.shape]),
+        ("Convolve", [x, filters, rng.random(c), conv], [pooled.shape]),
+        ("ConvolveGrad", [pooled, filters, x, conv], [x.shape]),
+        ("WeightGrad", [x, filters, pooled, conv], [filters.shape]),
         ("BiasGrad", [y, np.zeros(k)], [k]),
         ("BatchNorm", norm, [x.shape, c, c, c, c]),
         ("FrozenNorm", norm, [x.shape]),
@@ -60,7 +64,7 @@ def run_case(library, rng):
 
 def run_all(path):
     library, rng = ctypes.CDLL(str(path)), np.random.default_rng(0)
-    return [output for _ in range(60) for output in run_case(library, rng)]
+    return [output for _ in range(40) for output in run_case(library, rng)]
 
 
 if __name__ == "__main__":

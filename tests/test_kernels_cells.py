@@ -31,6 +31,10 @@ def noise(shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
+def padded(padding):
+    return {"pad_mode": "same"} if padding is None else {"pad_mode": "pad", "padding": padding}
+
+
 def results(cell, x):
     """The output, the gradients of a random projection of it, and the running statistics."""
 
@@ -75,24 +79,37 @@ def test_winograd_convolution(batch, cin, cout, size, padding, bias, threads):
 @example(2, 30, 200, (33, 29), (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), 2)  # more than a block on every side
 def test_direct_convolution(batch, cin, cout, size, window, stride, dilation, padding, threads):
     size = [length + (k - 1) * d for length, k, d in zip(size, window, dilation, strict=True)]
-    options = {"pad_mode": "same"} if padding is None else {"pad_mode": "pad", "padding": padding}
     assert_same_as_stock(
-        lambda: nn.Conv2d(cin, cout, window, stride, dilation=dilation, has_bias=True, **options),
+        lambda: nn.Conv2d(cin, cout, window, stride, dilation=dilation, has_bias=True, **padded(padding)),
         noise((batch, cin, *size)),
         threads,
+    )
+
+
+@given(batches, channels, sizes, windows, strides, strides, st.none() | paddings, threads)
+def test_depthwise_convolution(batch, count, size, window, stride, dilation, padding, threads):
+    size = [length + (k - 1) * d for length, k, d in zip(size, window, dilation, strict=True)]
+    options = {"dilation": dilation, "group": count, "has_bias": True, **padded(padding)}
+    assert_same_as_stock(
+        lambda: nn.Conv2d(count, count, window, stride, **options), noise((batch, count, *size)), threads
+    )
+
+
+def test_transposed_depthwise_convolution():
+    assert_same_as_stock(
+        lambda: nn.Conv2dTranspose(9, 9, 4, 2, "pad", 1, group=9, has_bias=True), noise((2, 9, 5, 7)), 2
     )
 
 
 @given(batches, channels, channels, sizes, windows, strides, st.none() | paddings, threads)
 @example(2, 9, 17, (7, 5), (3, 3), (1, 1), (1, 1, 1, 1), 2)  # by Winograd
 def test_transposed_convolution(batch, cin, cout, size, window, stride, padding, threads):
-    options = {"pad_mode": "same"} if padding is None else {"pad_mode": "pad", "padding": padding}
     if padding is not None:
         assume(
             max(padding[:2]) < min(window[0], size[0] / 2) and max(padding[2:]) < min(window[1], size[1] / 2)
         )
     assert_same_as_stock(
-        lambda: nn.Conv2dTranspose(cin, cout, window, stride, has_bias=True, **options),
+        lambda: nn.Conv2dTranspose(cin, cout, window, stride, has_bias=True, **padded(padding)),
         noise((batch, cin, *size)),
         threads,
     )

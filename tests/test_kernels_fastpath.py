@@ -95,7 +95,8 @@ class Doubled(nn.Conv2d):
     "make",
     [
         lambda: Doubled(3, 3, 3),
-        lambda: conv(4, 4, group=4),
+        lambda: conv(4, 4, group=2),
+        lambda: conv(4, 8, group=4),
         lambda: conv(3, 3).to_float(ms.float16),
         lambda: conv(3, 3, dtype=ms.float16),
         lambda: nn.Conv2dTranspose(3, 3, 3, 2, "pad", 1, output_padding=1),
@@ -141,6 +142,14 @@ def test_a_wrong_shape_is_named(make, cause):
     accelerate(cell, 1)
     with pytest.raises(ValueError, match=cause):
         cell(Tensor(X)).asnumpy()
+
+
+def test_a_second_derivative_is_refused_with_the_way_out():
+    cell = conv(3, 1)
+    accelerate(cell, 1)
+    slope = ms.grad(lambda x: cell(x).square().sum())
+    with pytest.raises(ValueError, match="--fast_kernels false"):
+        ms.grad(lambda x: slope(x).square().sum())(Tensor(X))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])

@@ -1,0 +1,29 @@
+// Where the pixels of y and the taps of w fall in a padded x.
+#pragma once
+#include "conv.h"
+
+// The offsets of a three-dimensional grid, given each axis's length and step.
+inline std::vector<Index> grid(Index planes, Index plane, Index rows, Index row, Index columns, Index step) {
+  std::vector<Index> offsets(planes * rows * columns);
+  Index *next = offsets.data();
+  for (Index p = 0; p < planes; p++)
+    for (Index i = 0; i < rows; i++)
+      for (Index j = 0; j < columns; j++) *next++ = p * plane + i * row + j * step;
+  return offsets;
+}
+
+// The layout of one padded plane of x.
+struct Frame {
+  const Conv c;
+  Index height = std::max(c.top + c.x.h, (c.y.h - 1) * c.stride_h + (c.w.h - 1) * c.dilation_h + 1);
+  Index width = std::max(c.left + c.x.w, (c.y.w - 1) * c.stride_w + (c.w.w - 1) * c.dilation_w + 1);
+
+  Index area() const { return height * width; }
+  Index row(Index i) const { return (c.top + i) * width + c.left; }
+  auto pixels(Index images, Index step) const {
+    return grid(images, step, c.y.h, c.stride_h * width, c.y.w, c.stride_w);
+  }
+  auto taps(Index channels, Index step) const {
+    return grid(channels, step, c.w.h, c.dilation_h * width, c.w.w, c.dilation_w);
+  }
+};
