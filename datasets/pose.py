@@ -36,7 +36,6 @@ class Poses(Samples):
     """What the training and validation splits have in common."""
 
     annotations: Annotations
-    origin: str
     skeleton: Skeleton
     framing: Framing
 
@@ -52,7 +51,7 @@ class Poses(Samples):
 
     def describe(self) -> str:
         objects, joints = len(self.objects.owners), len(self.skeleton.joints)
-        return f"{objects:,} objects of {joints} joints in {self.origin}"
+        return f"{objects:,} objects of {joints} joints in {self.annotations.source.name}"
 
     def facts(self) -> Facts:
         keypoints, boxes = self.objects.keypoints, self.objects.boxes[:, None]
@@ -101,7 +100,7 @@ class Poses(Samples):
         found = audit_annotations(self.objects)
         labels = (self.objects.keypoints[..., 2] > 0).sum(axis=0).tolist()
         counts = {f"joint {name}": count for name, count in zip(self.skeleton.joints, labels, strict=True)}
-        counts |= {"flipping": self.skeleton.flip_note(), "OKS": self.skeleton.sigma_source}
+        counts |= {"crowd regions": int(self.annotations.crowd.sum()), "OKS": self.skeleton.sigma_source}
         return attrs.evolve(
             found, counts={**found.counts, **counts}, warnings=[*found.warnings, *self._doubts()]
         )

@@ -8,68 +8,40 @@ import numpy as np
 
 from stepcell.datasets.annotations import Annotations, collect
 from stepcell.datasets.coco import coco_splits, read_coco, read_results
-from stepcell.datasets.layouts import choose_splits, role
+from stepcell.datasets.inspection import verified
 from stepcell.datasets.pose import clipped, with_joints
 from stepcell.datasets.pose_demo import figures
-from stepcell.datasets.splits import hold_out
+from stepcell.datasets.splits import Indices, Splits
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Split
 
-DEMO_SPLITS = {"train": (4000, 0), "val": (200, 1)}  # count and seed
 
+class PoseSplits(Splits[Path, Annotations]):
+    """COCO keypoint files. Whole images are held out, so that no object trains beside a validating one."""
 
-@attrs.frozen
-class PoseSource:
-    """The flags that say where the annotations are. Without any, they are the demo figures."""
+    demo_origin = "synthetic figures"
 
-    data: Path | None
-    val_data: Path | None = None
-    train_split: str | None = None
-    val_split: str | None = None
-    seed: int = 0
+    def find(self, path: Path, flag: str) -> dict[str, Path]:
+        if not (files := coco_splits(path, keypoints=True)):
+            raise InputError(
+                f"{flag} {path}: no COCO annotation file is there. Give a keypoint JSON file, or its folder."
+            )
+        return files
 
-    def read(self, split: Split) -> tuple[Annotations, str]:
-        """The split's annotations, and where they are from in a few words."""
-        if split == "val" and self.val_data:
-            files = _files(self.val_data, "--val_data")
-            train, val = choose_splits(self.val_data, files, None, self.val_split)
-            return _read(files, val or train or "", split)
-        if self.data is None:
-            if self.val_data:
-                raise InputError("--val_data: give --data too. The skeleton comes from the training data.")
-            return figures(*DEMO_SPLITS[split]), "synthetic figures"
-        files = _files(self.data, "--data")
-        wanted = None if self.val_data else self.val_split
-        train, val = choose_splits(self.data, files, self.train_split, wanted)
-        if split == "val" and val:
-            return _read(files, val, split)
-        if train is None:
-            raise InputError(f"--data {self.data}: has only {', '.join(files)}. Name one with --train_split.")
-        return _read(files, train, split) if val or self.val_data else self._divided(files[train], split)
+    def read(self, part: Path, split: Split) -> Annotations:
+        return verified(read_coco(part, keypoints=True), self.source.skip_bad)
 
-    def _divided(self, file: Path, split: Split) -> tuple[Annotations, str]:
-        """Whole images are held out, so that no object is seen in training beside its neighbour."""
-        found = read_coco(file, keypoints=True)
-        images = np.unique(with_joints(found).owners)
-        _, held = hold_out(len(images), self.seed, what="labelled images", announce=split == "val")
-        if split == "val":
-            return found.subset(images[held]), f"a hold-out of {file.name}"
-        return found.subset(np.setdiff1d(np.arange(len(found)), images[held])), file.name
+    def subset(self, items: Annotations, indices: Indices) -> Annotations:
+        return items.subset(indices)
 
+    def files(self, items: Annotations) -> list[str]:
+        return list(items.files.tolist())
 
-def _read(files: dict[str, Path], name: str, split: Split) -> tuple[Annotations, str]:
-    remark = (
-        " (a test split, which also picks the best model)" if split == "val" and role(name) == "test" else ""
-    )
-    return read_coco(files[name], keypoints=True), f"{files[name].parent.name}/{files[name].name}{remark}"
+    def demo(self, split: Split) -> Annotations:
+        return figures(4000, seed=0) if split == "train" else figures(200, seed=1)
 
-
-def _files(source: Path, flag: str) -> dict[str, Path]:
-    if not (files := coco_splits(source, keypoints=True)):
-        raise InputError(
-            f"{flag} {source}: no COCO annotation file is there. Give a keypoint JSON file, or its folder."
-        )
-    return files
+    def scorable(self, items: Annotations) -> Indices:
+        return np.unique(with_joints(items).owners)
 
 
 def in_order(found: Annotations, joints: Sequence[str]) -> Annotations:

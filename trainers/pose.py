@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.annotations import Annotations
-from stepcell.datasets.inspection import verified
 from stepcell.datasets.pose import Poses, TrainingPoses, ValidationPoses
-from stepcell.datasets.pose_files import PoseSource, in_order, read_boxes
+from stepcell.datasets.pose_files import PoseSplits, in_order, read_boxes
 from stepcell.datasets.pose_framing import Augmentation, Framing
 from stepcell.datasets.pose_skeleton import DEFAULT_SOURCE, Skeleton, describe_skeleton
 from stepcell.losses.pose import JointMSE
@@ -39,21 +39,19 @@ class PoseTrainer(Trainer):
 
     def build_dataset(self, split: Split) -> Poses | list[Sample]:
         config, framing = self.config, self._framing()
-        source = PoseSource(self.data, self.val_data, config.train_split, config.val_split, config.seed)
-        found, origin = source.read(split)
-        found = verified(found, config.skip_bad)
+        found = self._annotations.train if split == "train" else self._annotations.val
         if split == "train":
             skeleton = self._skeleton(found.joints, found.skeleton)
             if config.augment.flip or config.flip_test:
                 log.info("%s", skeleton.flip_note())
             augment = Augmentation(**attrs.asdict(config.augment))
-            return TrainingPoses(found, origin, skeleton, framing, augment).checked()
+            return TrainingPoses(found, skeleton, framing, augment).checked()
         if not (self.data or self.val_data) and list(found.joints) != self.facts["joints"]:
             # A model away from its data: the figures cannot score it, but `export` needs only an input.
             return [(framing.input(found.pixels(0), framing.crop(found.boxes[0])),)]
         found = in_order(found, self.facts["joints"])
         detected = read_boxes(Path(config.boxes), found, config.box_threshold) if config.boxes else None
-        return ValidationPoses(found, origin, self._model_skeleton(), framing, detected).checked()
+        return ValidationPoses(found, self._model_skeleton(), framing, detected).checked()
 
     def build_network(self) -> nn.Cell:
         net, joints = self.config.net, len(self.facts["joints"])
@@ -115,6 +113,10 @@ class PoseTrainer(Trainer):
     def build_predictor(self, network: nn.Cell) -> PosePredictor:
         return PosePredictor(network, self.config, self.facts, self._model_skeleton(), self._framing())
 
+    @cached_property
+    def _annotations(self) -> PoseSplits:
+        return PoseSplits(self.source)
+
     def _framing(self) -> Framing:
         config = self.config
         return Framing(config.input_size, config.padding, config.sigma, IMAGENET_MEAN, IMAGENET_STD)
@@ -137,7 +139,7 @@ class PoseTrainer(Trainer):
         boxes = f"the boxes of {Path(config.boxes).name}" if config.boxes else "true boxes"
         flipped = config.flip_test and skeleton.mirror is not None
         parts = [
-            samples.describe(),
+            f"{self._annotations.origin}, {len(samples.objects.owners):,} objects",
             "{}x{} crops, {}".format(*config.input_size, "flip test" if flipped else "no flip test"),
             f"PCK at {PCK_SHARE} of the true box's longer side",
             f"AP from {boxes} with {skeleton.sigma_source}",

@@ -121,12 +121,12 @@ class PoseConfig(TrainConfig):
         "lr": 4e-3,
     }
 
-    steps: int | None = 900
+    steps: int | None = 750
     lr: float = 1.5e-3
-    schedule: ScheduleConfig = ScheduleConfig(warmup=0.05)
+    schedule: ScheduleConfig = field(default=ScheduleConfig(warmup=0.05))
 
     net: PoseNetConfig = PoseNetConfig()
-    trunk: TrunkConfig = TrunkConfig()
+    trunk: TrunkConfig = field(default=TrunkConfig())
     augment: AugmentConfig = AugmentConfig()
     input_size: tuple[int, int] = field(default=(128, 128), converter=tuple)
     padding: float = field(default=1.25, validator=gt(0))
