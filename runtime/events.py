@@ -24,13 +24,22 @@ class Result:
     out: Path
     best: Mapping[str, float] | None = None
     """The step and scores of `best.safetensors`."""
+    details: Mapping[str, Mapping[str, float]] = attrs.field(factory=dict)
+    """Scores for each class, joint or image."""
     complete: bool = True
     """False when `--max_time` paused the run."""
 
     def as_json(self) -> dict[str, Any]:
         baseline = {"name": self.baseline.name, **self.baseline.metrics} if self.baseline else None
         head = {"task": self.task, "steps": self.steps, "metrics": self.metrics, "baseline": baseline}
-        return {**head, "protocol": self.protocol} | ({"best": self.best} if self.best else {})
+        extras = {name: value for name in ("best", "details") if (value := getattr(self, name))}
+        return {**head, "protocol": self.protocol, **extras}
+
+    @classmethod
+    def of(cls, task: str, steps: int, scores: Scores, out: Path, **more: Any) -> "Result":
+        return cls(
+            task, steps, scores.metrics, scores.baseline, scores.protocol, out, details=scores.details, **more
+        )
 
 
 class Event:

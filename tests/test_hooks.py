@@ -115,6 +115,11 @@ class OneArgument(Loss):
         ({"build_loss": lambda s, net: OneArgument(net, "")}, {}, "build_loss: .* cannot take the 2 arrays"),
         ({"build_loss": lambda s, net: nn.MSELoss()}, {}, "build_loss: .* no trainable parameter"),
         ({"build_network": lambda s: nn.Dense}, {}, "build_network: returned a"),
+        (
+            {"build_network": lambda s: vars(s).setdefault("one", nn.Dense(3, 1))},
+            {},
+            "build_network: .* twice",
+        ),
         ({"build_dataset": lambda s, split: iter([])}, {}, "build_dataset: .* cannot be indexed"),
         ({"build_dataset": lambda s, split: []}, {}, "build_dataset: .* is empty"),
         ({"build_dataset": lambda s, split: [(np.ones(3), "cat")]}, {}, "build_dataset: .* numeric arrays"),

@@ -61,7 +61,7 @@ def test_two_ranks_equal_one_batch_and_resume_as_one_rank(one_rank, tmp_path):
 
 def test_msrun_on_two_hosts_that_share_no_folder_resumes_a_run(one_rank, tmp_path):
     """Each "host" is an msrun in a folder of its own. Only the first has the checkpoint."""
-    fit(tmp_path / "host0/run", batch_size=8, max_time=1e-3, **PLAIN)
+    fit(tmp_path / "host0/run", batch_size=8, max_time=1e-3, mode="graph", **PLAIN)
     (tmp_path / "host1").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

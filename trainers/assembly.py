@@ -38,7 +38,7 @@ def built(hook: str, cell: Any) -> nn.Cell:
     if not isinstance(cell, nn.Cell):
         raise InputError(f"{hook}: returned a {type(cell).__name__}. Return an instance of nn.Cell.")
     cell.init_parameters_data()
-    return cell
+    return cell.set_train(False)
 
 
 def prepare(network: nn.Cell, loss: nn.Cell, config: TrainConfig) -> None:

@@ -24,7 +24,7 @@ from stepcell.runtime.model_file import ModelFile
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.ranks import Ranks
 from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Source, Split, as_samples
-from stepcell.runtime.state import Weights, load_state, snapshot, state_of
+from stepcell.runtime.state import Weights, cells_of, load_state, snapshot, state_of
 from stepcell.runtime.storage import fetch
 from stepcell.trainers import assembly, blackbox, checkup, evaluation, loop, weights
 from stepcell.trainers.assembly import Assembly, Objective
@@ -140,17 +140,24 @@ class Trainer(ABC):
     @cached_property
     def origin(self) -> ModelFile | None:
         """What `--weights` says of itself, if it is one of our own files."""
-        return ModelFile.read(Path(self.config.weights).expanduser()) if self.config.weights else None
+        path = Path(self.config.weights or "").expanduser()
+        gone = self.config.resume and not path.exists()  # A checkpoint does not need the run's first weights.
+        return ModelFile.read(path) if self.config.weights and not gone else None
 
     @property
     def ranks(self) -> Ranks:
         return Ranks.current()
 
     @property
+    def training(self) -> bool:
+        """Whether the verb builds a model from the data, or only uses the one in `--weights`."""
+        return self._verb in ("train", "check", "replay")
+
+    @property
     def facts(self) -> Facts:
         """What is known of the data, such as class names: from the training split, or from the model file."""
         if self._facts is None:
-            if self._verb not in ("train", "check", "replay") and self.origin:
+            if self.origin and not self.training:
                 self._facts = self.origin.facts
             else:
                 self._facts = self.samples("train").facts()
@@ -287,6 +294,10 @@ class Trainer(ABC):
     def _trained(self) -> nn.Cell:
         if not self.config.weights:
             raise InputError(f"{self._verb} needs --weights, such as a run's best.safetensors.")
+        if self.origin and self.origin.task != self.name:
+            raise InputError(
+                f"--weights {self.config.weights}: is a {self.origin.task} model. Run that task."
+            )
         network = self._network()
         self._load(network, whole=True)
         return network
@@ -317,6 +328,8 @@ class Trainer(ABC):
     ) -> Validator:
         """Validation runs on a copy of the network: in eval mode, in float32, and with the averaged weights."""
         copy = self._network() if network is None else network
+        if trained_loss is not None and any(cell is copy for _, cell in cells_of(trained_loss)):
+            raise InputError("build_network: returned the same cell twice. Build a new one at every call.")
         metric, samples = self.build_metric(), self.samples("val")
         predictor = self.build_predictor(copy) if metric else evaluation.LossPredictor(self.build_loss(copy))
         assembly.speed_up(predictor.network, self.config, session.device)

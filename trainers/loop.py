@@ -1,4 +1,4 @@
-"""The training loop. It waits for the device where it logs, or has run a second ahead of it."""
+"""The training loop. It waits for an accelerator only where it logs, or has run a second ahead of it."""
 
 import logging
 import signal

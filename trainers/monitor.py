@@ -53,8 +53,10 @@ class Monitor:
         self.unread.append((self.run.progress.step, self.run.progress.consumed - self.per_step, outputs))
         self.seen += 1
         self.in_flight += 1
-        # Steps are only queued. A long queue would hold its batches, and delay Ctrl-C and --max_time.
-        if self.seen <= 2 or self.config.profile or self.in_flight * self.seconds_a_step > _AHEAD_SECONDS:
+        # Steps are only queued. On a CPU, queueing a second one spins on a core that the first one needs.
+        # Elsewhere, a long queue would hold its batches, and delay Ctrl-C and --max_time.
+        always = self.config.device_target == "CPU" or self.config.profile
+        if always or self.seen <= 2 or self.in_flight * self.seconds_a_step > _AHEAD_SECONDS:
             self._wait()
 
     def _wait(self) -> None:

@@ -1,4 +1,4 @@
-"""Where a run stands, and whether a checkpoint fits the command that resumes it."""
+"""Where a run stands, and whether the checkpoint and the other ranks fit this command."""
 
 import logging
 from typing import Any
@@ -8,6 +8,7 @@ import attrs
 from stepcell.runtime import files
 from stepcell.runtime.checkpoints import Checkpoint
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.ranks import Ranks
 from stepcell.runtime.samples import Facts
 from stepcell.runtime.state import State
 from stepcell.trainers.configs.base import TrainConfig
@@ -16,6 +17,7 @@ from stepcell.trainers.configs.layers import dotted, storable
 log = logging.getLogger(__name__)
 
 _HARMLESS = {"save_every", "keep", "log_every", "max_time", "max_skips", "workers", "profile", "device_id"}
+_PER_HOST = {"threads", "workers", "device_id", "ranks", "fast_kernels"}
 
 
 @attrs.define
@@ -40,11 +42,28 @@ class Progress:
         return config.steps
 
 
+def check_agreement(ranks: Ranks, config: TrainConfig, epoch: int) -> None:
+    """Ranks that differ would wait for each other for ever. A host may keep its files elsewhere, though."""
+    first, *others = ranks.gather(_described(config, epoch))
+    for rank, own in enumerate(others, 1):
+        for name, value in first.items():
+            is_path = isinstance(value, str) and "/" in value
+            if own.get(name) != value and name not in _PER_HOST and not is_path:
+                raise InputError(
+                    f"Rank {rank} has {name}: {own.get(name)}, but rank 0 has {value}. "
+                    "Give every host the same flags and data, on resuming too."
+                )
+
+
+def _described(config: TrainConfig, epoch: int) -> dict[str, Any]:
+    return dotted(storable(config)) | {"samples in an epoch": epoch}
+
+
 def check_fit(checkpoint: Checkpoint, state: State, config: TrainConfig, facts: Facts, epoch: int) -> None:
     """Show each setting that alters the run, and refuse those under which the state does not fit."""
     notes = checkpoint.notes
     before: dict[str, Any] = dotted(notes["settings"]) | {"samples in an epoch": notes["epoch"]}
-    after: dict[str, Any] = dotted(storable(config)) | {"samples in an epoch": epoch}
+    after = _described(config, epoch)
     changes = [
         f"{name}: {before.get(name)} -> {after.get(name)}"
         for name in after | before

@@ -21,7 +21,7 @@ from stepcell.runtime.state import Weights, is_sharded
 from stepcell.trainers.assembly import Assembly
 from stepcell.trainers.configs.layers import dump, storable
 from stepcell.trainers.evaluation import beats, warn_if_beaten
-from stepcell.trainers.resuming import Progress, check_fit
+from stepcell.trainers.resuming import Progress, check_agreement, check_fit
 from stepcell.trainers.session import Session
 
 log = logging.getLogger(__name__)
@@ -73,14 +73,11 @@ class Run:
         """Bring every rank to the same state, and open the logs there."""
         session, state, ranks = self.session, self.assembly.state, self.session.device.ranks
         out = session.out
-        if len(set(ranks.gather((self.total, self.loader.stride, len(self.loader.sampler))))) > 1:
-            raise InputError(
-                "The ranks differ in steps, batch or data. Give every host the same flags and files."
-            )
+        check_agreement(ranks, session.config, len(self.loader.sampler))
         if ranks.size > 1 and any(map(is_sharded, state.values())):
             self.checkpoints.require_shared()
         if checkpoint is None:
-            ranks.broadcast(self.assembly.state)
+            ranks.broadcast(state)
         else:
             check_fit(checkpoint, state, session.config, self.model.facts, len(self.loader.sampler))
             checkpoint.load(state, ranks)
@@ -134,8 +131,9 @@ class Run:
         if session.leads:
             session.written += [session.out / name for name in (MODEL, BEST) if (session.out / name).exists()]
             session.written.append(records.draw_curves(session.out))
-        outcome = (scores.metrics, scores.baseline, scores.protocol)
-        result = Result(self.model.task, progress.step, *outcome, session.out, progress.best, complete)
+        result = Result.of(
+            session.task, progress.step, scores, session.out, best=progress.best, complete=complete
+        )
         session.finish(result)
         return result
 

@@ -88,7 +88,7 @@ class Session:
 
     def report(self, scores: Scores, steps: int, title: str = "", errors: Sequence[str] = ()) -> Result:
         """End a verb that only scores. Its files are written even if it found `errors`."""
-        result = Result(self.task, steps, scores.metrics, scores.baseline, scores.protocol, self.out)
+        result = Result.of(self.task, steps, scores, self.out)
         self.draw(scores, title)
         if errors:
             self._write(result)
