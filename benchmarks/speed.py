@@ -24,6 +24,8 @@ from benchmarks.cases import TASKS, data_of
 ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = sysconfig.get_path("platlib")
 PYTORCH = ("pytorch_nchw", "pytorch_channels_last")
+# Where making a batch is a large part of a step, PyTorch also enters with a DataLoader worker.
+DATA_HEAVY = ("editing", "face")
 MINDSPORE = ("stepcell", "stepcell_stock_operators", "model_train")
 
 
@@ -42,7 +44,7 @@ class Contestant:
         self.name, self.report = name, folder / f"{name}.json"
         self.turns: list[dict[str, float]] = []
         python, module = (
-            (torch_python, "with_pytorch") if name in PYTORCH else (sys.executable, "with_mindspore")
+            (sys.executable, "with_mindspore") if name in MINDSPORE else (torch_python, "with_pytorch")
         )
         self.began = time.perf_counter()
         self.process = subprocess.Popen(
@@ -86,7 +88,8 @@ class Contestant:
 def race(task: str, folder: Path, rounds: int, torch_python: str) -> dict[str, Any]:
     with ExitStack() as stack:
         field = {}
-        for name in (*PYTORCH, *MINDSPORE):
+        with_worker = [f"{name}_worker" for name in PYTORCH if task in DATA_HEAVY]
+        for name in (*PYTORCH, *with_worker, *MINDSPORE):
             field[name] = stack.enter_context(closing(Contestant(name, task, folder, torch_python)))
             field[name].await_first_step()
         for _ in range(rounds):
@@ -97,7 +100,7 @@ def race(task: str, folder: Path, rounds: int, torch_python: str) -> dict[str, A
 
 def summary(field: dict[str, Contestant], folder: Path) -> dict[str, Any]:
     ours, plain, stock = (field[name] for name in MINDSPORE)
-    torch = min((field[name] for name in PYTORCH), key=lambda contestant: median(contestant.step_seconds))
+    torch = min((c for c in field.values() if c.name not in MINDSPORE), key=lambda c: median(c.step_seconds))
 
     def speed_up(fast: Contestant, slow: Contestant) -> float:
         return round(median(b / a for a, b in zip(fast.step_seconds, slow.step_seconds, strict=True)), 3)

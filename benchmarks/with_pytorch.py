@@ -5,7 +5,6 @@ Usage: python -m benchmarks.with_pytorch CONTESTANT TASK FOLDER
 
 import json
 import math
-import os
 import pickle
 import sys
 from collections.abc import Iterator
@@ -51,14 +50,12 @@ def make_optimizer(twin: Twin) -> torch.optim.Optimizer:
     return (torch.optim.AdamW if settings["name"] == "adamw" else torch.optim.Adam)(weights, **options)
 
 
-def batches(reference: dict[str, Any]) -> Iterator[list[Tensor]]:
+def batches(reference: dict[str, Any], workers: int) -> Iterator[list[Tensor]]:
     """The batch of the loss check, then random ones."""
     yield [torch.from_numpy(array) for array in reference["batch"]]
     source, config = Source(reference["samples"]), reference["config"]
     sampler = RandomSampler(source, num_samples=config["steps"] * config["batch_size"])
-    yield from DataLoader(
-        source, config["batch_size"], sampler=sampler, num_workers=int(os.environ.get("TW", 0))
-    )
+    yield from DataLoader(source, config["batch_size"], sampler=sampler, num_workers=workers)
 
 
 def check(found: dict[str, Tensor], expected: dict[str, float]) -> dict[str, float]:
@@ -73,11 +70,12 @@ def check(found: dict[str, Tensor], expected: dict[str, float]) -> dict[str, flo
 
 
 def main(contestant: str, task: str, folder: str) -> None:
-    reference, layout = pickle.loads(Path(folder, f"{task}.pickle").read_bytes()), LAYOUTS[contestant]
+    reference = pickle.loads(Path(folder, f"{task}.pickle").read_bytes())
+    layout, workers = LAYOUTS[contestant.removesuffix("_worker")], int(contestant.endswith("_worker"))
     twin = TWINS[task](reference).to(memory_format=layout)
     del reference["weights"]  # they would count as PyTorch's memory
     optimizer, pacer = make_optimizer(twin), Pacer(Path(folder, f"{contestant}.json"))
-    for step, (images, *targets) in enumerate(batches(reference)):
+    for step, (images, *targets) in enumerate(batches(reference, workers)):
         optimizer.zero_grad()
         terms = twin(images.contiguous(memory_format=layout), *targets)
         if step == 0:

@@ -1,12 +1,14 @@
 """Compiles the C++ kernels on first use, into the user's cache."""
 
-import fcntl
 import hashlib
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from filelock import FileLock
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-pthread")
@@ -18,6 +20,8 @@ class BuildError(Exception):
 
 def build_library(extra_flags: Sequence[str] = ()) -> Path:
     """The shared library for these sources, this compiler and this CPU."""
+    if sys.platform != "linux":
+        raise BuildError("MindSpore loads custom operators on Linux only")
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *extra_flags]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepcell"
     try:
@@ -40,8 +44,7 @@ def _fingerprint(command: list[str]) -> str:
 
 def _compile(command: list[str], library: Path) -> None:
     library.parent.mkdir(parents=True, exist_ok=True)
-    with library.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # ranks start together: one builds, the others wait
+    with FileLock(library.with_suffix(".lock")):  # ranks start together: one builds, the others wait
         if library.exists():
             return
         # As one translation unit, which parses the standard headers once.

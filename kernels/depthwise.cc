@@ -44,7 +44,8 @@ void write_y(const Conv &conv, const float *bias) {
     Vec shift = load_bias(bias, c, y.c);
     for (Index p = 0; p < y.area(); p++) {
       Vec total = shift;
-      for (Index t = 0; t < conv.w.area(); t++) total += lanes.x[lanes.pixels[p] + lanes.taps[t]] * lanes.w[t];
+      for (Index t = 0; t < conv.w.area(); t++)
+        total += lanes.x[lanes.pixels[p] + lanes.taps[t]] * lanes.w[t];
       lanes.y[p] = total;
     }
     to_planes(y.plane(n, c), y.area(), y.c - c, y.area(), lanes.y);

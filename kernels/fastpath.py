@@ -44,7 +44,9 @@ def _load() -> tuple[ctypes.CDLL, Operators] | None:
         return ctypes.CDLL(str(path)), Operators(path)
     except (BuildError, OSError) as error:
         logger.warning(
-            "Using the slower stock operators: the fast kernels need a C++17 compiler (%s).", error
+            "Using the slower stock operators: the fast kernels could not be built (%s). "
+            "They need a C++17 compiler, as c++ or $CXX.",
+            error,
         )
         return None
 
