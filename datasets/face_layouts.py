@@ -4,9 +4,9 @@ import logging
 from functools import cached_property
 from pathlib import Path
 
-import attrs
 import numpy as np
 
+from stepcell.datasets.face_demo import demo_faces, demo_trial
 from stepcell.datasets.face_lists import (
     IDENTIFICATION_LISTS,
     holds_pairs,
@@ -18,8 +18,9 @@ from stepcell.datasets.face_packs import read_pack
 from stepcell.datasets.face_records import read_records
 from stepcell.datasets.faces import Faces, ImageFiles, Trial, make_pairs, read_folders
 from stepcell.datasets.images import list_folders
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, hold_out, pick_split
+from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, describe_split, hold_out, pick_split
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Source
 
 log = logging.getLogger(__name__)
 
@@ -27,78 +28,79 @@ _LISTS = (".txt", ".csv", ".tsv", ".lst")
 _TRIAL_NAMES = ("pairs", "lfw", *VAL_NAMES, "lists")
 
 
-@attrs.frozen(slots=False)
-class FaceSource:
-    """A user's data. Whatever the layout, no validation image is trained on."""
+class FaceSplits:
+    """The faces to train on and the trial to score. No identity with an image in the trial is trained on.
 
-    data: Path | None
-    val_data: Path | None = None
-    train_split: str | None = None
-    val_split: str | None = None
-    seed: int = 0
-    skip_bad: bool = False
+    It is no `Splits`, because the two halves are of different kinds, and whole identities are held out.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
     def training(self) -> Faces:
+        if self.source.data is None:
+            return demo_faces()
         trial = self.trial
         faces = _without(self._faces, trial) if self._trial_path else self._held_out[0]
         if len(faces.names) < 2:
             raise InputError(
-                f"{self.data}: {len(faces.names)} identities are left to train on, and it takes two. "
+                f"{self.source.data}: {len(faces.names)} identities are left to train on, and it takes two. "
                 "Give each person a folder of their own, apart from the validation images."
             )
         return faces
 
     @cached_property
     def trial(self) -> Trial:
+        source = self.source
         if path := self._trial_path:
-            return self._read_trial(path).readable(self.skip_bad)
+            return self._read_trial(path).readable(source.skip_bad)
+        if source.data is None:
+            return demo_trial()
         held = self._held_out[1]
-        origin = f"pairs drawn from {len(held.names):,} held-out identities (seed {self.seed})"
-        return make_pairs(held, self.seed, origin).readable(self.skip_bad)
+        origin = f"pairs drawn from {len(held.names):,} held-out identities (seed {source.seed})"
+        return make_pairs(held, source.seed, origin).readable(source.skip_bad)
 
     @cached_property
     def _trial_path(self) -> Path | None:
-        if self.val_data is not None:
-            return self._trial_in(self.val_data) or self.val_data
-        return None if self.data is None else self._trial_in(self.data)
-
-    def _trial_in(self, path: Path) -> Path | None:
-        """The validation data that a layout brings along."""
-        if _is_trial(path):
+        """`--val_data`, or the validation data that a layout brings along."""
+        source = self.source
+        if (path := source.val_data or source.data) is None or _is_trial(path):
             return path
         # The neighbours of a list may belong to anything, but InsightFace's packs lie beside their records.
         splits = _splits(path.parent if path.suffix.lower() == ".rec" else path)
-        name = pick_split(splits, self.val_split, _TRIAL_NAMES, "--val_split", path)
+        name = pick_split(splits, source.val_split, _TRIAL_NAMES, "--val_split", path)
         packs = (file for file in splits.values() if file.suffix.lower() == ".bin")
-        return splits[name] if name else next(packs, None)
+        return splits[name] if name else next(packs, source.val_data)
 
     def _read_trial(self, path: Path) -> Trial:
+        source = self.source
         if not _is_trial(path):
-            faces = _read_faces(path).readable(self.skip_bad)
-            return make_pairs(faces, self.seed, f"pairs drawn from {path.name} (seed {self.seed})")
+            origin = f"pairs drawn with seed {source.seed} from {describe_split(path.name)}"
+            return make_pairs(_read_faces(path).readable(source.skip_bad), source.seed, origin)
         if path.is_dir():
             return read_identification(path)
         if path.suffix.lower() == ".bin":
             return read_pack(path)
-        return read_pairs(path, [self.data] if self.data else [])
+        return read_pairs(path, [source.data] if source.data else [])
 
     @cached_property
     def _faces(self) -> Faces:
-        if self.data is None or _is_trial(self.data):
+        return _read_faces(self._training_path()).readable(self.source.skip_bad)
+
+    def _training_path(self) -> Path:
+        data = self.source.data
+        if data is None or _is_trial(data):
             raise InputError(
-                f"--data {self.data}: holds nothing to train on. Give identity folders, a .rec file or "
-                "a list of labelled images; pairs and packs go to --val_data."
+                f"--data {data}: holds nothing to train on. Give identity folders, a .rec file or a list of "
+                "labelled images; pairs and packs go to --val_data."
             )
-        splits = _splits(self.data)
-        name = pick_split(splits, self.train_split, TRAIN_NAMES, "--train_split", self.data)
+        splits = _splits(data)
+        if name := pick_split(splits, self.source.train_split, TRAIN_NAMES, "--train_split", data):
+            return splits[name]
         records = [file for file in splits.values() if file.suffix.lower() == ".rec"]
-        if name or len(records) == 1:
-            return _read_faces(splits[name] if name else records[0]).readable(self.skip_bad)
-        others = (
-            [folder for folder in list_folders(self.data) if folder != self._trial_path] if splits else []
-        )
         # LFW comes as one folder of identities, with pairs.txt beside it.
-        return _read_faces(others[0] if len(others) == 1 else self.data).readable(self.skip_bad)
+        folders = [folder for folder in list_folders(data) if folder != self._trial_path] if splits else []
+        return next((found[0] for found in (records, folders) if len(found) == 1), data)
 
     @cached_property
     def _held_out(self) -> tuple[Faces, Faces]:
@@ -107,11 +109,11 @@ class FaceSource:
         several = np.flatnonzero(faces.counts() > 1)
         if len(several) < 3 or len(faces.names) < 4:
             raise InputError(
-                f"{self.data}: has {len(faces.names)} identities, {len(several)} of them with two or more "
-                "images: too few to hold two out for validation. Add more, or give --val_data."
+                f"{self.source.data}: has {len(faces.names)} identities, {len(several)} of them with two or "
+                "more images: too few to hold two out for validation. Add more, or give --val_data."
             )
         what = "identities with two or more images"
-        _, held = hold_out(len(several), self.seed, what=what, share=max(0.1, 2 / len(several)))
+        _, held = hold_out(len(several), self.source.seed, what=what, share=max(0.1, 2 / len(several)))
         mask = np.isin(faces.labels, several[held])
         return faces.keep(~mask), faces.keep(mask)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from stepcell.datasets.faces import Faces, ImageFiles, Trial, numbered
 from stepcell.datasets.images import SUFFIXES, list_folders, list_images
-from stepcell.datasets.splits import VAL_NAMES
+from stepcell.datasets.splits import VAL_NAMES, describe_split
 from stepcell.datasets.text import read_text
 from stepcell.runtime.errors import InputError
 
@@ -65,7 +65,7 @@ def read_pairs(path: Path, elsewhere: Sequence[Path] = ()) -> Trial:
                     "Add the image, or remove the line."
                 )
             indices.append(places.setdefault(file, len(places)))
-    origin = path.name if root == path.parent else f"{path.name} on the folder {root.name}"
+    origin = path.name if root == path.parent else f"{path.name}, {describe_split(root.name)}"
     same = np.array([pair.same for pair in pairs])
     names = {file.parent.name for file in places if file.parent != root}
     return Trial(

@@ -6,7 +6,14 @@ import struct
 import numpy as np
 from PIL import Image
 
+from stepcell.datasets.face_layouts import FaceSplits
+from stepcell.runtime.samples import Source
+
 MAGIC = struct.pack("<I", 0xCED7230A)
+
+
+def splits_of(data, val_data=None, **flags):
+    return FaceSplits(Source(data=data, val_data=val_data, **flags))
 
 
 def picture(identity, number=0, size=(8, 8)):

@@ -4,12 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-from face_files import MAGIC, picture, record, which, write_people, write_records
+from face_files import MAGIC, picture, record, splits_of, which, write_people, write_records
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stepcell.datasets.face_demo import DrawnFaces, demo_faces, demo_trial
-from stepcell.datasets.face_layouts import FaceSource
 from stepcell.datasets.face_packs import read_pack
 from stepcell.datasets.face_records import read_records
 from stepcell.datasets.face_samples import Augmentation, Balanced, TrainingFaces, TrialFaces
@@ -43,14 +42,14 @@ def test_folders_take_any_names_sizes_and_depths_and_skip_empty_ones(tmp_path):
 def test_a_flat_folder_is_explained(tmp_path):
     (tmp_path / "a.png").write_bytes(picture(0))
     with pytest.raises(InputError, match="folder of their own"):
-        FaceSource(tmp_path).training()
+        splits_of(tmp_path).training()
 
 
 def test_the_hold_out_is_of_whole_identities_and_follows_the_seed(tmp_path):
     write_people(tmp_path, ["train", "test", *PEOPLE])  # These two hold images, so they are people.
     held = []
     for seed in (0, 0, 1):
-        source = FaceSource(tmp_path, seed=seed)
+        source = splits_of(tmp_path, seed=seed)
         faces, trial = source.training(), source.trial
         held.append(identities(trial.images, trial.rows))
         assert identities(faces.images, faces.rows) == set(range(8)) - held[-1]
@@ -62,19 +61,19 @@ def test_the_hold_out_is_of_whole_identities_and_follows_the_seed(tmp_path):
 def test_identities_in_the_pairs_are_not_trained_on(tmp_path, folder):
     write_people(tmp_path / folder, PEOPLE)
     (tmp_path / "pairs.txt").write_text("Ann 1 2\nBob 1 2\nAnn 1 Bob 1\nBob 2 Cem 1\n")
-    assert FaceSource(tmp_path).training().names.tolist() == PEOPLE[3:]
+    assert splits_of(tmp_path).training().names.tolist() == PEOPLE[3:]
 
 
 def test_split_folders_and_a_warning_of_people_in_both(tmp_path, caplog):
     write_people(tmp_path / "train", PEOPLE[:4])
     write_people(tmp_path / "val", PEOPLE[3:], first=3)
     write_people(tmp_path / "test", ["Gil", "Hal"], first=6)
-    source = FaceSource(tmp_path)
+    source = splits_of(tmp_path)
     assert source.training().names.tolist() == PEOPLE[:4]
     assert source.trial.names == set(PEOPLE[3:])
     assert "'Dee'" in caplog.text
-    assert FaceSource(tmp_path, val_split="test").trial.names == {"Gil", "Hal"}
-    assert FaceSource(None, tmp_path / "test").trial.names == {"Gil", "Hal"}
+    assert splits_of(tmp_path, val_split="test").trial.names == {"Gil", "Hal"}
+    assert splits_of(None, tmp_path / "test").trial.names == {"Gil", "Hal"}
 
 
 def test_a_bad_file_stops_the_run_or_is_skipped_with_its_pairs(tmp_path):
@@ -84,8 +83,8 @@ def test_a_bad_file_stops_the_run_or_is_skipped_with_its_pairs(tmp_path):
     for bad in ("train/Ann/Ann_0001.png", "test/Cem/Cem_0001.png"):
         (tmp_path / bad).write_text("not an image")
     with pytest.raises(InputError, match=r"Cem_0001\.png.*--skip_bad"):
-        FaceSource(tmp_path).training()
-    source = FaceSource(tmp_path, skip_bad=True)
+        splits_of(tmp_path).training()
+    source = splits_of(tmp_path, skip_bad=True)
     trial = source.trial
     assert len(source.training()) == 5
     assert which(trial.images, trial.rows[trial.pairs[2]]) == [(3, 1), (4, 3)]
@@ -154,10 +153,10 @@ def test_an_insightface_folder_with_a_pack_from_python_2(tmp_path):
     (tmp_path / "agedb_30.bin").write_bytes(pickle.dumps((PACKED, FLAGS[::-1])))
     path = write_records(tmp_path / "train.rec", insightface_records())
     for data in (tmp_path, path):
-        source = FaceSource(data)
+        source = splits_of(data)
         assert (len(source.training()), source.trial.origin) == (6, "lfw.bin")
         assert source.trial.same.tolist() == FLAGS
-    assert FaceSource(tmp_path, val_split="agedb_30").trial.origin == "agedb_30.bin"
+    assert splits_of(tmp_path, val_split="agedb_30").trial.origin == "agedb_30.bin"
 
 
 def test_a_pack_runs_no_code(tmp_path):
@@ -244,7 +243,7 @@ def test_the_audit_counts_and_names_what_is_wrong(tmp_path):
 
 
 def test_lfw_subset(data):
-    source = FaceSource(data / "lfwcrop_subset")
+    source = splits_of(data / "lfwcrop_subset")
     faces, trial = source.training(), source.trial
     assert (len(faces), len(faces.names), len(trial.rows)) == (2541, 158, 1902)
     assert trial.same.tolist() == ([True] * 50 + [False] * 50) * 10

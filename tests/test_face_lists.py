@@ -3,9 +3,8 @@
 import re
 
 import pytest
-from face_files import which, write_people
+from face_files import splits_of, which, write_people
 
-from stepcell.datasets.face_layouts import FaceSource
 from stepcell.datasets.face_lists import holds_pairs, read_list, read_pairs
 from stepcell.runtime.errors import InputError
 
@@ -119,7 +118,7 @@ def test_identification_lists(tmp_path, form):
     }
     for name, text in lists.items():
         saved(tmp_path / "lists" / f"{name}_list.txt", SAVED[form](text))
-    trial = FaceSource(None, tmp_path).trial
+    trial = splits_of(None, tmp_path).trial
     assert meaning(trial) == [((0, 3), (0, 1), True), ((0, 3), (0, 2), True)]
     assert which(trial.images, trial.rows[-trial.distractors :]) == [(9, 1), (9, 2)]
 

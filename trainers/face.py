@@ -1,7 +1,6 @@
 """Face recognition: margin-softmax embeddings in two stages, with a classifier split over ranks."""
 
 import logging
-import re
 from collections.abc import Collection
 from functools import cached_property
 
@@ -10,8 +9,7 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.face_demo import demo_faces, demo_trial
-from stepcell.datasets.face_layouts import FaceSource
+from stepcell.datasets.face_layouts import FaceSplits
 from stepcell.datasets.face_samples import Augmentation, Balanced, TrainingFaces, TrialFaces
 from stepcell.losses.margin import IdentityLoss, Margin, MarginSoftmax, Shard
 from stepcell.metrics.face import Identification, Verification
@@ -77,8 +75,6 @@ class FaceTrainer(Trainer):
     def build_metric(self) -> Metric:
         samples, trial = self._validation, self._validation.trial
         origin = f"{trial.origin}; {'with' if self.config.flip_test else 'no'} flip test"
-        if re.search(r"\btest", trial.origin, re.IGNORECASE):
-            origin += "; validating on a test split, so a best model was chosen on it"
         if not trial.distractors:
             return Verification(trial.pairs, trial.same, samples.picture, origin)
         distractors = range(len(samples) - trial.distractors, len(samples))
@@ -105,21 +101,17 @@ class FaceTrainer(Trainer):
         return kept
 
     @cached_property
-    def _source(self) -> FaceSource:
-        config = self.config
-        return FaceSource(
-            self.data, self.val_data, config.train_split, config.val_split, config.seed, config.skip_bad
-        )
+    def _face_splits(self) -> FaceSplits:
+        return FaceSplits(self.source)
 
     @cached_property
     def _training(self) -> TrainingFaces:
-        faces = self._source.training() if self.data else demo_faces()
-        return TrainingFaces(faces, self.config.input_size, Augmentation(**attrs.asdict(self.config.augment)))
+        augment = Augmentation(**attrs.asdict(self.config.augment))
+        return TrainingFaces(self._face_splits.training(), self.config.input_size, augment)
 
     @cached_property
     def _validation(self) -> TrialFaces:
-        trial = self._source.trial if self.data or self.val_data else demo_trial()
-        return TrialFaces(trial, self.config.input_size)
+        return TrialFaces(self._face_splits.trial, self.config.input_size)
 
 
 def _listed(names: Collection[str]) -> str:

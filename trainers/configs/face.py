@@ -9,6 +9,9 @@ from attrs.validators import ge, gt, le, lt, optional
 
 from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
 
+ResNetName = Literal["r9", "r18", "r34", "r50", "r100", "r152"]
+IResNetName = Literal["ir9", "ir18", "ir34", "ir50", "ir100", "ir152"]
+
 MARGINS = {"combined": (1.0, 0.3, 0.2), "arcface": (1.0, 0.5, 0.0), "cosface": (1.0, 0.0, 0.4)}
 
 
@@ -26,9 +29,7 @@ class FaceNetConfig:
         dropout: The share of features that the head drops.
     """
 
-    name: Literal[
-        "r9", "r18", "r34", "r50", "r100", "r152", "ir9", "ir18", "ir34", "ir50", "ir100", "ir152"
-    ] = "r9"
+    name: Literal[ResNetName, IResNetName] = "ir9"
     width: int = field(default=16, validator=ge(1))
     embedding: int | None = field(default=None, validator=optional(ge(2)))
     se: bool | None = None
@@ -49,7 +50,8 @@ class MarginConfig:
         scale: The factor from cosines to logits.
     """
 
-    name: Literal["combined", "arcface", "cosface"] = "combined"
+    # An angular margin costs least at a cosine of -1, so a small network on hard data can collapse to there.
+    name: Literal["combined", "arcface", "cosface"] = "cosface"
     a: float | None = field(default=None, validator=optional([gt(0), le(4)]))
     m: float | None = field(default=None, validator=optional([ge(0), le(1.5)]))
     b: float | None = field(default=None, validator=optional([ge(0), le(2)]))
@@ -75,11 +77,11 @@ class AugmentConfig:
     """
 
     mirror: bool = True
-    shift: float = field(default=0.05, validator=[ge(0), lt(1)])
-    zoom: float = field(default=0.08, validator=[ge(0), lt(1)])
-    rotation: float = field(default=8.0, validator=[ge(0), le(180)])
-    light: float = field(default=0.3, validator=[ge(0), le(1)])
-    erase: float = field(default=0.3, validator=[ge(0), le(1)])
+    shift: float = field(default=0.04, validator=[ge(0), lt(1)])
+    zoom: float = field(default=0.06, validator=[ge(0), lt(1)])
+    rotation: float = field(default=6.0, validator=[ge(0), le(180)])
+    light: float = field(default=0.2, validator=[ge(0), le(1)])
+    erase: float = field(default=0.2, validator=[ge(0), le(1)])
 
 
 _MIRROR_ONLY: Settings = {"shift": 0.0, "zoom": 0.0, "rotation": 0.0, "light": 0.0, "erase": 0.0}
@@ -115,6 +117,7 @@ class FaceConfig(TrainConfig):
             **_PUBLISHED,
             "net.name": "r100",
             "net.dropout": 0.6,
+            "margin.name": "combined",
             "per_identity": 2,
             "epochs": 20,
             "batch_size": 192,
@@ -139,7 +142,7 @@ class FaceConfig(TrainConfig):
     }
     DEMO: ClassVar[Settings] = {"input_size": [32, 32], "augment": _MIRROR_ONLY, "steps": 200}
 
-    steps: int | None = 1600
+    steps: int | None = 1200
     batch_size: int = 64
     lr: float = 0.1
     optimizer: OptimizerConfig = OptimizerConfig(name="sgd", weight_decay=5e-4)
@@ -150,7 +153,7 @@ class FaceConfig(TrainConfig):
     augment: AugmentConfig = AugmentConfig()
     stage: Literal["base", "beta"] = "base"
     beta_rate: float = field(default=1.0, validator=gt(0), metadata=RUN_ONLY)
-    input_size: tuple[int, int] = field(default=(48, 48), converter=tuple)
+    input_size: tuple[int, int] = field(default=(40, 40), converter=tuple)
     model_parallel: bool = field(default=False, metadata=RUN_ONLY)
     sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=RUN_ONLY)
     per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=RUN_ONLY)
