@@ -141,21 +141,14 @@ def describe_split(name: str) -> str:
 
 
 def hold_out(
-    count: int,
-    seed: int,
-    *,
-    what: str = "images",
-    share: float = 0.1,
-    most: int = 1000,
-    announce: bool = True,
+    count: int, seed: int, *, what: str = "images", share: float = 0.1, most: int = 1000
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Sorted (training, validation) indices below `count`: a function of the count and the seed alone."""
     if count < 2:
         raise InputError(f"--data: too few {what} ({count}) to hold some out. Add more, or give --val_data.")
     held = min(max(round(count * share), 1), most, count - 1)
     order = np.random.default_rng([seed, count]).permutation(count)
-    if announce:
-        log.info("No validation data: holding out %d of %d %s (seed %d).", held, count, what, seed)
+    log.info("No validation data: holding out %d of %d %s (seed %d).", held, count, what, seed)
     return np.sort(order[held:]), np.sort(order[:held])
 
 

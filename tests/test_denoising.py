@@ -118,3 +118,14 @@ def test_the_authors_weights_give_the_published_score(data, tmp_path):
         preset="paper", net__batch_norm=False, weights=weights, val_data=data / "Set12", out=tmp_path
     ).evaluate()
     assert result.metrics["psnr"] == pytest.approx(30.436, abs=0.05)
+
+
+def test_a_network_of_ones_own_is_built_with_the_channels(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from mindspore import nn\n"
+        "class Mine(nn.Conv2d):\n"
+        "    def __init__(self, channels):\n"
+        "        super().__init__(channels, channels, 5)\n"
+    )
+    network = trainer(net__name=f"{tmp_path / 'mine.py'}:Mine", channels=3).build_network()
+    assert network.weight.shape == (3, 3, 5, 5)
