@@ -23,7 +23,7 @@ def make_network(config: EditingConfig) -> nn.Cell:
     kind = _BUILT_IN.get(net.name) or locate(net.name, "--net.name")
     if not (isinstance(kind, type) and issubclass(kind, nn.Cell)):
         raise InputError(f"--net.name {net.name}: is not a subclass of mindspore.nn.Cell.")
-    signature = inspect.signature(kind.__init__)
+    signature = inspect.signature(kind.__init__)  # type: ignore[misc]
     sizes = {"width": net.width, "depth": net.depth, "levels": net.levels, "flow_width": net.flow_width}
     offered = {name: size for name, size in sizes.items() if size is not None}
     if unknown := [name for name in offered if name not in signature.parameters]:

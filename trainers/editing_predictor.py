@@ -174,7 +174,8 @@ class EditingPredictor(Predictor):
         found = require_images(source, "--holes")
         if source.is_file():
             return dict.fromkeys(files, source)
-        masks, groups = {}, pairs.by_folder(found, source)
+        masks: dict[Path, Path] = {}
+        groups = pairs.by_folder(found, source)
         for folder, group in pairs.by_folder(files, root).items():
             masks |= pairs.match(group, groups.get(folder, []))[0]
         if missing := [file for file in files if file not in masks]:
