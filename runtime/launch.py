@@ -17,6 +17,9 @@ from typing import IO
 
 from stepcell.runtime import signals
 
+SUPERVISED = "STEPCELL_SUPERVISED"
+"""Set in the environment of the ranks that we start."""
+
 _SCHEDULER = "import mindspore; mindspore.set_device({target!r}); mindspore.communication.init()"
 _PR_SET_PDEATHSIG = 1
 
@@ -32,6 +35,7 @@ def supervise(command: Sequence[str], count: int, target: str) -> int:
         processes = [_start(stack, scheduler, {**shared, "MS_ROLE": "MS_SCHED"}, errors[count], False)]
         for rank in range(count):
             place = {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": rank, "RANK_ID": rank, "DEVICE_ID": rank}
+            place[SUPERVISED] = 1
             processes.insert(rank, _start(stack, command, shared | place, errors[rank], rank == 0))
         stops = stack.enter_context(signals.deferred())
         culprit, code = _wait(processes[:count], processes[count], stops)

@@ -28,7 +28,9 @@ def test_classify_learns_resumes_and_exports(tmp_path):
 
 
 def test_the_gan_draws_a_ring(tmp_path):
-    result, _ = fit(tmp_path, trainer=locate(f"{EXAMPLES}/gan.py:Ring"), mode="graph", log_every=500)
+    result, _ = fit(
+        tmp_path, trainer=locate(f"{EXAMPLES}/gan.py:Ring"), mode="graph", val_every=1500, log_every=500
+    )
     assert result.metrics["distance"] < 0.25
     generator = stepcell.load(tmp_path / "model.safetensors")
     [points] = generator.forward(np.random.default_rng(0).standard_normal((400, 4), np.float32))
