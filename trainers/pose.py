@@ -1,7 +1,7 @@
 """Top-down pose estimation: OmniPose or PoseResNet, for any skeleton."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 import numpy as np
 from mindspore import nn
-from numpy.typing import NDArray
 
 from stepcell.datasets.annotations import Annotations
 from stepcell.datasets.pose import Poses, TrainingPoses, ValidationPoses
@@ -23,6 +22,7 @@ from stepcell.nets.omnipose import OmniPose
 from stepcell.nets.pose_resnet import PoseResNet
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Sample, Split
+from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pose_predictor import PosePredictor, candidates
@@ -62,33 +62,28 @@ class PoseTrainer(Trainer):
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
         if isinstance(network, OmniPose) and self.config.batch_size < 2:
-            raise InputError(
-                "--batch_size 1: OmniPose normalises a global mean over the batch. Use 2 or more."
-            )
+            raise InputError("--batch_size 1: OmniPose normalises a global mean over the batch. Raise it.")
         return JointMSE(network)
 
-    def initial_weights(self, network: nn.Cell) -> Mapping[str, NDArray[Any]]:
+    def initial_weights(self, network: nn.Cell) -> Weights:
         if not isinstance(network, PoseResNet):
             return {}
         return trunk_weights(self.config.trunk, stages=self.config.net.stages)
 
-    def adapt_weights(
-        self, weights: Mapping[str, NDArray[Any]], network: nn.Cell
-    ) -> Mapping[str, NDArray[Any]]:
+    def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         """On a new skeleton, joints of the same name keep their output weights. The others start afresh."""
-        joints = self.facts["joints"]
-        known = self.origin.facts.get("joints", joints) if self.origin else joints
+        joints: list[str] = self.facts["joints"]
+        known: list[str] = self.origin.facts.get("joints", joints) if self.origin else joints
         if known == joints:
             return weights
         shared = [name for name in joints if name in known]
         log.info("A new skeleton: %d of its %d joints keep their output weights.", len(shared), len(joints))
+        new_rows, old_rows = ([names.index(name) for name in shared] for names in (joints, known))
         adapted = dict(weights)
         for path in ("maps.weight", "maps.bias"):
             fresh = network.state_dict()[path].asnumpy().copy()
             if fresh.shape[1:] == weights[path].shape[1:]:
-                fresh[[joints.index(name) for name in shared]] = weights[path][
-                    [known.index(name) for name in shared]
-                ]
+                fresh[new_rows] = weights[path][old_rows]
             adapted[path] = fresh
         return adapted
 

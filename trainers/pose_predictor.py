@@ -100,12 +100,10 @@ class PosePredictor(Predictor):
     def predict(self, source: Path, out: Path) -> list[Path]:
         places = plan_outputs(source, out / "pictures", self.config.skip_bad)
         objects = self._objects(source, places)
+        root = source if source.is_dir() else source.parent
         results, written = [], [out / "keypoints.json"]
         for index, (file, place) in enumerate(places.items()):
-            image, name = (
-                objects.pixels(index),
-                file.relative_to(source if source.is_dir() else source.parent),
-            )
+            image, name = objects.pixels(index), file.relative_to(root)
             for pose, result in list(self._results(objects, index, image)):
                 results.append({"file_name": name.as_posix(), **result})
                 draw_skeleton(image, pose[:, :2], pose[:, 2] > self.config.joint_threshold, self.skeleton)

@@ -117,7 +117,7 @@ class PoseConfig(TrainConfig):
         "net": {"width": 32, "stages": 3},
         "input_size": [64, 64],
         "sigma": 1.0,
-        "steps": 600,
+        "steps": 200,
         "lr": 4e-3,
     }
 
