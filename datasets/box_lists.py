@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.images import SUFFIXES
-from stepcell.datasets.layouts import class_names, locate_images, split_in, split_of
+from stepcell.datasets.layouts import class_names, locate_images
+from stepcell.datasets.splits import split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 

@@ -1,23 +1,22 @@
 """COCO JSON for boxes and keypoints, as COCO, CVAT, Label Studio, Roboflow and home-made scripts write it."""
 
-import json
 import mmap
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.annotations import Annotations, collect, measured
-from stepcell.datasets.layouts import locate_images, split_in, split_of
+from stepcell.datasets.coco_tables import Record, Table, load_json, positions
+from stepcell.datasets.layouts import locate_images
+from stepcell.datasets.splits import split_in, split_of
 from stepcell.runtime.errors import InputError
 
-MAX_JSON_BYTES = 2 << 30  # four times COCO's largest file
-Record = dict[str, Any]
+_TABLES = ("images", "categories", "annotations")
+_OTHER_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
 
 
 def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
@@ -26,11 +25,8 @@ def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
         return {split_in(source.stem) or source.stem: source} if source.suffix.lower() == ".json" else {}
     files = [file for depth in range(3) for file in sorted(source.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
     found = defaultdict(list)
-    for file in files:
-        if not file.name.startswith((".", "captions_", "panoptic_", "stuff_", "image_info_")) and _is_coco(
-            file
-        ):
-            found[split_in(file.stem) or split_of(file.parent, source, file.stem)].append(file)
+    for file in filter(_is_coco, files):
+        found[split_in(file.stem) or split_of(file.parent, source, file.stem)].append(file)
     splits = {}
     for name, rivals in found.items():
         fitting = [file for file in rivals if ("keypoint" in file.name.lower()) == keypoints] or rivals
@@ -43,38 +39,29 @@ def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
 
 def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) -> Annotations:
     """Read one file. With `keypoints`, only the categories that have joints, and their objects, are kept."""
-    document = _load(path)
-    for key in ("images", "annotations", "categories"):
+    document = load_json(path)
+    for key in _TABLES:
         if not isinstance(document, dict) or not isinstance(document.get(key), list):
             raise InputError(f"{path}: it has no {key!r} list, so it is not a COCO annotation file.")
-    images, records = _Table(path, "images", document["images"]), document["annotations"]
-    categories, objects = (
-        _Table(path, "categories", document["categories"]),
-        _Table(path, "annotations", records),
-    )
-    image_ids, names = images.column("id"), [str(name) for name in images.column("file_name")]
+    images, categories, objects = (Table(path, key, document[key]) for key in _TABLES)
+    ids, names = images.column("id"), [str(name) for name in images.column("file_name")]
     if not names:
         raise InputError(f"{path}: its 'images' list is empty. Export the data again.")
+    are_numbers = all(type(i) is int and abs(i) < 2**63 for i in ids)
     labels = objects.references("category_id", categories.index(), "categories")
     points = _keypoints(objects) if keypoints else None
-    wanted = (
-        _keypoint_categories(categories, labels, points)
-        if points is not None
-        else _leaves(categories, labels)
-    )
+    wanted = _leaves(categories, labels) if points is None else _jointed(path, labels, points)
     files = _locate(path, names) if find_images else names
     sizes = np.nan_to_num(np.stack([images.numbers("width"), images.numbers("height")], 1)).round()
     found = collect(
         path,
         files=files,
-        image_ids=image_ids
-        if all(type(i) is int and abs(i) < 2**63 for i in image_ids)
-        else list(map(str, image_ids)),
+        image_ids=ids if are_numbers else list(map(str, ids)),
         sizes=measured(files, sizes) if find_images else sizes,
         owners=objects.references("image_id", images.index(), "images"),
         boxes=_boxes(objects, points),
         labels=labels,
-        crowd=[str(record.get("iscrowd")).lower() in ("1", "1.0", "true") for record in records],
+        crowd=[str(record.get("iscrowd")).lower() in ("1", "1.0", "true") for record in objects.records],
         areas=objects.numbers("area"),
         keypoints=points,
         classes=[str(name).strip() for name in categories.column("name")],
@@ -91,18 +78,18 @@ def read_results(path: Path, images: Annotations) -> Annotations:
     Results are matched by `file_name` and `category_name` where they carry them, as ours do, else by id.
     Those of other images or classes are left out.
     """
-    document = _load(path)
+    document = load_json(path)
     if not isinstance(document, list):
         raise InputError(f"{path}: a results file is a list of {{image_id, category_id, bbox, score}}.")
-    results = _Table(path, "results", document)
+    results = Table(path, "results", document)
     names = [Path(file).name for file in images.files.tolist()]
     if len(set(names)) == len(names) and all("file_name" in record for record in document):
-        owners = _positions([Path(str(name)).name for name in results.column("file_name")], names)
+        owners = positions([Path(str(name)).name for name in results.column("file_name")], names)
     else:
-        owners = _positions(results.column("image_id"), images.image_ids.tolist())
-    labels = _positions(results.column("category_id"), images.class_ids)
+        owners = positions(results.column("image_id"), images.image_ids.tolist())
+    labels = positions(results.column("category_id"), images.class_ids)
     if all("category_name" in record for record in document):
-        labels = _positions(results.column("category_name"), images.classes)
+        labels = positions(results.column("category_name"), images.classes)
     known = (owners >= 0) & (labels >= 0)
     if document and not known.any():
         what = "images" if (owners < 0).all() else f"classes ({', '.join(images.classes[:5])})"
@@ -124,102 +111,9 @@ def read_results(path: Path, images: Annotations) -> Annotations:
     return attrs.evolve(found, joints=images.joints, skeleton=images.skeleton)
 
 
-@attrs.frozen
-class _Table:
-    """One of a file's lists of records, read by column, with errors that name the record."""
-
-    path: Path
-    name: str
-    records: list[Record] = attrs.field()
-
-    @records.validator
-    def _are_objects(self, _: object, records: list[Record]) -> None:
-        for i, record in enumerate(records):
-            if not isinstance(record, dict):
-                raise InputError(f"{self.path}: {self.name}[{i}] is {record!r:.40}, not a JSON object.")
-
-    def error(self, row: int, cause: str) -> InputError:
-        known_as = f" (id {self.records[row]['id']!r})" if "id" in self.records[row] else ""
-        return InputError(f"{self.path}: {self.name}[{row}]{known_as} {cause}")
-
-    def column(self, key: str) -> list[Any]:
-        values = [record.get(key) for record in self.records]
-        for row, value in enumerate(values):
-            if not isinstance(value, int | float | str):
-                raise self.error(row, f"has no {key!r} that is a number or text. Add it.")
-        return values
-
-    def numbers(self, key: str, *shape: int) -> NDArray[np.float64]:
-        """(records, *shape), with NaN where a record lacks the key. NumPy reads numbers in text too."""
-        table = np.full((len(self.records), int(np.prod(shape))), np.nan)
-        for row, record in enumerate(self.records):
-            if (value := record.get(key)) in (None, "", []):
-                continue
-            try:
-                table[row] = np.array(value, np.float64).reshape(table.shape[1])
-            except (TypeError, ValueError):
-                needed = f"{table.shape[1]} numbers" if shape else "a number"
-                raise self.error(row, f"has {key} {value!r:.60}, where {needed} should be.") from None
-        return table.reshape(len(table), *shape)
-
-    def index(self) -> dict[int | str, int]:
-        rows: dict[int | str, int] = {}
-        for row, value in enumerate(self.column("id")):
-            if rows.setdefault(_key(value), row) != row:
-                raise self.error(row, "repeats an earlier id. Give each record its own.")
-        return rows
-
-    def references(self, key: str, index: dict[int | str, int], target: str) -> NDArray[np.int64]:
-        rows = np.array([index.get(_key(value), -1) for value in self.column(key)], np.int64)
-        if (rows < 0).any():
-            row = int(rows.argmin())
-            raise self.error(
-                row, f"has {key} {self.records[row][key]!r}, which is not in {target!r}. Add it there."
-            )
-        return rows
-
-
-def _key(value: Any) -> int | str:
-    """7, 7.0 and "7" are one id."""
-    if type(value) is int:
-        return value
-    text = str(value).strip()
-    return int(match[1]) if (match := re.fullmatch(r"(-?\d{1,100})(\.0*)?", text)) else text
-
-
-def _positions(values: Iterable[Any], known: Sequence[Any]) -> NDArray[np.int64]:
-    index = {_key(value): i for i, value in enumerate(known)}
-    return np.array([index.get(_key(value), -1) for value in values], np.int64)
-
-
-def _load(path: Path) -> Any:
-    try:
-        if (size := path.stat().st_size) > MAX_JSON_BYTES:
-            raise InputError(
-                f"{path}: {size:,} bytes is over the limit of {MAX_JSON_BYTES:,}. Split the file."
-            )
-        return json.loads(path.read_bytes(), object_hook=_without_outline)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: it is not valid JSON in UTF-8: {error}. Export it again.") from None
-
-
-def _without_outline(record: Record) -> Record:
-    """Outlines are most of a large file, so they go while it is parsed. They stand in for a missing box."""
-    outline = record.pop("segmentation", None)
-    if outline and isinstance(outline, list) and not record.get("bbox"):
-        try:
-            points = np.hstack(outline).astype(np.float64).reshape(-1, 2)
-            record["bbox"] = [*points.min(0), *np.ptp(points, axis=0)]
-        except (TypeError, ValueError):
-            pass  # the object is then dropped and counted, as one with no box
-    return record
-
-
 def _is_coco(file: Path) -> bool:
     """Tell annotations from other JSON, such as a run's results, without parsing them."""
-    if not file.is_file() or not file.stat().st_size:
+    if file.name.startswith((".", *_OTHER_TASKS)) or not file.is_file() or not file.stat().st_size:
         return False
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
         return re.search(rb'"(images|annotations)"\s*:\s*\[\s*\{', text) is not None
@@ -235,7 +129,7 @@ def _locate(path: Path, names: list[str]) -> list[str]:
     return locate_images(path, names, folders, root)
 
 
-def _keypoints(objects: _Table) -> NDArray[np.float64]:
+def _keypoints(objects: Table) -> NDArray[np.float64]:
     """(M, K, 3); zeros for objects and joints without labels."""
     given = next((record["keypoints"] for record in objects.records if record.get("keypoints")), None)
     if not isinstance(given, list):
@@ -248,7 +142,7 @@ def _keypoints(objects: _Table) -> NDArray[np.float64]:
     return points
 
 
-def _boxes(objects: _Table, points: NDArray[np.float64] | None) -> NDArray[np.float64]:
+def _boxes(objects: Table, points: NDArray[np.float64] | None) -> NDArray[np.float64]:
     """(M, 4) corners. An object with joints and no box gets the extent of its joints."""
     boxes = objects.numbers("bbox", 4)
     if points is not None:
@@ -275,7 +169,7 @@ def _check_convention(found: Annotations) -> None:
             )
 
 
-def _leaves(categories: _Table, labels: NDArray[np.int64]) -> list[int]:
+def _leaves(categories: Table, labels: NDArray[np.int64]) -> list[int]:
     """Every category but the parents without objects that Roboflow adds."""
     names, used = categories.column("name"), set(np.unique(labels).tolist())
     children = defaultdict(set)
@@ -284,14 +178,11 @@ def _leaves(categories: _Table, labels: NDArray[np.int64]) -> list[int]:
     return [row for row, name in enumerate(names) if row in used or not children[str(name)] - {row}]
 
 
-def _keypoint_categories(
-    categories: _Table, labels: NDArray[np.int64], points: NDArray[np.float64]
-) -> list[int]:
-    used = np.unique(labels[(points[..., 2] > 0).any(1)]).tolist()
+def _jointed(path: Path, labels: NDArray[np.int64], points: NDArray[np.float64]) -> list[int]:
+    """The categories with a labelled keypoint."""
+    used: list[int] = np.unique(labels[(points[..., 2] > 0).any(1)]).tolist()
     if not used:
-        raise InputError(
-            f"{categories.path}: no keypoint has a visibility above 0. Give labelled ones 1 or 2."
-        )
+        raise InputError(f"{path}: no keypoint has a visibility above 0. Give labelled ones 1 or 2.")
     return used
 
 

@@ -91,6 +91,8 @@ def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], r
 
     home = max(folders, key=hits)
     files = [name if name.startswith("/") else f"{home}/{name}" for name in names]
+    # Outputs are named after these paths, and ".." would lead them out of their folder.
+    files = [os.path.realpath(file) if "/../" in file else file for file in files]
     lost = [i for i, file in enumerate(files) if not _is_file(file)]
     by_name = _files_by_name(root) if lost else {}
     missing, taken = [], {}

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 
 from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.images import is_image_name, list_folders, list_images, natural_key
-from stepcell.datasets.layouts import locate_images, split_of, walk_files
+from stepcell.datasets.layouts import locate_images, walk_files
+from stepcell.datasets.splits import split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 

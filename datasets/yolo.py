@@ -11,7 +11,8 @@ import numpy as np
 
 from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.images import list_images
-from stepcell.datasets.layouts import class_names, locate_images, split_of
+from stepcell.datasets.layouts import class_names, locate_images
+from stepcell.datasets.splits import split_of
 from stepcell.datasets.text import read_lines, read_text
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.yamlfile import read_yaml

@@ -56,7 +56,7 @@ class BoxAP(Metric):
 
     def summarise(self, records: Sequence[Objects]) -> Scores:
         scores = coco_ap(self.truth, records, self.classes, max_detections=self.most)
-        protocol = f"COCO box AP, up to {self.most} detections an image, {len(records):,} {self.data}"
+        protocol = f"COCO box AP, up to {self.most} detections an image, {len(records):,} images: {self.data}"
         return Scores(scores.overall, protocol, self.baseline, scores.per_class)
 
     @cached_property

@@ -102,10 +102,11 @@ def pack_once(
     elif not (target / f"{file}.db").is_file() or not (target / file).is_file():
         log.info("Packing %s into %s.", name, target)
         try:
-            for stale in (draft, *_packs(folder, name)):
-                shutil.rmtree(stale, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
             _write(draft / file, schema, rows)
+            for stale in set(_packs(folder, name)) - {draft}:
+                shutil.rmtree(stale, ignore_errors=True)
             draft.rename(target)
         except (OSError, RuntimeError) as error:
             raise RunError(

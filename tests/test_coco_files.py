@@ -17,10 +17,10 @@ from box_formats import (
 )
 from PIL import Image
 
-from stepcell.datasets import coco
+from stepcell.datasets import coco_tables
 from stepcell.datasets.coco import coco_splits, read_coco, read_results
 from stepcell.datasets.inspection import audit_annotations, verified
-from stepcell.datasets.layouts import choose_splits
+from stepcell.datasets.splits import choose_splits
 from stepcell.metrics.coco import Objects, coco_ap
 from stepcell.runtime.errors import InputError
 
@@ -184,7 +184,7 @@ def test_broken_and_oversized_files_are_refused(tmp_path, monkeypatch):
     path = write(tmp_path / "val.json", json.dumps(coco_document("val"))[:-20])
     with pytest.raises(InputError, match=r"not valid JSON.*line 1"):
         read_coco(path)
-    monkeypatch.setattr(coco, "MAX_JSON_BYTES", 100)
+    monkeypatch.setattr(coco_tables, "MAX_JSON_BYTES", 100)
     with pytest.raises(InputError, match="over the limit"):
         read_coco(path)
 

@@ -21,14 +21,14 @@ from box_formats import (
 
 from stepcell.runtime.errors import InputError, RunError
 from stepcell.runtime.mindrecord import Records, pack_once
-from stepcell.trainers.configs.detection import DetectionConfig
-from stepcell.trainers.detection_data import DetectionData, find_splits
+from stepcell.runtime.samples import Source
+from stepcell.trainers.detection_data import DetectionSplits, find_splits
 from stepcell.trainers.detection_records import pack
 
 
-def read(root, val_data=None, **settings):
-    data = DetectionData(DetectionConfig(**settings), root, val_data)
-    return {"train": listing(data.train), "val": listing(data.val[0])}
+def read(root, val_data=None):
+    data = DetectionSplits(Source(data=root, val_data=val_data))
+    return {"train": listing(data.train), "val": listing(data.val)}
 
 
 def edit(root, pattern, old, new):

@@ -26,7 +26,7 @@ from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.configs.trunk import TrunkConfig
-from stepcell.trainers.detection_data import DetectionData
+from stepcell.trainers.detection_data import DetectionSplits
 from stepcell.trainers.detection_predictor import DetectionPredictor
 from stepcell.trainers.detection_records import pack
 from stepcell.trainers.detection_weights import for_classes, from_model_zoo
@@ -47,7 +47,7 @@ class DetectionTrainer(Trainer):
         config = self.config
         if split == "val":
             return Scenes(self._packed(self._validation, split), self.canvas)
-        found = self._packed(self._data.train, split)
+        found = self._packed(self._images.train, split)
         canvas = self._canvas(usual_aspect(found))
         return TrainingScenes(found, canvas, Augmentation(**attrs.asdict(config.augment)), config.two_view)
 
@@ -91,11 +91,9 @@ class DetectionTrainer(Trainer):
         ]
         fullest = int(np.bincount(found.owners[~found.crowd]).max())
         if fullest > min(config.max_detections, config.net.proposals):
-            message = (
-                "A validation image has %d objects: raise --max_detections (%d) and --net.proposals (%d)."
-            )
+            message = "An image has %d objects: raise --max_detections (%d) and --net.proposals (%d)."
             log.warning(message, fullest, config.max_detections, config.net.proposals)
-        return BoxAP(truth, self.classes, config.max_detections, self._data.val[1])
+        return BoxAP(truth, self.classes, config.max_detections, self._images.origin)
 
     def build_predictor(self, network: nn.Cell) -> DetectionPredictor:
         class_ids = self._model_facts["class_ids"]
@@ -120,20 +118,20 @@ class DetectionTrainer(Trainer):
         if self._verb in ("train", "check", "replay") or self.origin or self.data or not self.config.weights:
             return self.facts
         if self.val_data and not self.config.classes:
-            found = self._data.val[0]
+            found = self._images.val
             return {"classes": found.classes, "class_ids": found.class_ids, "aspect": usual_aspect(found)}
         if not (classes := self.config.classes):
             raise InputError(f"--weights {self.config.weights}: names no classes. Give --classes or --data.")
         return {"classes": classes, "class_ids": range(1, len(classes) + 1), "aspect": 1.0}
 
     @cached_property
-    def _data(self) -> DetectionData:
-        return DetectionData(self.config, self.data, self.val_data)
+    def _images(self) -> DetectionSplits:
+        return DetectionSplits(self.source, self.config.classes)
 
     @cached_property
     def _validation(self) -> Annotations:
         """The validation labels, with the model's classes."""
-        given = self._data.val[0]
+        given = self._images.val
         found = given.relabel(self.classes)
         for note in set(found.notes()) - set(given.notes()):
             log.warning("%s", note)

@@ -1,34 +1,28 @@
 """Which format a detection data set is in, and which of its images train and which validate."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import attrs
-import numpy as np
 
 from stepcell.datasets.annotations import Annotations
 from stepcell.datasets.box_lists import list_splits, read_list
 from stepcell.datasets.coco import coco_splits, read_coco
 from stepcell.datasets.inspection import verified
-from stepcell.datasets.layouts import choose_splits, role
 from stepcell.datasets.shapes import drawn_shapes
-from stepcell.datasets.splits import hold_out
+from stepcell.datasets.splits import Indices, Splits
 from stepcell.datasets.voc import read_voc, voc_splits
 from stepcell.datasets.yolo import bare_yolo_splits, read_yolo, yolo_splits
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.detection import DetectionConfig
+from stepcell.runtime.samples import Source, Split
 from stepcell.trainers.detection_records import read_records, record_splits
 
-log = logging.getLogger(__name__)
-
-Readers = dict[str, Callable[[], Annotations]]
-DEMO_TRAIN, DEMO_VAL = 1000, 100
+Reader = Callable[[], Annotations]
 
 
-def find_splits(source: Path, classes: Sequence[str] | None = None, flag: str = "--data") -> Readers:
+def find_splits(
+    source: Path, classes: Sequence[str] | None = None, flag: str = "--data"
+) -> dict[str, Reader]:
     """A reader for each split of the first format that `source` is found to hold. Add a format here."""
     if not source.exists():
         raise InputError(f"{flag} {source}: no such file or folder. Check the path.")
@@ -49,55 +43,26 @@ def find_splits(source: Path, classes: Sequence[str] | None = None, flag: str = 
     )
 
 
-@attrs.define(slots=False)
-class DetectionData:
-    """The two splits, each read when it is first needed. Without `data` or `val_data`, the demo's."""
+class DetectionSplits(Splits[Reader, Annotations]):
+    """Labelled images in any of the formats. `classes` names the class numbers of those without names."""
 
-    config: DetectionConfig
-    data: Path | None
-    val_data: Path | None
+    demo_origin = "synthetic shapes, held out"
 
-    @cached_property
-    def train(self) -> Annotations:
-        if self.data is None:
-            return drawn_shapes(DEMO_TRAIN, seed=1)
-        if self.val_data is None and self._chosen[1] is None:
-            return self._whole.subset(self._hold_out[0])
-        return self._whole
+    def __init__(self, source: Source, classes: Sequence[str] | None = None) -> None:
+        super().__init__(source)
+        self.classes = classes
 
-    @cached_property
-    def val(self) -> tuple[Annotations, str]:
-        """The images, and what to call them in a protocol."""
-        if self.val_data is not None:
-            splits = find_splits(self.val_data, self.config.classes, "--val_data")
-            name = next(
-                filter(None, choose_splits(self.val_data, splits, None, self.config.val_split)[::-1]), ""
-            )
-            return verified(splits[name](), self.config.skip_bad), f"images of {self.val_data.name} ({name})"
-        if self.data is None:
-            return drawn_shapes(DEMO_VAL, seed=2), "held-out synthetic images"
-        if (chosen := self._chosen[1]) is None:
-            return self._whole.subset(self._hold_out[1]), f"images held out with seed {self.config.seed}"
-        caveat = ", on which a run also picks its best model" if role(chosen) == "test" else ""
-        return verified(self._splits[chosen](), self.config.skip_bad), f"images of the {chosen} split{caveat}"
+    def find(self, path: Path, flag: str) -> dict[str, Reader]:
+        return find_splits(path, self.classes, flag)
 
-    @cached_property
-    def _splits(self) -> Readers:
-        return find_splits(self.data, self.config.classes) if self.data else {}
+    def read(self, part: Reader, split: Split) -> Annotations:
+        return verified(part(), self.source.skip_bad)
 
-    @cached_property
-    def _chosen(self) -> tuple[str | None, str | None]:
-        val_split = None if self.val_data else self.config.val_split
-        return choose_splits(self.data or Path(), self._splits, self.config.train_split, val_split)
+    def subset(self, items: Annotations, indices: Indices) -> Annotations:
+        return items.subset(indices)
 
-    @cached_property
-    def _whole(self) -> Annotations:
-        if (name := self._chosen[0]) is None:
-            raise InputError(
-                f"--data {self.data}: has only {', '.join(self._splits)}. Pick one with --train_split."
-            )
-        return verified(self._splits[name](), self.config.skip_bad)
+    def files(self, items: Annotations) -> list[str]:
+        return list(items.files.tolist())
 
-    @cached_property
-    def _hold_out(self) -> tuple[np.ndarray, np.ndarray]:
-        return hold_out(len(self._whole), self.config.seed)
+    def demo(self, split: Split) -> Annotations:
+        return drawn_shapes(1000, seed=1) if split == "train" else drawn_shapes(100, seed=2)

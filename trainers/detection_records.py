@@ -11,7 +11,8 @@ import numpy as np
 
 from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.box_lists import from_rows
-from stepcell.datasets.layouts import class_names, split_in, split_of
+from stepcell.datasets.layouts import class_names
+from stepcell.datasets.splits import split_in, split_of
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.mindrecord import Records, find_records, pack_once
 
@@ -70,6 +71,8 @@ def read_records(shard: Path, classes: Sequence[str] | None = None) -> Annotatio
 
 def pack(found: Annotations, folder: Path, split: str, rank: int) -> Annotations:
     """`found`, with its images read from a pack in `folder`, made anew whenever the source changes."""
+    if found.packed and found.source.resolve().is_relative_to(folder.resolve()):
+        return found  # packing would replace its own source
     shard = pack_once(folder, split, _digest(found), SCHEMA, _rows(found), rank)
     return attrs.evolve(found, packed=PackedImages(Records(shard), found.files.tolist()))
 

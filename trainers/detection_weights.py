@@ -34,17 +34,20 @@ def from_model_zoo(weights: Weights) -> Weights:
     trunk = min(prefixes, key=len)  # an optimizer's moments add their prefix to the network's
     paths = {name: _zoo_path(name, trunk) for name in weights}
     found = {path: weights[name] for name, path in paths.items() if path}
-    found |= {path: value.T for path, value in found.items() if path.startswith("head.")}  # kept as (in, out)
-    if "head.hidden.0.weight" in found and "rpn.hidden.0.bias" in found:  # channels come last here
-        first, channels = found["head.hidden.0.weight"], len(found["rpn.hidden.0.bias"])
-        found["head.hidden.0.weight"] = (
-            first.reshape(len(first), channels, -1).swapaxes(1, 2).reshape(first.shape)
-        )
-    if len(found.get("head.deltas.bias", ())) == 4 * len(found.get("head.logits.bias", (0,))):
-        found |= {
-            path: found[path][4:] for path in found if path.startswith("head.deltas.")
-        }  # the background's
-    return found
+    is_detector = {"neck.outputs.0.weight", "head.hidden.0.weight"} <= set(found)
+    return found | _zoo_head(found) if is_detector else found
+
+
+def _zoo_head(found: Weights) -> Weights:
+    """The zoo keeps dense weights as (in, out), and flattens RoIs with their channels first."""
+    head = {path: value.T for path, value in found.items() if path.startswith("head.")}
+    first, channels = head["head.hidden.0.weight"], len(found["neck.outputs.0.weight"])
+    by_channel = first.reshape(len(first), channels, -1)
+    head["head.hidden.0.weight"] = by_channel.swapaxes(1, 2).reshape(first.shape)
+    if len(head.get("head.deltas.bias", ())) == 4 * len(head.get("head.logits.bias", ())):
+        # Older files have deltas for the background too.
+        head |= {path: value[4:] for path, value in head.items() if path.startswith("head.deltas.")}
+    return head
 
 
 def for_classes(weights: Weights, known: Sequence[str] | None, wanted: Sequence[str]) -> Weights:
