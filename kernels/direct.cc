@@ -104,7 +104,8 @@ void write_y(const Conv &conv, const float *bias) {
       Index panel = job % panels, width = y.c - panel * PANEL;
       for (Index t = 0; t < taps; t += DEPTH)
         multiply({patches.data, &patches.pixels[block.begin], &patches.taps[t]},
-                 weights + (panel * taps + t) * 2, out, block.size(), std::min(DEPTH, taps - t), width, t > 0);
+                 weights + (panel * taps + t) * 2, out, block.size(), std::min(DEPTH, taps - t), width,
+                 t > 0);
       for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES) {
         Vec shift = load_bias(bias, k, y.c);
         for (Index p = 0; p < block.size(); p++) out[2 * p + v] += shift;
