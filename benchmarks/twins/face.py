@@ -1,4 +1,4 @@
-"""The face ResNet under the combined margin."""
+"""The face ResNet under a margin softmax."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.twins.layers import Source, Twin
+from stepcell.trainers.configs.face import MarginConfig
 
 
 class Block(nn.Module):
@@ -38,6 +39,7 @@ class Face(Twin):
         self.embed = nn.Sequential(head["dense"].dense(), head["out"].norm(nn.BatchNorm1d))
         self.centres = self.source["classifier"].parameter("weight")
         self.identities = reference["facts"]["identities"]
+        self.margin = MarginConfig(**self.config["margin"])
 
     def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         features, dropout = self.features(images), self.config["net"]["dropout"]
@@ -45,10 +47,14 @@ class Face(Twin):
             features = features * (self.uniform(features) >= dropout) / (1 - dropout)
         centres = functional.normalize(self.centres[: self.identities])
         cosines, own = functional.normalize(self.embed(features)) @ centres.T, labels.long()[:, None]
-        logits = cosines.scatter(1, own, margin(cosines.gather(1, own))) * self.config["margin"]["scale"]
+        logits = (
+            cosines.scatter(1, own, bend(cosines.gather(1, own), *self.margin.terms())) * self.margin.scale
+        )
         return {"identity": functional.cross_entropy(logits, own[:, 0])}
 
 
-def margin(cosine: Tensor, m: float = 0.3, b: float = 0.2) -> Tensor:
-    bent = torch.cos(cosine.clamp(-1 + 1e-6, 1 - 1e-6).acos() + m)
+def bend(cosine: Tensor, a: float, m: float, b: float) -> Tensor:
+    if (a, m) == (1, 0):
+        return cosine - b
+    bent = torch.cos(a * cosine.clamp(-1 + 1e-6, 1 - 1e-6).acos() + m)
     return torch.where(cosine > -math.cos(m), bent, cosine - m * math.sin(m)) - b
