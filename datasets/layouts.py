@@ -1,59 +1,14 @@
-"""Where labelled data keeps things: which split a name means, and which file an image's name means."""
+"""Where labelled data keeps things: its label files, its class names and its images."""
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from stepcell.datasets.images import list_folders, natural_key
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, pick_split
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
-
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*(?![a-z])", re.I)
-_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
-
-
-def split_in(text: str) -> str | None:
-    """The split that a file or folder name mentions: "val2017" for "instances_val2017"."""
-    mentions = [match.group() for match in _SPLIT.finditer(text)]
-    return mentions[-1] if mentions else None
-
-
-def split_of(folder: Path, root: Path, default: str = "all") -> str:
-    """The split that the folders from `root` down to `folder` mention last."""
-    return split_in("/".join(folder.relative_to(root).parts)) or default
-
-
-def role(name: str) -> str:
-    """A split's plain name: "val" for "val2017", "valid" and "Validation"."""
-    match = _SPLIT.fullmatch(name)
-    return _SYNONYMS.get(match[1].lower(), match[1].lower()) if match else name.lower()
-
-
-def choose_splits(
-    source: Path, names: Collection[str], train: str | None = None, val: str | None = None
-) -> tuple[str | None, str | None]:
-    """The training and validation splits among `names`: those asked for, else the customary ones.
-
-    Validation is None where there is no split for it, and a hold-out is due. Training is None where the
-    source has only splits for evaluation. A lone split trains, whatever its name.
-    """
-    val = pick_split(names, val, (), "--val_split", source)
-    others = [name for name in names if name != val]
-    train = pick_split(names if train else others, train, TRAIN_NAMES, "--train_split", source)
-    if train is None:
-        unnamed = [name for name in others if role(name) not in ("val", "test")]
-        if len(unnamed) > 1:
-            raise InputError(f"{source}: has the splits {', '.join(names)}. Choose one with --train_split.")
-        train = next(iter(unnamed or (others if len(names) == 1 else ())), None)
-    if val is None:
-        seen = ("val",) if train and role(train) == "trainval" else ()
-        unseen = [name for name in names if name != train and role(name) not in seen]
-        val = pick_split(unseen, None, VAL_NAMES, "--val_split", source)
-    return train, val
 
 
 def walk_files(folder: Path, suffix: str, depth: int = 4) -> list[Path]:

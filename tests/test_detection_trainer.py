@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from stepcell.datasets.coco import read_coco, read_results
 from stepcell.kernels.fastpath import accelerate
+from stepcell.nets.boxes import overlaps
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import stack
 from stepcell.runtime.state import load_state, snapshot, state_of
@@ -62,6 +63,12 @@ def test_r50_fpn_has_the_published_parameter_count():
     assert network.proposals.anchors.shape == (245_520, 4)
 
 
+def test_the_quick_preset_has_anchors_for_small_and_large_objects(coco):
+    anchors = trainer(**{"trunk.width": 4}, data=coco).build_network().proposals.anchors
+    boxes = ms.Tensor([[[0, 0, 12, 12], [50, 50, 150, 75], [80, 0, 240, 256], [0, 0, 320, 256]]], ms.float32)
+    assert overlaps(anchors[None], boxes).asnumpy().max(1).min() > 0.45
+
+
 def test_a_run_logs_four_terms_and_scores_each_class(run):
     first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
     assert first["loss"] == pytest.approx(
@@ -69,7 +76,7 @@ def test_a_run_logs_four_terms_and_scores_each_class(run):
     )
     assert first["rpn_class"] == pytest.approx(np.log(2), abs=0.05)
     result = json.loads((run / "result.json").read_text())
-    assert all(f"{name}: objects 1" in (run / "train.log").read_text() for name in CLASSES)
+    assert list(result["details"]) == CLASSES
     again = trainer("eval", weights=run / "model.safetensors", out=run / "eval").evaluate()
     assert again.metrics == pytest.approx(result["metrics"], abs=1e-4)
 

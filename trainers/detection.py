@@ -115,7 +115,7 @@ class DetectionTrainer(Trainer):
     @property
     def _model_facts(self) -> Facts:
         """Foreign weights bring no facts, and without `--data` the demo's must not stand in for them."""
-        if self._verb in ("train", "check", "replay") or self.origin or self.data or not self.config.weights:
+        if self.training or self.origin or self.data or not self.config.weights:
             return self.facts
         if self.val_data and not self.config.classes:
             found = self._images.val
