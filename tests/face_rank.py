@@ -57,6 +57,7 @@ def train(folder):
         "mode": "pynative",
     }
     settings |= {"net.width": 2, "input_size": [8, 8], "batch_size": 4, "model_parallel": True}
+    settings |= {"optimizer.name": "sgd"}
     trainer = Watched(resolve(FaceConfig, settings | {"steps": 2}), quiet=True)
     trainer.fit()
     optimizer = trainer.objective.optimizer

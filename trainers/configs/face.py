@@ -35,7 +35,7 @@ class FaceNetConfig:
     se: bool | None = None
     pre_bn: bool | None = None
     prelu: bool | None = None
-    dropout: float = field(default=0.4, validator=[ge(0), lt(1)])
+    dropout: float = field(default=0.2, validator=[ge(0), lt(1)])
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +47,7 @@ class MarginConfig:
         a: The factor of the angle, in place of the named one.
         m: Radians added to the angle, in place of the named ones.
         b: What is taken off the cosine, in place of the named amount.
-        scale: The factor from cosines to logits.
+        scale: The factor from cosines to logits. Many thousands of identities want 32 to 64.
     """
 
     # An angular margin costs least at a cosine of -1, so a small network on hard data can collapse to there.
@@ -55,7 +55,7 @@ class MarginConfig:
     a: float | None = field(default=None, validator=optional([gt(0), le(4)]))
     m: float | None = field(default=None, validator=optional([ge(0), le(1.5)]))
     b: float | None = field(default=None, validator=optional([ge(0), le(2)]))
-    scale: float = field(default=32.0, validator=[gt(0), le(1000)])
+    scale: float = field(default=16.0, validator=[gt(0), le(1000)])
 
     def terms(self) -> list[float]:
         """a, m and b."""
@@ -91,6 +91,7 @@ _PUBLISHED: Settings = {
     "margin.scale": 64.0,
     "augment": _MIRROR_ONLY,
     "steps": None,
+    "optimizer.name": "sgd",
     "amp": "O2",
 }
 
@@ -135,17 +136,24 @@ class FaceConfig(TrainConfig):
             "epochs": 25,
             "batch_size": 128,
             "lr": 0.2,
+            "optimizer.weight_decay": 5e-4,
             "optimizer.decay_all": True,
             "schedule": {"name": "polynomial", "warmup": 0.08},
             "clip_norm": 5.0,
         },
     }
-    DEMO: ClassVar[Settings] = {"input_size": [32, 32], "augment": _MIRROR_ONLY, "steps": 200}
+    DEMO: ClassVar[Settings] = {
+        "input_size": [32, 32],
+        "augment": _MIRROR_ONLY,
+        "steps": 160,
+        "val_every": 80,
+    }
 
     steps: int | None = 1200
     batch_size: int = 64
-    lr: float = 0.1
-    optimizer: OptimizerConfig = OptimizerConfig(name="sgd", weight_decay=5e-4)
+    lr: float = 0.01
+    # In a run this short, SGD's first steps inflate the weights, and its later ones hardly move them.
+    optimizer: OptimizerConfig = OptimizerConfig(name="adamw", weight_decay=0.2)
     schedule: ScheduleConfig = ScheduleConfig(warmup=0.1)
 
     net: FaceNetConfig = FaceNetConfig()
