@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from stepcell.runtime import files
 from stepcell.runtime.errors import InputError, RunError
+from stepcell.runtime.folder import MANIFEST
 from stepcell.runtime.model_file import check_format
 from stepcell.runtime.ranks import Ranks
 from stepcell.runtime.state import State, is_sharded, restore
@@ -25,7 +26,7 @@ from stepcell.runtime.state import State, is_sharded, restore
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-MANIFEST, REPLICATED = "manifest.json", "state.safetensors"
+REPLICATED = "state.safetensors"
 
 
 @attrs.frozen

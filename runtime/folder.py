@@ -12,7 +12,8 @@ from stepcell.runtime.errors import InputError
 
 MARKER = ".stepcell"
 """Readers of data pass over a folder that holds this file, so `--out` may lie inside the data."""
-CONFIG = "config.yaml"
+CONFIG, MODEL, BEST = "config.yaml", "model.safetensors", "best.safetensors"
+CHECKPOINTS, MANIFEST = "checkpoints", "manifest.json"
 
 _held: set[Path] = set()  # A process is never refused its own lock by the system.
 
@@ -30,7 +31,7 @@ def default_folder(task: str) -> Path:
 
 def holds_run(path: Path) -> bool:
     """Whether training here would overwrite something. A start that failed before its first step does not count."""
-    made = any(path.glob("checkpoints/*step-*")) or (path / "model.safetensors").exists()
+    made = any(path.glob(f"{CHECKPOINTS}/*step-*")) or (path / MODEL).exists()
     logged = (path / "metrics.jsonl").is_file() and (path / "metrics.jsonl").stat().st_size > 0
     foreign = not (path / MARKER).exists() and any((path / name).exists() for name in (CONFIG, "result.json"))
     return made or logged or foreign

@@ -9,13 +9,10 @@ from pathlib import Path
 from fsspec.implementations.local import LocalFileSystem
 
 from stepcell.runtime.archives import inside
-from stepcell.runtime.checkpoints import MANIFEST
-from stepcell.runtime.folder import MARKER
+from stepcell.runtime.folder import CHECKPOINTS, MANIFEST, MARKER
 from stepcell.runtime.remote import as_input_error, explain, list_files, open_url, redact, retry
 
 log = logging.getLogger(__name__)
-
-CHECKPOINTS = "checkpoints"
 
 
 class Mirror:

@@ -20,7 +20,7 @@ from stepcell.runtime.state import cells_of, restore
 from stepcell.trainers.assembly import Assembly
 from stepcell.trainers.configs.layers import dump
 from stepcell.trainers.diagnosis import listed
-from stepcell.trainers.run import MODEL, Run
+from stepcell.trainers.run import Run
 from stepcell.trainers.step import Report, TrainStep
 
 REPORT = "report.json"
@@ -71,7 +71,7 @@ def stop(run: Run, skip: Skip, streak: int) -> NoReturn:
         sources = [source for _, own in shares for source in own]
         files.write_text(box / REPORT, files.to_json({**facts, "cause": cause, "sources": sources}, 2))
         files.write_text(box / folder.CONFIG, dump(session.config))
-        attrs.evolve(run.model, step=skip.step - 1).write(box / MODEL, run.assembly.weights())
+        attrs.evolve(run.model, step=skip.step - 1).write(box / folder.MODEL, run.assembly.weights())
     session.upload()
     ranks.part()
     raise RunError(

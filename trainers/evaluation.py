@@ -40,7 +40,7 @@ def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) 
         if index in drawn and (row := predictor.draw(sample, prediction)):
             rows.append(row)
     gathered = share.gather((records, rows))
-    scores = None
+    scores = Scores({})
     if ranks.leads:
         scores = metric.summarise([record for records, _ in gathered for record in records])
         if metric.main not in scores.metrics:
@@ -51,7 +51,7 @@ def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) 
         rows = rows or [row for i in sorted(drawn) if (row := samples.draw(validation_sample(samples, i)))]
         metrics = {name: float(value) for name, value in scores.metrics.items()}
         scores = attrs.evolve(scores, metrics=metrics, pictures=())
-    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.leads else ())  # type: ignore[misc]
+    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.leads else ())
 
 
 def beats(metric: Metric, value: float, other: float | None) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 
 import attrs
 
-from stepcell.runtime import environment, files, folder, records
+from stepcell.runtime import environment, files, records
 from stepcell.runtime.checkpoints import Checkpoint, Checkpoints
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Busy, Listing, Result, Saved, Validated
+from stepcell.runtime.folder import BEST, CHECKPOINTS, CONFIG, MODEL
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Metric, Scores
 from stepcell.runtime.model_file import ModelFile
@@ -25,8 +26,6 @@ from stepcell.trainers.resuming import Progress, check_agreement, check_fit
 from stepcell.trainers.session import Session
 
 log = logging.getLogger(__name__)
-
-MODEL, BEST, CHECKPOINTS = "model.safetensors", "best.safetensors", "checkpoints"
 
 
 @attrs.frozen
@@ -83,7 +82,7 @@ class Run:
             checkpoint.load(state, ranks)
             log.info("Resuming from %s.", checkpoint.path)
         if session.leads:
-            session.written += [files.write_text(out / folder.CONFIG, dump(session.config))]
+            session.written += [files.write_text(out / CONFIG, dump(session.config))]
             session.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
             session.emit.add(session.stack.enter_context(records.recording(out, self.progress.step)))
             if session.config.profile:

@@ -37,7 +37,7 @@ def storable(config: TrainConfig) -> dict[str, Any]:
     """All settings, such that they mean the same from any folder and hold no credentials."""
     from stepcell.runtime.remote import is_local, redact  # fsspec would slow down --help.
 
-    settings = attrs.asdict(config) | {"out": None, "resume": False, "input": None}
+    settings: dict[str, Any] = attrs.asdict(config) | {"out": None, "resume": False, "input": None}
     for name in (*_SOURCES, "weights", "train_url"):
         if value := settings[name]:
             local = is_local(value) and not value.startswith("file://")

@@ -1,0 +1,44 @@
+"""The wheel that is built from the sdist, and the README's own example."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from commands import ROOT
+
+from stepcell.cli import main
+
+
+def test_the_wheel_holds_every_module_under_one_name_and_runs(tmp_path):
+    junk = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        wheel.extractall(tmp_path / "site-packages")
+    home = source / "src"
+    folders = os.walk(home / "stepcell", followlinks=True)
+    assert packed == {
+        os.path.relpath(f"{folder}/{name}", home) for folder, _, names in folders for name in names
+    }
+
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")}
+    command = [sys.executable, "-m", "stepcell", "denoising", "--help"]
+    assert b"--sigma" in subprocess.run(command, capture_output=True, env=env, cwd=tmp_path).stdout
+
+
+def test_the_readmes_task_learns(tmp_path, capsys):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "task.py").write_text(code)
+    assert main([f"{tmp_path}/task.py:Line", "--steps", "200", "--lr", "0.1", "--out", str(tmp_path)]) == 0
+    assert float(re.search(r"score: loss (\S+)", capsys.readouterr().out)[1]) < 1e-3
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert len(links) > 20
+    assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
