@@ -4,6 +4,7 @@ import os
 import platform
 import shlex
 import sys
+import tempfile
 from pathlib import Path
 
 
@@ -13,6 +14,8 @@ def prepare() -> None:
         # With AVX-512, oneDNN picks a reference convolution for NCHW that is a hundred times slower.
         os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
     os.environ.setdefault("GLOG_v", "3")
+    # A failed compilation dumps its graph, by default into the current folder.
+    os.environ.setdefault("MS_OM_PATH", str(Path(tempfile.gettempdir(), f"stepcell-{os.getuid()}")))
     # The default of 30 s fails every rank that waits for a slow validation or save on another.
     os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(7 * 24 * 3600))
 

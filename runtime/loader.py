@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.ranks import Ranks
-from stepcell.runtime.samples import Sample, Sampler, Samples, shapes, stack
+from stepcell.runtime.samples import Sample, Sampler, Samples, narrowed, shapes, stack
 
 _ORDER, _SAMPLE = 0, 1  # Keep the two kinds of generator apart.
 _PREFETCH = 4
@@ -36,7 +36,8 @@ class Loader:
         return [(epoch, int(self._order(epoch)[offset])) for epoch, offset in places]
 
     def batch(self, consumed: int) -> Sample:
-        return stack([self._sample(epoch, index) for epoch, index in self.picks(consumed)])
+        samples = [self._sample(epoch, index) for epoch, index in self.picks(consumed)]
+        return tuple(map(narrowed, stack(samples)))
 
     def sources(self, consumed: int) -> list[str]:
         return [self.samples.source(index) for _, index in self.picks(consumed)]

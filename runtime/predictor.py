@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Row
-from stepcell.runtime.samples import Sample, shapes, stack
+from stepcell.runtime.samples import Sample, narrowed, shapes, stack
 
 Outputs = tuple[NDArray[Any], ...]
 
@@ -48,7 +48,7 @@ class Predictor:
 
     def example(self, sample: Sample) -> Sample:
         """The network's inputs for export, from a validation sample. They fix the exported shapes."""
-        return (sample[0][None],)
+        return (narrowed(sample[0])[None],)
 
     def difference(self, expected: Outputs, actual: Outputs) -> float:
         """How far an exported model's outputs are from the network's."""
@@ -87,7 +87,7 @@ class Predictor:
 
     def forward(self, *inputs: NDArray[Any]) -> Outputs:
         """The bare network. It runs uncompiled, so that a new shape costs no compilation."""
-        outputs = self.network(*(ms.Tensor(np.ascontiguousarray(array)) for array in inputs))
+        outputs = self.network(*(ms.Tensor(np.ascontiguousarray(narrowed(array))) for array in inputs))
         return tuple(x.asnumpy() for x in (outputs if isinstance(outputs, tuple | list) else (outputs,)))
 
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
@@ -65,9 +65,9 @@ class _Profiler:
         self.emit(Listing(f"profile of {len(steps)} steps", rows | {"trace": str(self.folder)}))
 
     def _operators(self) -> list[tuple[str, float]]:
-        seconds: Counter[str] = Counter()
+        seconds: dict[str, float] = defaultdict(float)
         for path in sorted(self.folder.rglob("cpu_op_type_info_*.csv"))[-1:]:
             with path.open(encoding="utf-8") as file:
                 for row in csv.DictReader(file):
                     seconds[f"  {row['op_type']}"] += float(row["total_compute_time"]) / 1000
-        return seconds.most_common(SHOWN)
+        return sorted(seconds.items(), key=lambda entry: -entry[1])[:SHOWN]

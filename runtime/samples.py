@@ -16,6 +16,8 @@ Split = Literal["train", "val"]
 Sample = tuple[NDArray[Any], ...]
 Facts = dict[str, Any]
 
+_NARROW: dict[np.dtype[Any], type] = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
+
 
 @attrs.frozen(kw_only=True)
 class Source:
@@ -106,7 +108,7 @@ class Indexed(Samples):
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         item = self.items[index]
-        return tuple(map(_as_array, item if isinstance(item, tuple | list) else (item,)))
+        return tuple(map(narrowed, item if isinstance(item, tuple | list) else (item,)))
 
 
 class Sampler(ABC):
@@ -161,10 +163,10 @@ def is_finite(arrays: Sequence[NDArray[Any]]) -> bool:
     return all(np.isfinite(array).all() for array in arrays)
 
 
-def _as_array(value: Any) -> NDArray[Any]:
+def narrowed(value: Any) -> NDArray[Any]:
     """Python's and NumPy's 64-bit defaults become the 32-bit types that networks and losses take."""
     array = np.asarray(value)
-    narrow = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
+    narrow = _NARROW.get(array.dtype)
     return array if narrow is None else array.astype(narrow)
 
 

@@ -43,8 +43,8 @@ class Points(stepcell.Samples):
     def sample(self, index, rng):
         time.sleep(self.config.pause)
         x = np.random.default_rng(index).standard_normal(3) + 0.1 * rng.standard_normal(3)
-        y = np.tanh(np.float32([x[0] - x[1]]))
-        return np.float32(x * np.nan if index == self.config.spoilt and self.count > 5 else x), y
+        y = np.tanh([x[0] - x[1]])
+        return x * np.nan if index == self.config.spoilt and self.count > 5 else x, y
 
 
 class Loss(nn.Cell):

@@ -237,10 +237,9 @@ class Trainer(ABC):
             }
             session.emit(Busy("Reading the data"))
             checkup.refuse(checkup.audit(splits, session.emit))
-            loader, scores, errors = self._loader(), Scores({}), []
-            if "val" in splits and (metric := self.build_metric()):
-                predictor = self.build_predictor(self._network())
-                scores, errors = checkup.ideal_scores(predictor, metric, splits["val"])
+            loader, metric = self._loader(), self.build_metric() if "val" in splits else None
+            predictor = self.build_predictor(self._network())
+            scores, errors = checkup.ideal_scores(predictor, metric, splits.get("val"))
             session.emit(Busy("Taking gradients"))
             machine, _ = self._assemble(session, loader, Progress(), fresh=True)
             errors += checkup.gradients(machine, loader.batch(0), session.emit)

@@ -61,8 +61,12 @@ def augmented(loader: Loader) -> list[Row]:
     return [row for sample in samples[:DRAWN] if (row := loader.samples.draw(sample))]
 
 
-def ideal_scores(predictor: Predictor, metric: Metric, samples: Samples) -> tuple[Scores, list[str]]:
+def ideal_scores(
+    predictor: Predictor, metric: Metric | None, samples: Samples | None
+) -> tuple[Scores, list[str]]:
     """The scores of the true labels, sent through the real transforms, decoder and metric; and any error."""
+    if metric is None or samples is None:
+        return Scores({}), []
     records = []
     for index in range(len(samples)):
         sample = validation_sample(samples, index)
@@ -90,11 +94,10 @@ def gradients(assembly: Assembly, batch: Sample, emit: Listener) -> list[str]:
             check_terms(step.network, tensors)
         first, second, plain = _three_gradients(assembly, step, tensors)
         names = [weight.name for weight in step.weights]
-        floor = 1e-4 * max(
-            map(np.linalg.norm, plain)
-        )  # A bias before a norm has only rounding for a gradient.
+        # A bias before a norm has only rounding for a gradient.
+        floor = 1e-4 * max(map(_norm, plain))
         apart = [
-            max(np.linalg.norm(a - c), np.linalg.norm(b - c)) / max(np.linalg.norm(c), floor, 1e-30)
+            max(_norm(a - c), _norm(b - c)) / max(_norm(c), floor, 1e-30)
             for a, b, c in zip(first, second, plain, strict=True)
         ]
         rows[name] = f"{len(names)} tensors; compiled and uncompiled differ by at most {np.max(apart):.1e}"
@@ -137,6 +140,10 @@ def _three_gradients(
         with uncompiled(plain):
             grads = gradient(*batch)
         yield [grad.asnumpy().astype(np.float64) for grad in grads]
+
+
+def _norm(array: NDArray[Any]) -> float:
+    return float(np.linalg.norm(array))
 
 
 def _twins(train: Sequence[Path], val: Sequence[Path]) -> list[str]:

@@ -13,7 +13,7 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Metric, Scores
 from stepcell.runtime.predictor import Outputs, Predictor
 from stepcell.runtime.ranks import Ranks
-from stepcell.runtime.samples import Sample, Samples
+from stepcell.runtime.samples import Sample, Samples, narrowed
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class LossPredictor(Predictor):
     """For a task without a metric: runs the loss cell, and gives each sample its batch's loss."""
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
-        terms = self.network(*map(ms.Tensor, batch))
+        terms = self.network(*(ms.Tensor(narrowed(array)) for array in batch))
         total = sum(
             float(term.asnumpy()) for term in (terms.values() if isinstance(terms, dict) else [terms])
         )
