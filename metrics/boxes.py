@@ -64,6 +64,6 @@ class BoxAP(Metric):
         """The score without a look at any image: one median box, of the commonest class, everywhere."""
         labels = np.concatenate([objects.labels for objects in self.truth])
         boxes = np.concatenate([np.asarray(objects.boxes) for objects in self.truth])
-        guess = Objects(np.bincount(labels).argmax()[None], np.median(boxes, axis=0)[None])
+        guess = Objects(np.array([np.bincount(labels).argmax()]), np.median(boxes, axis=0)[None])
         scores = coco_ap(self.truth, [guess] * len(self.truth), self.classes).overall
         return Baseline("one fixed box", {key: scores[key] for key in ("ap", "ap50")})

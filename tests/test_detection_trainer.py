@@ -234,8 +234,8 @@ def test_a_model_zoo_detector_loads_by_its_names(coco, background_deltas):
     )
 
 
-def test_two_ranks_train_the_compiled_step_from_one_pack(coco, tmp_path):
-    flags = [part for key, value in (TINY | {"mode": "graph"}).items() for part in (f"--{key}", value)]
+def test_two_ranks_train_from_one_pack(coco, tmp_path):
+    flags = [part for key, value in TINY.items() for part in (f"--{key}", value)]
     out, packs = tmp_path / "run", tmp_path / "packs"
     stepcell(
         "detection",

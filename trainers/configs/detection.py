@@ -10,7 +10,7 @@ from attrs.validators import deep_iterable, ge, gt, le, lt, min_len, optional
 from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
 from stepcell.trainers.configs.trunk import TrunkConfig
 
-_SHARE = [ge(0), le(1)]
+_SHARE = attrs.validators.and_(ge(0.0), le(1.0))
 
 
 @attrs.frozen(kw_only=True)
