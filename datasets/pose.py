@@ -147,15 +147,9 @@ class ValidationPoses(Poses):
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         objects, row = self._row(index)
-        box = objects.boxes[row]
-        keypoints = (
-            objects.keypoints[row] if objects is self.objects else np.zeros_like(self.objects.keypoints[0])
-        )
-        return (
-            self.framing.input(self.annotations.pixels(int(objects.owners[row])), self.framing.crop(box)),
-            box,
-            keypoints,
-        )
+        image, box = self.annotations.pixels(int(objects.owners[row])), objects.boxes[row]
+        keypoints = objects.keypoints[row] if row == index else np.zeros((len(self.skeleton.joints), 3))
+        return self.framing.input(image, self.framing.crop(box)), box, keypoints
 
     def _row(self, index: int) -> tuple[Annotations, int]:
         beyond = index - len(self.objects.owners)

@@ -99,9 +99,7 @@ class PoseMetric(Metric):
     def _scores(self, poses: Array) -> dict[str, float]:
         count = len(self.keypoints)
         hits = correct_joints(poses[:count], self.keypoints, self.labelled.boxes)
-        found = (
-            self._found(self.detected, poses[count:]) if self.detected else self._found(self.labelled, poses)
-        )
+        found = self._found(self.detected or self.labelled, poses[count:] if self.detected else poses)
         precision = coco_ap(self.truth, found, self.classes, sigmas=self.ranking.sigmas).overall
         return {"pck": float(hits.sum() / (self.keypoints[..., 2] > 0).sum()), **precision}
 
