@@ -142,6 +142,18 @@ void write_weights(const Plan &plan, const Tensor &w, Index panel, Index block, 
   }
 }
 
+// Calls work(part, chunk, panel) for each panel of each chunk, with the chunk's input transformed.
+template <class Work> void each_panel(const Plan &plan, Work work) {
+  run_parts(plan.parts, [&](Index part) {
+    Chunk chunk(plan);
+    Range strips = plan.strips_of(part), panels = plan.panels_of(part);
+    for (Index s = strips.begin; s < strips.end; s += plan.chunk) {
+      chunk.read_input({s, std::min(s + plan.chunk, strips.end)});
+      for (Index panel = panels.begin; panel < panels.end; panel++) work(part, chunk, panel);
+    }
+  });
+}
+
 void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias) {
   Index jobs = plan.panels * plan.blocks;
   Scratch weights((plan.small ? plan.parts : jobs) * plan.weight_block);
@@ -151,24 +163,17 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias
         read_weights(plan, w, reverse, job / plan.blocks, job % plan.blocks,
                      weights + job * plan.weight_block);
     });
-  run_parts(plan.parts, [&](Index part) {
-    Chunk chunk(plan);
-    Range strips = plan.strips_of(part), panels = plan.panels_of(part);
-    for (Index s = strips.begin; s < strips.end; s += plan.chunk) {
-      chunk.read_input({s, std::min(s + plan.chunk, strips.end)});
-      for (Index panel = panels.begin; panel < panels.end; panel++) {
-        for (Index block = 0; block < plan.blocks; block++) {
-          Vec *u = weights + (plan.small ? part : panel * plan.blocks + block) * plan.weight_block;
-          if (plan.small) read_weights(plan, w, reverse, panel, block, u);
-          for (Index p = 0; p < 36; p++)
-            multiply({chunk.point(p), chunk.tile_at.data(), &chunk.channel_at[block * DEPTH]},
-                     u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(),
-                     plan.depth(block), plan.width(panel), block > 0);
-        }
-        for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
-          chunk.write_output(panel * PANEL + v * LANES, bias);
-      }
+  each_panel(plan, [&](Index part, Chunk &chunk, Index panel) {
+    for (Index block = 0; block < plan.blocks; block++) {
+      Vec *u = weights + (plan.small ? part : panel * plan.blocks + block) * plan.weight_block;
+      if (plan.small) read_weights(plan, w, reverse, panel, block, u);
+      for (Index p = 0; p < 36; p++)
+        multiply({chunk.point(p), chunk.tile_at.data(), &chunk.channel_at[block * DEPTH]},
+                 u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(),
+                 plan.depth(block), plan.width(panel), block > 0);
     }
+    for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
+      chunk.write_output(panel * PANEL + v * LANES, bias);
   });
 }
 
@@ -186,22 +191,15 @@ void write_w(const Conv &conv) {
   Plan plan{conv.x, conv.y, conv.top, conv.left};
   Index jobs = plan.panels * plan.blocks, size = (plan.small ? 1 : jobs) * plan.weight_block;
   Scratch sums(plan.parts * size);
-  run_parts(plan.parts, [&](Index part) {
-    Chunk chunk(plan);
-    Range strips = plan.strips_of(part), panels = plan.panels_of(part);
-    for (Index s = strips.begin; s < strips.end; s += plan.chunk) {
-      chunk.read_input({s, std::min(s + plan.chunk, strips.end)});
-      for (Index panel = panels.begin; panel < panels.end; panel++) {
-        chunk.read_output_grad(panel);
-        for (Index block = 0; block < plan.blocks; block++) {
-          Vec *u = sums + part * size + (plan.small ? 0 : panel * plan.blocks + block) * plan.weight_block;
-          for (Index p = 0; p < 36; p++)
-            multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data()},
-                     chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block),
-                     chunk.tiles(), plan.width(panel), s > strips.begin);
-          if (plan.small) write_weights(plan, conv.w, panel, block, u);
-        }
-      }
+  each_panel(plan, [&](Index part, Chunk &chunk, Index panel) {
+    chunk.read_output_grad(panel);
+    for (Index block = 0; block < plan.blocks; block++) {
+      Vec *u = sums + part * size + (plan.small ? 0 : panel * plan.blocks + block) * plan.weight_block;
+      for (Index p = 0; p < 36; p++)
+        multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data()},
+                 chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block),
+                 chunk.tiles(), plan.width(panel), chunk.strips.begin > plan.strips_of(part).begin);
+      if (plan.small) write_weights(plan, conv.w, panel, block, u);
     }
   });
   if (plan.small) return;
