@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import attrs
 from attrs import field
-from attrs.validators import ge, gt, le, lt, optional
+from attrs.validators import and_, ge, gt, le, lt, optional
 
 from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
 
@@ -52,9 +52,9 @@ class MarginConfig:
 
     # An angular margin costs least at a cosine of -1, so a small network on hard data can collapse to there.
     name: Literal["combined", "arcface", "cosface"] = "cosface"
-    a: float | None = field(default=None, validator=optional([gt(0), le(4)]))
-    m: float | None = field(default=None, validator=optional([ge(0), le(1.5)]))
-    b: float | None = field(default=None, validator=optional([ge(0), le(2)]))
+    a: float | None = field(default=None, validator=optional(and_(gt(0.0), le(4.0))))
+    m: float | None = field(default=None, validator=optional(and_(ge(0.0), le(1.5))))
+    b: float | None = field(default=None, validator=optional(and_(ge(0.0), le(2.0))))
     scale: float = field(default=16.0, validator=[gt(0), le(1000)])
 
     def terms(self) -> list[float]:
@@ -167,7 +167,9 @@ class FaceConfig(TrainConfig):
     per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=RUN_ONLY)
     flip_test: bool = True
     gallery: str | None = field(default=None, metadata=RUN_ONLY)
-    threshold: float | None = field(default=None, validator=optional([ge(-1), le(1)]), metadata=RUN_ONLY)
+    threshold: float | None = field(
+        default=None, validator=optional(and_(ge(-1.0), le(1.0))), metadata=RUN_ONLY
+    )
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
