@@ -1,21 +1,34 @@
-"""Subclasses of the stock cells that run the C++ kernels. `fastpath` turns built cells into these."""
+"""Subclasses of the stock cells that run the C++ kernels. `fastpath` turns built cells into these.
+
+An input that a kernel cannot take goes to the stock operator, which runs it or says what is wrong with it.
+"""
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 
+def _fits(x: Tensor, channels: int) -> bool:
+    return x.dtype == ms.float32 and x.ndim == 4 and x.shape[1] == channels
+
+
 class FastConv2d(nn.Conv2d):
     def construct(self, x: Tensor) -> Tensor:
+        if not _fits(x, self.in_channels):
+            return super().construct(x)
         return self.kernel(x, self.weight, self.bias if self.has_bias else self.no_bias, self.settings)
 
 
 class FastConv2dTranspose(nn.Conv2dTranspose):
     def construct(self, x: Tensor) -> Tensor:
+        if not _fits(x, self.in_channels):
+            return super().construct(x)
         return self.kernel(x, self.weight, self.bias if self.has_bias else self.no_bias, self.settings)
 
 
 class FastBatchNorm2d(nn.BatchNorm2d):
     def construct(self, x: Tensor) -> Tensor:
+        if not _fits(x, self.num_features):
+            return super().construct(x)
         return self.normalize(x, self.no_slope)
 
     def normalize(self, x: Tensor, slope: Tensor) -> Tensor:
@@ -53,9 +66,11 @@ class FastMaxPool2d(nn.MaxPool2d):
 class NormActivation(nn.Cell):
     """Runs two neighbours of a SequentialCell as one. They stay its children, and still work alone."""
 
-    def __init__(self, norm: FastBatchNorm2d, slope: Tensor) -> None:
+    def __init__(self, norm: FastBatchNorm2d, activation: nn.Cell, slope: Tensor) -> None:
         super().__init__(auto_prefix=False)
-        self.norm, self.slope = norm, slope
+        self.norm, self.activation, self.slope = norm, activation, slope
 
     def construct(self, x: Tensor) -> Tensor:
+        if not _fits(x, self.norm.num_features):
+            return self.activation(self.norm(x))
         return self.norm.normalize(x, self.slope)

@@ -138,7 +138,7 @@ def _fuse(sequence: nn.SequentialCell) -> None:
     for cell in sequence.cell_list:
         activation = type(cell) in (nn.ReLU, cells.FastPReLU, cells.FastLeakyReLU)
         if activation and steps and type(steps[-1]) is cells.FastBatchNorm2d and not _hooked(steps[-1], cell):
-            steps[-1] = cells.NormActivation(steps[-1], _floats(0) if type(cell) is nn.ReLU else cell.w)
+            steps[-1] = cells.NormActivation(steps[-1], cell, _floats(0) if type(cell) is nn.ReLU else cell.w)
         else:
             steps.append(cell)
     sequence.cell_list[:] = steps

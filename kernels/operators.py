@@ -34,8 +34,6 @@ class Window:
 
     def output_size(self, shape: Shape, transposed: bool = False) -> list[int]:
         """Height and width for an input of `shape`."""
-        if len(shape) != 4:
-            raise ValueError(f"Expected a tensor of shape (N, C, H, W), but got {tuple(shape)}.")
         return [self._length(shape, axis, transposed) for axis in (0, 1)]
 
     def _length(self, shape: Shape, axis: int, transposed: bool) -> int:
@@ -78,12 +76,8 @@ class Operators:
         bias_grad = self._like("BiasGrad", 1)
 
         def shape(x: Shape, weight: Shape, *_: Shape) -> Shape:
-            size = window.output_size(x, transposed)
-            filters, depth = weight[0], weight[0 if window.depthwise else 1]
-            cout, cin = (depth, filters) if transposed else (filters, depth)
-            if x[1] != cin:
-                raise ValueError(f"A convolution of {cin} input channels got a tensor of shape {tuple(x)}.")
-            return [x[0], cout, *size]
+            channels = weight[1 if transposed and not window.depthwise else 0]
+            return [x[0], channels, *window.output_size(x, transposed)]
 
         def bprop(x: Any, weight: Any, bias: Any, settings: Any, y: Any, dy: Any) -> Any:
             dw = weight_grad(dy, weight, x, settings) if transposed else weight_grad(x, weight, dy, settings)
@@ -165,6 +159,4 @@ def _activated_shape(x: Shape, slope: Shape) -> Shape:
 
 
 def _normalized_shape(x: Shape, gamma: Shape, beta: Shape, slope: Shape, *_: Shape) -> Shape:
-    if len(x) != 4 or x[1] != gamma[0]:
-        raise ValueError(f"A BatchNorm2d of {gamma[0]} channels got a tensor of shape {tuple(x)}.")
     return _activated_shape(x, slope)

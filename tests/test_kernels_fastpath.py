@@ -121,6 +121,34 @@ def test_other_inputs_go_to_the_stock_operator():
         np.testing.assert_array_equal(cell(x).asnumpy(), y)
 
 
+def outcome(cell, x):
+    try:
+        return cell(x).asnumpy().tolist()
+    except (RuntimeError, TypeError, ValueError) as error:
+        return type(error), str(error).splitlines()[0].replace("Fast", "")  # it names the class
+
+
+@pytest.mark.parametrize("x", [X.astype(np.float64), X[0], X[:, :2]], ids=["dtype", "rank", "channels"])
+def test_an_unfit_input_gets_the_stock_answer(x):
+    fused = nn.SequentialCell([nn.BatchNorm2d(3), nn.ReLU()])
+    for cell in (conv(3, 4), nn.Conv2dTranspose(3, 4, 2), nn.BatchNorm2d(3), fused):
+        expected = outcome(cell, Tensor(x))
+        accelerate(cell, 1)
+        assert outcome(cell, Tensor(x)) == expected
+
+
+def test_an_unfit_input_gets_the_stock_message_when_compiled():
+    cell = conv(5, 4)
+    accelerate(cell, 1)
+
+    @ms.jit
+    def run(x):
+        return cell(x)
+
+    with pytest.raises((RuntimeError, ValueError), match="For 'Conv2D'"):
+        run(Tensor(X))
+
+
 def test_a_transposed_view_is_read_as_it_looks():
     cell = conv(3, 4)
     accelerate(cell, 1)
@@ -131,9 +159,7 @@ def test_a_transposed_view_is_read_as_it_looks():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: conv(5, 4), "5 input channels"),
         (lambda: nn.Conv2d(3, 4, 15, pad_mode="valid"), "too small"),
-        (lambda: nn.BatchNorm2d(5), "5 channels"),
         (lambda: nn.PReLU(5), "5 channels"),
     ],
 )
