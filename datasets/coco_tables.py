@@ -1,8 +1,10 @@
 """The lists of records in a COCO file, read by column, whatever types its writer gave to ids and numbers."""
 
+import gc
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +38,16 @@ class Table:
 
     def column(self, key: str) -> list[Any]:
         values = [record.get(key) for record in self.records]
-        for row, value in enumerate(values):
-            if not isinstance(value, int | float | str):
-                raise self.error(row, f"has no {key!r} that is a number or text. Add it.")
+        if others := set(map(type, values)) - {int, float, str}:
+            row = next(row for row, value in enumerate(values) if type(value) in others)
+            raise self.error(row, f"has no {key!r} that is a number or text. Add it.")
         return values
 
     def numbers(self, key: str, *shape: int) -> NDArray[np.float64]:
         """(records, *shape), with NaN where a record lacks the key. NumPy reads numbers in text too."""
+        with suppress(KeyError, TypeError, ValueError):  # all at once, where the file is regular
+            whole = np.array([record[key] for record in self.records], np.float64)
+            return whole.reshape(len(self.records), *shape)
         table = np.full((len(self.records), int(np.prod(shape))), np.nan)
         for row, record in enumerate(self.records):
             if (value := record.get(key)) in (None, "", []):
@@ -87,6 +92,8 @@ def positions(values: Iterable[Any], known: Sequence[Any]) -> NDArray[np.int64]:
 
 def load_json(path: Path) -> Any:
     """A file's content, without its segmentation outlines."""
+    collecting = gc.isenabled()
+    gc.disable()  # it would search millions of new lists again and again, and JSON has no cycles
     try:
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise InputError(
@@ -97,6 +104,9 @@ def load_json(path: Path) -> Any:
         raise InputError(f"{path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: it is not valid JSON in UTF-8: {error}. Export it again.") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _without_outline(record: Record) -> Record:

@@ -50,7 +50,8 @@ def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], r
     files = [os.path.realpath(file) if "/../" in file else file for file in files]
     lost = [i for i, file in enumerate(files) if not _is_file(file)]
     by_name = _files_by_name(root) if lost else {}
-    missing, taken = [], {}
+    missing: list[str] = []
+    taken: dict[str, str] = {}
     for i in lost:
         found = _closest(names[i], by_name.get(names[i].rpartition("/")[2].lower(), []), home)
         if not found:
