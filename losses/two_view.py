@@ -22,8 +22,9 @@ class ViewTerms(nn.Cell):
     def construct(
         self, features: Tensor, domains: Tensor, shares: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        # A target that could move would rather shrink than be reconstructed.
-        target = ops.stop_gradient(features).astype(ms.float32)
+        # Raw features grow without bound as they chase their own reconstruction, and swamp the detector.
+        features = _standardised(features.astype(ms.float32)).reshape(features.shape)
+        target = ops.stop_gradient(features)
         domain, reconstruction, distance, probability = 0.0, 0.0, 0.0, 0.0
         codes: tuple[Tensor, ...] = ()
         for view in self.views:
@@ -95,7 +96,7 @@ def _row_means(x: Tensor) -> Tensor:
 
 
 def _standardised(code: Tensor) -> Tensor:
-    """Views cannot then differ by mere scale."""
+    """(M, ...) -> (M, F), each row with mean 0 and variance 1."""
     code = code.reshape(code.shape[0], -1)
     centred = code - _row_means(code)
     return centred * ops.rsqrt(_row_means(ops.square(centred)) + 1e-5)
