@@ -13,7 +13,7 @@ from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.face import FaceTrainer
 
-TINY = {"net.width": 4, "input_size": [16, 8], "batch_size": 8, "mode": "pynative"}
+TINY = {"net.name": "r9", "net.width": 4, "input_size": [16, 8], "batch_size": 8, "mode": "pynative"}
 
 
 def trainer(verb="train", **settings):
