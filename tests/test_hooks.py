@@ -136,6 +136,7 @@ class OneArgument(Loss):
 def test_the_usual_mistakes_name_their_hook(tmp_path, hooks, settings, message):
     with pytest.raises(stepcell.InputError, match=message):
         fit(tmp_path, trainer=variant(**hooks), **settings)
+    assert not ms.graph.api._pynative_executor.grad_flag()  # Else the next run in this process would fail.
 
 
 def test_a_weight_without_a_gradient_and_stock_dropout_are_pointed_out(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import mindspore as ms
+from mindspore.graph.api import _pynative_executor
 
 from stepcell.runtime.device import uncompiled
 from stepcell.runtime.errors import InputError, StepcellError
@@ -19,6 +20,9 @@ def explained(assembly: Assembly, batch: Sequence[ms.Tensor]) -> Iterator[None]:
     except StepcellError:
         raise
     except Exception as error:
+        # A failure inside an uncompiled gradient leaves MindSpore recording one, which spoils every later step.
+        _pynative_executor.set_grad_flag(False)
+        _pynative_executor.clear_res()
         steps = list(assembly.steps.values())
         if steps[0].world == 1 or not any(step.steps.asnumpy() for step in steps):  # Else a peer may be gone.
             with uncompiled():
