@@ -19,6 +19,7 @@ from stepcell.trainers.run import Run
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 600
+SLOW_TO_COMPILE = 400  # trainable tensors; the compiler's time grows faster than their number
 
 
 def train(run: Run, began: float) -> Result:
@@ -31,7 +32,7 @@ def train(run: Run, began: float) -> Result:
     )
     with signals.deferred() as stops, closing(batches):
         poll = _Poll(run, stops, began)
-        run.session.emit(Busy("Compiling the train step" if config.mode == "graph" else "Starting"))
+        run.session.emit(Busy(_first_wait(run)))
         while progress.step < run.total and not _out_of_patience(run):
             _step(run, batches, monitor)
             step, last = progress.step, progress.step == run.total
@@ -69,6 +70,17 @@ def _step(run: Run, batches: Iterator[list[ms.Tensor]], monitor: Monitor) -> Non
     monitor.add(outputs)
     seconds = time.perf_counter() - began
     run.session.emit(Stepped(progress.step, run.total, monitor.epoch, seconds, waited))
+
+
+def _first_wait(run: Run) -> str:
+    if run.session.config.mode == "pynative":
+        return "Starting"
+    count = sum(len(step.weights) for step in run.assembly.steps.values())
+    if count > SLOW_TO_COMPILE:
+        log.warning(
+            "Compiling %d trainable tensors takes many minutes. --mode pynative starts at once.", count
+        )
+    return "Compiling the train step"
 
 
 def _default_interval(run: Run) -> int:
