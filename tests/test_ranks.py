@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +23,9 @@ def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
-def training(out, *arguments, steps=2):
+def training(out, *arguments, task="Toy", steps=2):
     """A command that has logged some steps and goes on slowly."""
-    arguments = (f"{TOY}:Toy", "--out", out, "--steps", 10_000, "--pause", 0.02, *arguments)
+    arguments = (f"{TOY}:{task}", "--out", out, "--steps", 10_000, "--pause", 0.02, *arguments)
     process = subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     for line in process.stdout:
         if f"step {steps}/" in line:
@@ -109,12 +108,16 @@ def test_ctrl_c_saves_and_a_second_process_is_refused(tmp_path):
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
-    process, _ = training(tmp_path, "--pause", 2, "--batch_size", 2, steps=1)
-    time.sleep(0.5)
-    for _ in range(2):
+    """The second step never ends, so the first Ctrl-C alone would wait for ever."""
+    process, _ = training(tmp_path, task="HangsInSecondStep", steps=1)
+    try:
         process.send_signal(signal.SIGINT)
-        time.sleep(0.3)
-    assert process.wait(120) == 130
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(3)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
+    finally:
+        process.kill()
     assert not (tmp_path / "checkpoints").exists()
 
 

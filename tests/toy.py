@@ -1,5 +1,6 @@
 """A task small enough to train in a moment, with faults to order."""
 
+import itertools
 import time
 import zlib
 
@@ -86,6 +87,22 @@ class FailsOnRankOne(Toy):
         if self.ranks.rank == 1:
             raise ZeroDivisionError("only rank one")
         return super().build_sampler(samples)
+
+
+class HangsInSecondStep(Toy):
+    def build_sampler(self, samples):
+        """An epoch is one batch, and the second epoch's order never comes."""
+        size, asked = self.config.batch_size, itertools.count()
+
+        class OneEpoch(stepcell.Sampler):
+            def __len__(self):
+                return size
+
+            def order(self, rng):
+                time.sleep(3600 * next(asked))
+                return np.arange(size)
+
+        return OneEpoch()
 
 
 class SecondStepOverflows(Loss):
