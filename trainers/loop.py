@@ -19,7 +19,7 @@ from stepcell.trainers.run import Run
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 600
-SLOW_TO_COMPILE = 400  # trainable tensors; the compiler's time grows faster than their number
+SLOW_TO_COMPILE = 400  # trainable tensors
 
 
 def train(run: Run, began: float) -> Result:
@@ -77,9 +77,7 @@ def _first_wait(run: Run) -> str:
         return "Starting"
     count = sum(len(step.weights) for step in run.assembly.steps.values())
     if count > SLOW_TO_COMPILE:
-        log.warning(
-            "Compiling %d trainable tensors takes many minutes. --mode pynative starts at once.", count
-        )
+        log.info("Compiling %d trainable tensors can take minutes. --mode pynative starts at once.", count)
     return "Compiling the train step"
 
 

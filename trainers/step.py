@@ -83,8 +83,9 @@ class TrainStep(nn.TrainOneStepCell):
         self.average = Average(self.weights if averaged is None else averaged, ema) if ema else None
         self.differentiate = ms.value_and_grad(self.scaled_loss, None, self.weights, has_aux=True)
         self.each, self.assign, self.add_to = ops.Map(), ops.Assign(), ops.AssignAdd()
-        self.times, self.stack = ops.Mul(), ops.Stack()
+        self.times, self.stack, self.reshape = ops.Mul(), ops.Stack(), ops.Reshape()
         self.half_square, self.dot = ops.L2Loss(), ops.MatMul(transpose_b=True)
+        self.rows = tuple((1, weight.size) for weight in self.weights)
 
         self.rate_holders = _rate_holders(optimizer)
         self.peaks = tuple(Tensor(holder.asnumpy().copy()) for holder in self.rate_holders)
@@ -106,7 +107,7 @@ class TrainStep(nn.TrainOneStepCell):
         if accumulate > 1:
             self.sums = self.weights.clone("sum", "zeros")
             self.faults = counter("faults", dtype=ms.float32)
-            self.kept = Parameter(ops.zeros(max(1, sum(self.packer.sizes))), "kept", requires_grad=False)
+            self.kept = Parameter(ops.zeros(max(1, self.packer.size)), "kept", requires_grad=False)
 
     @ms.jit
     def construct(self, *batch: Tensor) -> tuple[Tensor, tuple[str, ...], Tensor, Tensor]:
@@ -145,7 +146,7 @@ class TrainStep(nn.TrainOneStepCell):
         after = self.packed_statistics()
         if self.world > 1:
             grads = self.reduce(grads)
-        squares = self.stack(self.each(self.square, grads))
+        squares = self.squares(grads)
         if self.world > 1:
             # One more message makes the verdict and the running statistics the same on every rank.
             count = len(self.weights)
@@ -181,11 +182,12 @@ class TrainStep(nn.TrainOneStepCell):
         status = (ok, position * self.peaks[0], scale, skipped, streak)
         return self.stack(tuple([x.astype(ms.float32) for x in status]))
 
-    def square(self, grad: Tensor) -> Tensor:
-        """The squared norm. `L2Loss` is the quickest way, but too rough on large tensors to clip by."""
+    def squares(self, grads: Tensors) -> Tensor:
+        """The squared norms. `L2Loss` is the quickest way, but too rough on large tensors to clip by."""
         if self.clip_norm:
-            return self.dot(grad.reshape(1, -1), grad.reshape(1, -1)).reshape(())
-        return self.half_square(grad) * 2
+            rows = self.each(self.reshape, grads, self.rows)
+            return self.stack(self.each(self.dot, rows, rows)).reshape(-1)
+        return self.stack(self.each(self.half_square, grads)) * 2
 
     def packed_statistics(self) -> Tensor:
         return self.packer(self.statistics) if self.statistics else ops.zeros(1, ms.float32)

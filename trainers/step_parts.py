@@ -45,27 +45,28 @@ class LossScale(nn.Cell):
 
 
 class Packer(nn.Cell):
-    """Joins tensors of known shapes into one vector, and cuts such a vector up again."""
+    """Joins tensors of known shapes into one vector, and cuts such a vector up again.
+
+    Only primitives go under `Map`. A method that is called n times with equal tuples, such as shapes, takes
+    the compiler a time that grows with n cubed: minutes for 200 tensors.
+    """
 
     def __init__(self, like: Sequence[Tensor]) -> None:
         super().__init__()
+        sizes = [tensor.size for tensor in like]
+        self.size = sum(sizes)
         self.shapes = tuple(tuple(tensor.shape) for tensor in like)
-        self.sizes = tuple(tensor.size for tensor in like)
-        self.starts = tuple(accumulate(self.sizes, initial=0))[:-1]
-        # Primitives under `Map` compile several times faster than comprehensions and `ops.split`.
+        self.lengths = tuple((size,) for size in sizes)
+        self.starts = tuple((start,) for start in accumulate(sizes, initial=0))[:-1]
+        self.flat = self.shapes == self.lengths
         self.each, self.reshape, self.join, self.cut = ops.Map(), ops.Reshape(), ops.Concat(0), ops.Slice()
 
-    def flatten(self, tensor: Tensor) -> Tensor:
-        return self.reshape(tensor, (-1,))
-
-    def piece(self, vector: Tensor, start: int, size: int, shape: tuple[int, ...]) -> Tensor:
-        return self.reshape(self.cut(vector, (start,), (size,)), shape)
-
     def construct(self, tensors: Tensors) -> Tensor:
-        return self.join(self.each(self.flatten, tensors))
+        return self.join(tensors if self.flat else self.each(self.reshape, tensors, self.lengths))
 
     def unpack(self, vector: Tensor) -> Tensors:
-        return self.each(ops.partial(self.piece, vector), self.starts, self.sizes, self.shapes)
+        pieces = self.each(ops.partial(self.cut, vector), self.starts, self.lengths)
+        return pieces if self.flat else self.each(self.reshape, pieces, self.shapes)
 
 
 class FusedSum(nn.Cell):
