@@ -254,22 +254,28 @@ def test_a_killed_cloud_run_is_finished_on_an_empty_machine(s3, bucket, tmp_path
     )
     login, machine = f"s3://dummy-id:hunter22@{bucket}", tmp_path / "cache"
     flags = ["denoising", "--data_url", f"{login}/data.zip", "--train_url", f"{login}/run", "--resume"]
-    flags += ["--out", machine / "run", "--steps", 60, "--save_every", 20, "--val_every", 60, "--keep", 2]
+    flags += ["--out", machine / "run", "--save_every", 20, "--val_every", 10**6, "--keep", 2]
     flags += ["--net.depth", 2, "--net.width", 4, "--patch", 16, "--mode", "pynative"]
-    with subprocess.Popen(command(*flags), stdout=subprocess.DEVNULL) as first:
-        while first.poll() is None and not s3.exists(f"{bucket}/run/checkpoints/step-00000020/manifest.json"):
+
+    def uploaded():
+        return [int(name.split("/")[-2][5:]) for name in s3.find(bucket) if name.endswith("manifest.json")]
+
+    # The run is too long to end before the kill, however fast the machine.
+    with subprocess.Popen(command(*flags, "--steps", 10**6), stdout=subprocess.DEVNULL) as first:
+        while first.poll() is None and not uploaded():
             time.sleep(0.1)
         first.kill()
     assert first.returncode == -signal.SIGKILL
     assert not s3.exists(f"{bucket}/run/result.json")
     shutil.rmtree(machine)
 
-    done = stepcell(*flags)
-    assert "step 10/60" not in done.stdout
+    steps = max(uploaded()) + 40
+    done = stepcell(*flags, "--steps", steps)
+    assert "step 10/" not in done.stdout
     copy = {name.partition("/run/")[2]: s3.cat_file(name) for name in s3.find(f"{bucket}/run")}
-    assert json.loads(copy["result.json"])["steps"] == 60
+    assert json.loads(copy["result.json"])["steps"] == steps
     logged = [line["step"] for line in map(json.loads, copy["metrics.jsonl"].splitlines()) if "loss" in line]
-    assert logged == [1, *range(10, 61, 10)]
+    assert logged == [1, *range(10, steps + 1, 10)]
     assert copy["model.safetensors"] == (machine / "run" / "model.safetensors").read_bytes()
-    assert sum(name.endswith("manifest.json") for name in copy) == 2
+    assert uploaded() == [steps - 20, steps]
     assert b"hunter22" not in b"".join([*copy.values(), (done.stdout + done.stderr).encode()])
