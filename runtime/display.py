@@ -71,7 +71,7 @@ class _Terminal:
 
     def _progress(self, event: Stepped) -> RenderableType:
         row = Table.grid(padding=(0, 2))
-        left = f"{lines.clock(self.logged.seconds_left)} left" if self.logged else ""
+        left = lines.time_left(self.logged)
         bar = ProgressBar(event.total, event.step, width=30)
         row.add_row(f"epoch {event.epoch}", bar, f"step {event.step}/{event.total}", left)
         if self.logged is None:

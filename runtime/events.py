@@ -92,8 +92,9 @@ class Logged(Event):
     lr: float
     loss_scale: float
     skipped: int
-    samples_per_second: float
-    seconds_left: float
+    samples_per_second: float | None
+    """None, like `seconds_left`, at a process's first step, whose time is mostly the compiler's."""
+    seconds_left: float | None
 
 
 @attrs.frozen

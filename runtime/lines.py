@@ -26,8 +26,10 @@ def numbers(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.5g}" for name, value in values.items())
 
 
-def clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
+def time_left(event: Logged | None) -> str:
+    if event is None or event.seconds_left is None:
+        return ""
+    return f"{datetime.timedelta(seconds=round(event.seconds_left))} left"
 
 
 def losses(event: Logged) -> str:
@@ -36,7 +38,8 @@ def losses(event: Logged) -> str:
 
 def pace(event: Logged) -> str:
     state = f"lr {event.lr:.3g}  scale {event.loss_scale:g}  skipped {event.skipped}"
-    return f"{state}  {event.samples_per_second:,.1f} samples/s"
+    rate = event.samples_per_second
+    return state if rate is None else f"{state}  {rate:,.1f} samples/s"
 
 
 def closing(event: Finished) -> dict[str, str]:
@@ -72,7 +75,7 @@ def _lines(event: Event) -> Iterator[str]:
             yield f"{event.text}..."
         case Logged():
             where = f"epoch {event.epoch}  step {event.step}/{event.total}"
-            yield f"{where}  {losses(event)}  {pace(event)}  {clock(event.seconds_left)} left"
+            yield f"{where}  {losses(event)}  {pace(event)}  {time_left(event)}".rstrip()
         case Validated():
             yield (
                 f"validation at step {event.step}: {numbers(event.scores.metrics)}" + "  (best)" * event.best

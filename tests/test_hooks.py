@@ -37,6 +37,11 @@ def test_the_run_folder(trained):
     assert (trained.out / "curves.png").stat().st_size
 
 
+def test_the_first_step_gives_no_pace_since_it_compiles(trained):
+    steps = [line for line in (trained.out / "train.log").read_text().splitlines() if "/45" in line]
+    assert [("samples/s" in line, "left" in line) for line in steps] == [(False, False)] + [(True, True)] * 3
+
+
 def test_graph_and_pynative_agree(trained, tmp_path):
     fit(tmp_path, steps=45, width=6, ema=0.5)
     for name, value in weights(trained.out).items():

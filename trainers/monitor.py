@@ -106,8 +106,8 @@ class Monitor:
                 lr=main.lr,
                 loss_scale=main.loss_scale,
                 skipped=sum(reports[-1].skipped for reports in self.latest),
-                samples_per_second=self.per_step / seconds,
-                seconds_left=(self.run.total - step) * seconds,
+                samples_per_second=self.per_step / seconds if self.seen > 1 else None,
+                seconds_left=(self.run.total - step) * seconds if self.seen > 1 else None,
             )
         )
 
