@@ -1,4 +1,4 @@
-"""Ways to enlarge, in operators that ONNX can export (`ops.interpolate` is not one)."""
+"""Ways to enlarge an image, in operators that every export format has."""
 
 import numpy as np
 from mindspore import Tensor, nn, ops

@@ -22,7 +22,7 @@ class FeaturePyramid(nn.Cell):
         above = None
         for i in range(len(stages) - 1, -1, -1):
             merged = self.laterals[i](stages[i])
-            if above is not None:  # `ops.interpolate` cannot be exported
+            if above is not None:  # unlike `ops.interpolate`, ONNX has this as one operator
                 merged = merged + ops.ResizeNearestNeighbor(merged.shape[2:])(above)
             above = merged
             levels = (self.outputs[i](merged),) + levels

@@ -19,6 +19,7 @@ from stepcell.runtime.onnx_export import Arrays, run_onnx, tensor_names, write_o
 
 FORMATS = ("mindir", "onnx", "ckpt")
 TOLERANCE = 1e-4
+RELATIVE_TOLERANCE = 1e-5  # of the largest output, for outputs so large that float32 cannot hold TOLERANCE
 
 
 @attrs.frozen
@@ -64,10 +65,11 @@ def export_model(
             raise _cannot_export(network, fmt, error) from error
         alike = [array.shape for array in expected] == [array.shape for array in actual]
         gap = difference(tuple(expected), tuple(actual)) if alike else float("inf")
-        if not gap <= TOLERANCE:
+        largest = max((np.abs(a).max(initial=0) for a in expected if a.dtype.kind == "f"), default=0)
+        if not gap <= (limit := max(TOLERANCE, RELATIVE_TOLERANCE * np.nan_to_num(largest, posinf=0))):
             raise RunError(
                 f"The exported {fmt} model differs from the trained one by {gap:.3g} "
-                f"(the limit is {TOLERANCE:g}). Nothing was written."
+                f"(the limit is {limit:.2g}). Nothing was written."
             )
         tensors = {"inputs": _tensors("input", example), "outputs": _tensors("output", expected)}
         facts = {"input_shape": list(example[0].shape), **description, "tensors": tensors}

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from stepcell.runtime.onnx_functions import grid_sample, interpolate
+
 
 @contextmanager
 def restated(network: nn.Cell) -> Iterator[nn.Cell]:
-    """The network with such cells swapped for the length of the block."""
+    """The network with such cells and functions swapped for the length of the block."""
     root = _Root(network)
     swaps = [
         (parent, name, child, twin)
@@ -22,7 +25,8 @@ def restated(network: nn.Cell) -> Iterator[nn.Cell]:
     for parent, name, _, twin in swaps:
         _put(parent, name, twin)
     try:
-        yield root
+        with mock.patch.multiple(ops, interpolate=interpolate, grid_sample=grid_sample):
+            yield root
     finally:
         for parent, name, child, _ in swaps:
             _put(parent, name, child)
@@ -44,9 +48,7 @@ def _twin(cell: Any) -> nn.Cell | None:
         left, right, top, bottom = cell.padding if isinstance(cell.padding, tuple) else [cell.padding] * 4
         return nn.Pad(((0, 0), (0, 0), (top, bottom), (left, right)))
     if kind is nn.AdaptiveAvgPool2d:
-        return _Resample("area", cell.adaptive_avgpool2d.output_size, None)
-    if kind is nn.Upsample and cell.mode in ("nearest", "bilinear"):
-        return _Resample("corners" if cell.align_corners else cell.mode, cell.size, cell.scale_factor)
+        return _AdaptiveAvgPool(cell)
     return None
 
 
@@ -91,39 +93,15 @@ class _GroupNorm(nn.Cell):
         return (unit.reshape(x.shape[0], x.shape[1], -1) * self.scale + self.shift).reshape(x.shape)
 
 
-class _Resample(nn.Cell):
-    """Resizing and adaptive averaging are linear in rows and in columns: two products with constants."""
-
-    def __init__(self, mode: str, size: Any, factor: Any) -> None:
+class _AdaptiveAvgPool(nn.Cell):
+    def __init__(self, pool: nn.AdaptiveAvgPool2d) -> None:
         super().__init__()
-        self.mode, self.size, self.factor = mode, _pair(size), _pair(factor)
-        self.matmul = ops.MatMul()
+        self.size = _pair(pool.adaptive_avgpool2d.output_size)
 
     def construct(self, x: Tensor) -> Tensor:
-        for axis in (1, 0):
-            n, c, other, length = x.shape
-            taps = _taps(self.mode, length, self.size[axis], self.factor[axis])
-            x = self.matmul(x.reshape(-1, length), taps).reshape(n, c, other, -1).transpose(0, 1, 3, 2)
-        return x
+        return interpolate(x, self.size, mode="area")
 
 
 @ms.constexpr
 def _ones(height: int, width: int) -> Tensor:
     return Tensor(np.ones((1, 1, height, width), np.float32))
-
-
-@ms.constexpr
-def _taps(mode: str, length: int, size: int | None, factor: float | None) -> Tensor:
-    """The (length, size) matrix of each input element's share in each output element."""
-    size = size if size and size > 0 else int(length * (factor or 1))
-    source, target = np.arange(length)[:, None], np.arange(size)
-    if mode == "area":
-        taps = (source >= target * length // size) & (source * size < (target + 1) * length)
-    elif mode == "nearest":
-        taps = source == target * length // size
-    else:
-        centres = (
-            np.linspace(0, length - 1, size) if mode == "corners" else (target + 0.5) * length / size - 0.5
-        )
-        taps = np.maximum(1 - np.abs(source - centres.clip(0, length - 1)), 0)
-    return Tensor((taps / taps.sum(0)).astype(np.float32))

@@ -83,6 +83,13 @@ def test_each_job_trains_and_is_scored_beside_its_baseline(photos, tmp_path, pre
     assert ("RGB" in result.protocol) == (preset != "rrdb")
 
 
+def test_basicvsr_exports_as_onnx(photos, tmp_path):
+    trainer(tmp_path / "run", preset="basicvsr", data=photos, lr=0.01, **TINY).fit()
+    settings = {"weights": tmp_path / "run/model.safetensors", "format": "onnx", "tile": 33, "tile_frames": 3}
+    trainer(tmp_path / "out", "export", **settings).export()  # raises if the file differs from the network
+    assert json.loads((tmp_path / "out/model.json").read_text())["input_shape"] == [1, 3, 3, 33, 33]
+
+
 @pytest.mark.parametrize("loaded", [False, True])
 def test_the_flow_has_its_own_rate_and_is_frozen_at_first_if_it_was_loaded(photos, tmp_path, loaded):
     settings = TINY | {"preset": "basicvsr", "data": photos, "steps": 1, "schedule.warmup": 0, "lr": 0.01}

@@ -50,6 +50,19 @@ class Awkward(nn.Cell):
         return [self.norm(x)] + [branch(x) for branch in self.branches]
 
 
+class Sampling(nn.Cell):
+    def construct(self, x):
+        grid = x[:, :2].transpose(0, 2, 3, 1)[:, :5]  # normal numbers: a third lie outside the image
+        return (
+            ops.grid_sample(x, grid),
+            ops.grid_sample(x, grid, align_corners=True),
+            ops.grid_sample(x, grid, padding_mode="border"),
+            ops.grid_sample(x, grid, "bilinear", "border", True),
+            ops.interpolate(x, (5, 23), mode="bilinear"),
+            ops.interpolate(x, scale_factor=2.0, recompute_scale_factor=True),
+        )
+
+
 class Gamma(nn.Cell):
     def construct(self, x):
         return ops.lgamma(x)
@@ -81,10 +94,23 @@ def test_awkward_stock_cells_reach_onnxruntime_and_are_put_back(tmp_path):
         np.testing.assert_allclose(theirs, ours.asnumpy(), atol=1e-5)
 
 
+def test_sampling_functions_reach_onnxruntime_and_are_put_back(tmp_path):
+    before = ops.grid_sample, ops.interpolate
+    batch = np.concatenate([IMAGE, -IMAGE[..., ::-1]])
+    assert export_model(Sampling(), (batch,), "onnx", tmp_path, {}, Sampling).difference < 1e-5
+    assert (ops.grid_sample, ops.interpolate) == before
+
+
 def test_an_operator_that_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(InputError, match="Gamma uses the operator Lgamma"):
         export_model(Gamma(), (np.abs(IMAGE),), "onnx", tmp_path / "out", {}, Gamma)
     assert not (tmp_path / "out").exists()
+
+
+def test_large_outputs_may_differ_by_their_rounding(tmp_path):
+    network = nn.Conv2d(4, 8, 5)
+    exported = export_model(network, (1e5 * IMAGE,), "onnx", tmp_path, {}, lambda: network)
+    assert exported.difference < 1e-5 * np.abs(network(ms.Tensor(1e5 * IMAGE)).asnumpy()).max()
 
 
 def test_a_mismatch_fails_and_spares_the_earlier_export(tmp_path):
