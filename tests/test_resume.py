@@ -175,6 +175,26 @@ def test_patience_stops_after_validations_without_a_gain(tmp_path):
     assert model_file.ModelFile.read(tmp_path / "best.safetensors").step == 4
 
 
+@pytest.mark.parametrize(("protocol", "best"), [("easy", 1), ("hard", 2)])
+def test_a_best_score_outlasts_resuming_only_under_the_same_protocol(tmp_path, protocol, best):
+    def scoring(score, protocol):
+        class Fixed(stepcell.Metric):
+            main = "score"
+
+            def record(self, index, sample, prediction):
+                return None
+
+            def summarise(self, records):
+                return stepcell.Scores({"score": score}, protocol=protocol)
+
+        return type("Task", (Toy,), {"__module__": __name__, "build_metric": lambda self: Fixed()})
+
+    fit(tmp_path, trainer=scoring(9, "easy"), steps=1)
+    _, events = fit(tmp_path, trainer=scoring(5, protocol), steps=2, resume=True)
+    assert model_file.ModelFile.read(tmp_path / "best.safetensors").step == best
+    assert ("no longer counts" in notices(events)) == (best == 2)
+
+
 def test_every_format_version_has_a_stored_run():
     newest = max(checkpoints.FORMAT, model_file.FORMAT, layers.FORMAT)
     assert sorted(path.name for path in STORED.iterdir()) == [f"v{n + 1}" for n in range(newest)]

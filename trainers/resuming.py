@@ -31,6 +31,8 @@ class Progress:
     """The step and the scores of the best validation."""
     stale: int = 0
     """Validations since the best."""
+    protocol: str | None = None
+    """How the validations were scored."""
 
     def total_steps(self, config: TrainConfig, epoch: int, per_step: int) -> int:
         """The run's length, for `epoch` samples in an epoch and `per_step` in a step."""

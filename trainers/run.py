@@ -96,7 +96,11 @@ class Run:
         progress, metric = self.progress, self.validator.metric
         self.session.emit(Busy("Validating"))
         weights = self.assembly.weights()
-        self._scores = scores = self.validator.score(weights)
+        scores = self.validator.score(weights)
+        if self._scores is None and progress.protocol not in (None, scores.protocol):
+            log.warning("The best score so far no longer counts. Its protocol was: %s.", progress.protocol)
+            progress.best = None
+        self._scores, progress.protocol = scores, scores.protocol
         best = beats(metric, scores.metrics[metric.main], (progress.best or {}).get(metric.main))
         progress.stale = 0 if best else progress.stale + 1
         if best:
