@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.images import SUFFIXES
 from stepcell.datasets.layouts import class_names, locate_images
-from stepcell.datasets.splits import split_in, split_of
+from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -25,9 +25,7 @@ def list_splits(source: Path) -> dict[str, Path]:
     """The lists at or just below `source`, by split name. Empty if there are none."""
     if source.is_file():
         return {source.stem: source} if source.suffix.lower() == ".txt" else {}
-    files = [
-        file for pattern in ("*.txt", "*/*.txt") for file in sorted(source.glob(pattern)) if _is_list(file)
-    ]
+    files = label_files([*sorted(source.glob("*.txt")), *sorted(source.glob("*/*.txt"))], _is_list)
     names = [split_in(file.stem) or split_of(file.parent, source, file.stem) for file in files]
     if len(set(names)) < len(names):
         names = [file.relative_to(source).with_suffix("").as_posix() for file in files]
@@ -46,7 +44,7 @@ def read_list(path: Path, classes: Sequence[str] | None = None) -> Annotations:
             owners.append(image)
             rows.append(_row(f"{path}, line {number}", field))
     if not images:
-        raise InputError(f"{path}: lists no images.")
+        raise InputError(f"{path}: lists no images. Fill it, or remove it.")
     here = path.absolute().parent
     folders = [
         base / inner / split

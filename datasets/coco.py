@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.annotations import Annotations, collect, measured
 from stepcell.datasets.coco_tables import Record, Table, load_json, positions
 from stepcell.datasets.layouts import locate_images
-from stepcell.datasets.splits import split_in, split_of
+from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.runtime.errors import InputError
 
 _TABLES = ("images", "categories", "annotations")
@@ -25,7 +25,7 @@ def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
         return {split_in(source.stem) or source.stem: source} if source.suffix.lower() == ".json" else {}
     files = [file for depth in range(3) for file in sorted(source.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
     found = defaultdict(list)
-    for file in filter(_is_coco, files):
+    for file in label_files(files, _is_coco):
         found[split_in(file.stem) or split_of(file.parent, source, file.stem)].append(file)
     splits = {}
     for name, rivals in found.items():

@@ -25,6 +25,8 @@ def class_names(folder: Path) -> tuple[str, ...] | None:
     for file in (folder / "classes.txt", folder / "obj.names"):
         if file.is_file():
             names = tuple(line for _, line in read_lines(file))
+            if not names:
+                raise InputError(f"{file}: is empty. List the classes, one to a line, or remove it.")
             if len(set(names)) < len(names):
                 raise InputError(f"{file}: has {max(names, key=names.count)!r} twice. Rename one.")
             return names

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -183,6 +183,20 @@ def split_in(text: str) -> str | None:
 def split_of(folder: Path, root: Path, default: str = WHOLE) -> str:
     """The split that the folders from `root` down to `folder` mention last."""
     return split_in("/".join(folder.relative_to(root).parts)) or default
+
+
+def label_files(files: Sequence[Path], looks_right: Callable[[Path], bool]) -> list[Path]:
+    """The files that look right, and those named like them for another split, but for the often bare `test`.
+
+    So a train file that is empty or garbled is refused, where passing it over would train on another split.
+    """
+    right = set(filter(looks_right, files))
+    patterns = {_SPLIT.sub("*", str(file)) for file in right}
+
+    def is_namesake(file: Path) -> bool:
+        return _SPLIT.sub("*", str(file)) in patterns and role(split_in(str(file)) or "") != "test"
+
+    return [file for file in files if file in right or is_namesake(file)]
 
 
 def role(name: str) -> str:

@@ -190,6 +190,23 @@ def test_other_ranks_wait_for_rank_0_but_not_for_ever(tmp_path):
     first.join()
 
 
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (write_coco, "annotations/instances_train2017.json"),
+        (write_coco, "annotations/instances_val2017.json"),
+        (lambda root: write_coco(root, "{}/_annotations.coco.json", "{}"), "train/_annotations.coco.json"),
+        (write_lists, "train.txt"),
+        (write_lists, "classes.txt"),
+    ],
+)
+@pytest.mark.parametrize("content", [b"", b"\xff\xfe{\0"])
+def test_an_emptied_or_garbled_label_file_is_named_and_not_passed_over(tmp_path, make, name, content):
+    (make(tmp_path) / name).write_bytes(content)
+    with pytest.raises(InputError, match=name):
+        read(tmp_path)
+
+
 def test_damaged_mindrecord_files_are_named(tmp_path):
     (write_zoo_records(tmp_path) / "FasterRcnn.mindrecord1").unlink()
     (tmp_path / "FasterRcnn_eval.mindrecord.db").unlink()

@@ -39,7 +39,7 @@ def find_splits(
             return {name: partial(read, split) for name, split in splits.items()}
     raise InputError(
         f"{flag} {source}: holds no box labels. Give COCO JSON, Pascal VOC XML, YOLO text with its "
-        "data.yaml, a text list or MindRecord files; docs/data-formats.md shows each."
+        "data.yaml, or a text list, in UTF-8; or MindRecord files. docs/data-formats.md shows each."
     )
 
 
