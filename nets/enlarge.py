@@ -24,12 +24,18 @@ class Bicubic(nn.Cell):
         self.filter = ops.Conv2D(len(kernel), (5, 5), 1, "pad", (0,) * 4, (1,) * 4, (1,) * 4)
 
     def construct(self, x: Tensor) -> Tensor:
-        x = x[:, : self.channels]
+        if x.shape[1] > self.channels:
+            x = x[:, : self.channels]
         if self.scale == 1:
             return x
-        x = ops.concat((x[:, :, 1:2], x[:, :, :1], x, x[:, :, -1:], x[:, :, -2:-1]), 2)
-        x = ops.concat((x[:, :, :, 1:2], x[:, :, :, :1], x, x[:, :, :, -1:], x[:, :, :, -2:-1]), 3)
+        x = ops.gather(ops.gather(x, _mirrored(x.shape[2]), 2), _mirrored(x.shape[3]), 3)
         return ops.pixel_shuffle(self.filter(x, ops.cast(self.kernel, x.dtype)), self.scale)
+
+
+@ops.constexpr
+def _mirrored(length: int) -> Tensor:
+    """The indices that pad a line by two at each end."""
+    return Tensor(np.pad(np.arange(length, dtype=np.int32), 2, "symmetric"))
 
 
 class Nearest(nn.Cell):
