@@ -34,6 +34,7 @@ def environment(mindspore: bool) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name != "ONEDNN_MAX_CPU_ISA"}
     # The twins load their samples with stepcell's data sets, and so with this environment's libraries.
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *([] if mindspore else [LIBRARIES])])
+    variables["OPENBLAS_NUM_THREADS"] = "1"  # as stepcell's loader sets it; PyTorch's own BLAS is another
     return variables | ({"ONEDNN_MAX_CPU_ISA": "AVX2", "GLOG_v": "3"} if mindspore else {})
 
 
@@ -122,7 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contestant")
     parser.add_argument(
         "--torch_python", default=str(ROOT / ".venv-bench/bin/python"), help="a Python with torch"
     )

@@ -7,6 +7,7 @@ from functools import lru_cache
 import mindspore as ms
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.ranks import Ranks
@@ -53,6 +54,8 @@ class Loader:
             num_parallel_workers=max(1, min(workers, os.cpu_count() or 1)),
             python_multiprocessing=workers > 1,
         )
+        # After each small product in a sample, the idle threads of NumPy's BLAS would spin on the step's cores.
+        blas = threadpool_limits(1, "blas")
         iterator = dataset.create_tuple_iterator(num_epochs=1)
         try:
             for done in range(count):
@@ -65,6 +68,7 @@ class Loader:
                     raise
         finally:
             iterator.stop()
+            blas.restore_original_limits()
 
     def _draw_order(self, epoch: int) -> NDArray[np.int64]:
         return self.sampler.order(np.random.default_rng([_ORDER, self.seed, epoch]))

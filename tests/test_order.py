@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from stepcell import Samples, ScheduleConfig, Uniform
 from stepcell.runtime.loader import Loader
@@ -83,6 +84,15 @@ def test_the_stream_gives_the_batches_in_order(workers):
     source = loader(7, 3)
     streamed = [batch[0].asnumpy() for batch in source.stream(5, 9, workers)]
     np.testing.assert_array_equal(streamed, [source.batch(5 + 3 * number)[0] for number in range(9)])
+
+
+def test_blas_has_one_thread_while_batches_are_made():
+    def threads():
+        return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+
+    with threadpool_limits(2, "blas"):
+        assert [threads() for _ in loader(7, 3).stream(0, 2, 1)] == [1, 1]
+        assert threads() == 2
 
 
 def test_uniform_numbers_are_uniform_and_unrelated():
