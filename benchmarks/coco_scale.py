@@ -1,23 +1,19 @@
 """Time and memory from a fresh process to the first detection batch, with a COCO-sized annotation file.
 
-    python benchmarks/coco_scale.py [--images 12000 120000]
+    python -m benchmarks.coco_scale [--images 12000 120000]
 
 As in COCO, there are 7.2 boxes to an image, each with an outline. All images are links to a few 640x480 files.
 """
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from stepcell.runtime import environment
+from benchmarks.first_batch import COLUMNS, cost
 
 BOXES_PER_IMAGE = 860_000 / 120_000
 LINKS_PER_FILE = 30_000  # file systems limit them
@@ -47,36 +43,19 @@ def write_split(root: Path, split: str, count: int) -> None:
         file.write("]}")
 
 
-def measure(data: str) -> None:
-    environment.prepare()
-    from stepcell.runtime.loader import Loader
-    from stepcell.trainers.detection import DetectionTrainer
-
-    trainer = DetectionTrainer(DetectionTrainer.config_class()(data=data))
-    trainer.samples("val")  # which reads and verifies the training split first
-    scenes = trainer.samples("train")
-    next(Loader(scenes, trainer.build_sampler(scenes), 2, 0, trainer.ranks).stream(0, 1, workers=0))
-    spent = resource.getrusage(resource.RUSAGE_SELF)
-    print(f"{spent.ru_utime + spent.ru_stime:.1f} | {spent.ru_maxrss // 1024:,}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--images", type=int, nargs="+", default=[12_000, 120_000])
-    parser.add_argument("--data", help="measure this data set alone")
     options = parser.parse_args()
-    if options.data:
-        return measure(options.data)
-    print("| Images | Boxes | File, MB | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|---|")
+    print(f"| Images | Boxes | File, MB | {COLUMNS} |\n|---|---|---|---|---|---|")
     for count in options.images:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "annotations").mkdir()
             write_split(Path(folder), "train2017", count)
             write_split(Path(folder), "val2017", count // 24)
             size = Path(folder, "annotations/instances_train2017.json").stat().st_size >> 20
-            row, began = f"| {count:,} | {round(count * BOXES_PER_IMAGE):,} | {size}", time.monotonic()
-            spent = subprocess.check_output([sys.executable, __file__, "--data", folder], text=True)
-            print(f"{row} | {time.monotonic() - began:.1f} | {spent.strip()} |", flush=True)
+            row = f"{count:,} | {round(count * BOXES_PER_IMAGE):,} | {size}"
+            print(f"| {row} | {cost('detection', Path(folder))} |", flush=True)
 
 
 if __name__ == "__main__":

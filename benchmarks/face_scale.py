@@ -1,25 +1,21 @@
 """Time and memory from a fresh process to the first batch, with millions of faces.
 
-    python benchmarks/face_scale.py [--faces 500000 5000000] [--forms records bare list folders]
+    python -m benchmarks.face_scale [--faces 500000 5000000] [--forms records bare list folders]
 
 `records` is a RecordIO file with InsightFace's identity ranges, and `bare` one without. `list` and `folders`
 name files. The pictures are tiny and were just written, so this measures the index, and not the disk.
 """
 
 import argparse
-import resource
 import struct
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import cv2
 import numpy as np
 
+from benchmarks.first_batch import COLUMNS, cost
 from stepcell.datasets.face_records import MAGIC
-from stepcell.runtime import environment
 
 EACH = 50
 PICTURE = cv2.imencode(".png", np.full((4, 4, 3), 128, np.uint8))[1].tobytes()
@@ -59,39 +55,19 @@ def write_files(root: Path, identities: int, listed: bool) -> Path:
     return root / "train.txt"
 
 
-def first_batch(data: str) -> None:
-    """What `train` does before it compiles: both splits with their checks, the epoch's order, and a batch."""
-    environment.prepare()
-    from stepcell.runtime.loader import Loader
-    from stepcell.trainers.configs.face import FaceConfig
-    from stepcell.trainers.face import FaceTrainer
-
-    trainer = FaceTrainer(FaceConfig(data=data))
-    samples, _ = trainer.samples("train"), trainer.samples("val")
-    loader = Loader(samples, trainer.build_sampler(samples), trainer.config.batch_size, 0, trainer.ranks)
-    next(loader.stream(0, 1, workers=0))
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    print(f"{usage.ru_utime + usage.ru_stime:.1f} | {usage.ru_maxrss / 1024:,.0f}")
-
-
 def main() -> None:
     forms = ["records", "bare", "list", "folders"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--faces", type=int, nargs="+", default=[500_000, 5_000_000])
     parser.add_argument("--forms", nargs="+", choices=forms, default=forms[:3])
-    parser.add_argument("--data", help="measure this data set alone")
     options = parser.parse_args()
-    if options.data:
-        return first_batch(options.data)
-    print("| Form | Faces | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
+    print(f"| Form | Faces | {COLUMNS} |\n|---|---|---|---|---|")
     for form in options.forms:
         for faces in options.faces:
             with tempfile.TemporaryDirectory() as folder:
                 write = write_records if form in ("records", "bare") else write_files
                 data = write(Path(folder), faces // EACH, form in ("records", "list"))
-                began = time.monotonic()
-                cost = subprocess.check_output([sys.executable, __file__, "--data", data], text=True).strip()
-                print(f"| {form} | {faces:,} | {time.monotonic() - began:.1f} | {cost} |", flush=True)
+                print(f"| {form} | {faces:,} | {cost('face', data)} |", flush=True)
 
 
 if __name__ == "__main__":
