@@ -79,7 +79,10 @@ class BasicVSR(nn.Cell):
         inputs = ops.split(frames if self.bicubic is None else frames - 0.5, n)
         from_later = self.backwards(inputs[::-1], flows[: t - 1][::-1])[::-1]
         from_earlier = self.forwards(inputs, flows[t - 1 :])
-        out = self.head(ops.concat((ops.concat(from_later), ops.concat(from_earlier)), 1))
+        if self.training:
+            out = self.head(ops.concat((ops.concat(from_later), ops.concat(from_earlier)), 1))
+        else:  # The enlarged features of a whole window of frames would take gigabytes.
+            out = ops.concat([self.head(ops.concat((from_later[i], from_earlier[i]), 1)) for i in range(t)])
         if self.bicubic is None:
             out = out + ops.interpolate(frames, out.shape[2:], mode="bilinear")
         else:

@@ -109,6 +109,12 @@ class Add(nn.Cell):
         return x.sum(1, keepdims=True)
 
 
+def test_basicvsr_gives_the_same_frames_in_training_and_one_by_one():
+    network, clips = BasicVSR(**TINY[BasicVSR]), noise(2, 3, 3, 7, 9)
+    together, one_by_one = (run(network.set_train(mode), clips) for mode in (True, False))
+    np.testing.assert_allclose(one_by_one, together, atol=1e-6)
+
+
 def test_basicvsr_aligns_every_frame_from_both_directions():
     places = [[1, 2, 5], [6, 4, 3]]
     clips = np.eye(8, dtype=np.float32)[places].reshape(2, 3, 1, 1, 8).repeat(2, 3)
