@@ -27,9 +27,9 @@ def measure(options: argparse.Namespace) -> None:
     from stepcell.trainers.step import Report, TrainStep
 
     ranks = device.start("CPU", None, None, environment.world_size()).ranks
-    rng, batch = np.random.default_rng(ranks.rank), options.batch // ranks.size
-    embeddings = ms.Tensor(rng.standard_normal((batch, options.embedding), np.float32))
-    labels = ms.Tensor(rng.integers(options.identities, size=batch, dtype=np.int32))
+    rng, own = np.random.default_rng(1), slice(ranks.rank, None, ranks.size)  # seed 0 draws the class weights
+    embeddings = ms.Tensor(rng.standard_normal((options.batch, options.embedding), np.float32)[own].copy())
+    labels = ms.Tensor(rng.integers(options.identities, size=options.batch, dtype=np.int32)[own].copy())
     idle = psutil.Process().memory_info().rss
 
     shard = Shard(ranks.rank, ranks.size)
