@@ -6,7 +6,7 @@
 
 namespace winograd {
 
-// The usual points, 1 and 2, save a few multiplications and round several times worse.
+// The usual points, 1 and 2, save a few multiplications and have over twice the rounding error.
 constexpr float P = 0.625f, P2 = P * P, Q = 1.5f, Q2 = Q * Q;
 // For 0, P and Q: one over the product of the point's distances to the other finite points.
 constexpr float AT_0 = 1 / (P2 * Q2), AT_P = 1 / (2 * P2 * (P2 - Q2)), AT_Q = 1 / (2 * Q2 * (Q2 - P2));

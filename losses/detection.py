@@ -3,9 +3,10 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.boxes import centre_and_size, encode, overlaps, take
+from stepcell.nets.boxes import centre_and_size, encode, overlaps
 from stepcell.nets.faster_rcnn import FasterRCNN
 from stepcell.nets.rpn import Proposals
+from stepcell.runtime.gather import take
 from stepcell.runtime.randomness import Uniform
 
 Terms = dict[str, Tensor]

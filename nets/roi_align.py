@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.boxes import take
+from stepcell.runtime.gather import take
 
 
 class PyramidRoIAlign(nn.Cell):

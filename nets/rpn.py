@@ -9,7 +9,8 @@ from mindspore.common.initializer import Normal
 from numpy.typing import NDArray
 
 from stepcell.nets.blocks import conv
-from stepcell.nets.boxes import clip, decode, take
+from stepcell.nets.boxes import clip, decode
+from stepcell.runtime.gather import take
 
 
 class RpnHead(nn.Cell):

@@ -55,20 +55,19 @@ class Loader:
             python_multiprocessing=workers > 1,
         )
         # After each small product in a sample, the idle threads of NumPy's BLAS would spin on the step's cores.
-        blas = threadpool_limits(1, "blas")
-        iterator = dataset.create_tuple_iterator(num_epochs=1)
-        try:
-            for done in range(count):
-                try:
-                    yield next(iterator)
-                except RuntimeError:
-                    # A worker's exception arrives as text among MindSpore's own. Meet it again, as it is.
-                    for position in positions[done : done + 8 * _PREFETCH * max(1, workers)]:
-                        self.batch(position)
-                    raise
-        finally:
-            iterator.stop()
-            blas.restore_original_limits()
+        with threadpool_limits(1, "blas"):
+            iterator = dataset.create_tuple_iterator(num_epochs=1)
+            try:
+                for done in range(count):
+                    try:
+                        yield next(iterator)
+                    except RuntimeError:
+                        # A worker's exception arrives as text among MindSpore's own. Meet it again, as it is.
+                        for position in positions[done : done + 8 * _PREFETCH * max(1, workers)]:
+                            self.batch(position)
+                        raise
+            finally:
+                iterator.stop()
 
     def _draw_order(self, epoch: int) -> NDArray[np.int64]:
         return self.sampler.order(np.random.default_rng([_ORDER, self.seed, epoch]))

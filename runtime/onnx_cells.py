@@ -48,7 +48,7 @@ def _twin(cell: Any) -> nn.Cell | None:
         left, right, top, bottom = cell.padding if isinstance(cell.padding, tuple) else [cell.padding] * 4
         return nn.Pad(((0, 0), (0, 0), (top, bottom), (left, right)))
     if kind is nn.AdaptiveAvgPool2d:
-        return _AdaptiveAvgPool(cell)
+        return nn.Upsample(cell.adaptive_avgpool2d.output_size, mode="area")
     return None
 
 
@@ -91,15 +91,6 @@ class _GroupNorm(nn.Cell):
         centred = groups - self.mean(groups, 2)
         unit = centred / ops.sqrt(self.mean(centred * centred, 2) + self.eps)
         return (unit.reshape(x.shape[0], x.shape[1], -1) * self.scale + self.shift).reshape(x.shape)
-
-
-class _AdaptiveAvgPool(nn.Cell):
-    def __init__(self, pool: nn.AdaptiveAvgPool2d) -> None:
-        super().__init__()
-        self.size = _pair(pool.adaptive_avgpool2d.output_size)
-
-    def construct(self, x: Tensor) -> Tensor:
-        return interpolate(x, self.size, mode="area")
 
 
 @ms.constexpr

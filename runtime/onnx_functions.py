@@ -9,6 +9,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
+from stepcell.runtime.gather import take
+
 _stock_interpolate, _stock_grid_sample = ops.interpolate, ops.grid_sample
 _matmul = ops.MatMul()
 
@@ -43,14 +45,13 @@ def grid_sample(
     if input.ndim != 4 or mode != "bilinear" or padding_mode == "reflection":
         return _stock_grid_sample(input, grid, mode, padding_mode, align_corners)
     n, c, height, width = input.shape
-    pixels, points = input.transpose(0, 2, 3, 1).reshape(-1, c), grid.reshape(n, -1, 2)
+    pixels, points = input.transpose(0, 2, 3, 1).reshape(n, -1, c), grid.reshape(n, -1, 2)
     columns = _neighbours(points[:, :, :1], width, padding_mode, align_corners)
     total = 0.0
     for row, row_weight in _neighbours(points[:, :, 1:], height, padding_mode, align_corners):
         for column, column_weight in columns:
-            index = (row * width + column).astype(ms.int32) + _starts(n, height * width)
-            values = ops.gather(pixels, index.reshape(-1), 0)
-            total = total + values * (row_weight * column_weight).reshape(-1, 1)
+            values = take(pixels, (row * width + column).astype(ms.int32).reshape(n, -1))
+            total = total + values * (row_weight * column_weight)
     return ops.reshape(total, (n, grid.shape[1], grid.shape[2], c)).transpose(0, 3, 1, 2)
 
 
@@ -68,11 +69,6 @@ def _neighbours(
         inside = ops.minimum(ops.relu(pixel), last)
         found.append((inside, ops.relu(1.0 - ops.abs(spots - pixel) - ops.abs(pixel - inside))))
     return found
-
-
-@ms.constexpr
-def _starts(count: int, pixels: int) -> Tensor:
-    return Tensor(pixels * np.arange(count, dtype=np.int32).reshape(-1, 1, 1))
 
 
 @ms.constexpr

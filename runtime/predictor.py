@@ -10,6 +10,7 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.export import largest_difference
 from stepcell.runtime.pictures import Row
 from stepcell.runtime.samples import Sample, narrowed, shapes, stack
 
@@ -52,9 +53,7 @@ class Predictor:
 
     def difference(self, expected: Outputs, actual: Outputs) -> float:
         """How far an exported model's outputs are from the network's."""
-        return float(
-            np.max([np.abs(a.astype(float) - b).max() for a, b in zip(expected, actual, strict=True)])
-        )
+        return largest_difference(expected, actual)
 
     def describe(self) -> dict[str, Any]:
         """The preprocessing and the meaning of the outputs, for the JSON file beside an exported model."""
