@@ -15,7 +15,7 @@ from toy import fit, weights
 
 from stepcell.runtime.records import read_lines
 
-TOY = f"{ROOT}/tests/toy.py"
+TOY = f"{ROOT}/tests/support/toy.py"
 PLAIN = {"norm": False, "dropout": 0, "clip_norm": 0.5}
 
 
