@@ -12,9 +12,9 @@ if __name__ == "__main__":
     # This folder's bare `datasets` would hide Hugging Face's; src/stepcell holds the import names.
     sys.path[0] = str(Path(__file__).resolve().parent / "src")
 
-from stepcell.runtime import environment, launch, signals
 from stepcell.runtime.errors import InputError, Interrupted, StepcellError, printable
-from stepcell.trainers.locate import locate
+from stepcell.runtime.locate import locate
+from stepcell.runtime.process import environment, launch, signals
 
 TASKS = {
     "denoising": "Remove Gaussian noise with DnCNN",
@@ -48,7 +48,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         return 0 if arguments else 2
     task, *rest = arguments
     if task == "compare":
-        locate("stepcell.trainers.compare:compare")(rest)
+        locate("stepcell.trainers.diagnostics.compare:compare")(rest)
         return 0
     if task not in TASKS and ":" not in task:
         raise InputError(f"{task} is not a task. Choose {', '.join(TASKS)}, or give path/to/file.py:Class.")
@@ -61,7 +61,7 @@ def dispatch(arguments: Sequence[str]) -> int:
 
     # A built-in task's flags are read without its trainer, whose import of MindSpore takes seconds.
     if task in TASKS:
-        trainer = f"stepcell.trainers.{task}:{task.title()}Trainer"
+        trainer = f"stepcell.trainers.{task}.trainer:{task.title()}Trainer"
         config_class = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
     else:
         trainer, config_class = task, _config_class(task)

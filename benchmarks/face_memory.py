@@ -10,7 +10,7 @@ import os
 import resource
 import sys
 
-from stepcell.runtime import environment, launch
+from stepcell.runtime.process import environment, launch
 
 MB = 2**20
 
@@ -21,9 +21,9 @@ def measure(options: argparse.Namespace) -> None:
     import psutil
 
     from stepcell.losses.margin import Margin, MarginSoftmax, Shard
-    from stepcell.runtime import device
+    from stepcell.runtime.process import device
     from stepcell.trainers.configs.base import OptimizerConfig
-    from stepcell.trainers.optimizers import make_optimizer
+    from stepcell.trainers.engine.optimizers import make_optimizer
     from stepcell.trainers.step import Report, TrainStep
 
     ranks = device.start("CPU", None, None, environment.world_size()).ranks

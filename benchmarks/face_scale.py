@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from benchmarks.first_batch import COLUMNS, cost
-from stepcell.datasets.face_records import MAGIC
+from stepcell.datasets.face.records import MAGIC
 
 EACH = 50
 PICTURE = cv2.imencode(".png", np.full((4, 4, 3), 128, np.uint8))[1].tobytes()

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stepcell.trainers.detection_data import find_splits
+from stepcell.trainers.detection.data import find_splits
 
 
 def foggy(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:

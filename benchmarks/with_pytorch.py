@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from benchmarks.pacing import Pacer
-from benchmarks.twins.denoising import Denoising
-from benchmarks.twins.detection import Detection
-from benchmarks.twins.editing import Editing
-from benchmarks.twins.face import Face
-from benchmarks.twins.layers import Twin
-from benchmarks.twins.pose import Pose
+from benchmarks.pytorch.denoising import Denoising
+from benchmarks.pytorch.detection import Detection
+from benchmarks.pytorch.editing import Editing
+from benchmarks.pytorch.face import Face
+from benchmarks.pytorch.layers import Twin
+from benchmarks.pytorch.pose import Pose
 
 TWINS = {"denoising": Denoising, "editing": Editing, "pose": Pose, "face": Face, "detection": Detection}
 LAYOUTS = {"pytorch_nchw": torch.contiguous_format, "pytorch_channels_last": torch.channels_last}

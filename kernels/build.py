@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).with_name("native")
 FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-pthread")
 
 

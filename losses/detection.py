@@ -3,9 +3,9 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.boxes import centre_and_size, encode, overlaps
-from stepcell.nets.faster_rcnn import FasterRCNN
-from stepcell.nets.rpn import Proposals
+from stepcell.nets.detection.boxes import centre_and_size, encode, overlaps
+from stepcell.nets.detection.faster_rcnn import FasterRCNN
+from stepcell.nets.detection.rpn import Proposals
 from stepcell.runtime.gather import take
 from stepcell.runtime.randomness import Uniform
 

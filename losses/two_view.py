@@ -4,7 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from stepcell.losses.detection import DetectionLoss, Terms
-from stepcell.nets.domain_heads import VIEWS, image_views, instance_views
+from stepcell.nets.detection.domain_heads import VIEWS, image_views, instance_views
 
 
 class ViewTerms(nn.Cell):

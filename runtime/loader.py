@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.ranks import Ranks
+from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Sample, Sampler, Samples, narrowed, shapes, stack
 
 _ORDER, _SAMPLE = 0, 1  # Keep the two kinds of generator apart.

@@ -10,7 +10,7 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.export import largest_difference
+from stepcell.runtime.export.formats import largest_difference
 from stepcell.runtime.pictures import Row
 from stepcell.runtime.samples import Sample, narrowed, shapes, stack
 

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def device():
     """Tests of bare cells get the threads and the launch mode that a trainer sets."""
     if "mindspore" in sys.modules:
-        from stepcell.runtime.device import start
+        from stepcell.runtime.process.device import start
 
         start("CPU", None, 1, 1)
 

@@ -10,7 +10,7 @@ from toy import fit, notices
 
 import stepcell
 from stepcell.cli import main
-from stepcell.trainers.locate import locate
+from stepcell.runtime.locate import locate
 
 EXAMPLES = ROOT / "examples"
 

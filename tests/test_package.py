@@ -6,24 +6,32 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 from commands import ROOT
 
 from stepcell.cli import main
 
 
-def test_the_wheel_holds_every_module_under_one_name_and_runs(tmp_path):
+def test_a_checkout_without_links_runs_and_builds_a_wheel_of_every_module(tmp_path):
     junk = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
+    home = source / "src"
+    folders = os.walk(home / "stepcell", followlinks=True)
+    modules = {os.path.relpath(f"{folder}/{name}", home) for folder, _, names in folders for name in names}
+    for link in filter(Path.is_symlink, list(home.glob("stepcell/*"))):
+        target = link.readlink()
+        link.unlink()
+        link.write_text(str(target))  # as git does with core.symlinks=false
+    assert b"--sigma" in subprocess.check_output(
+        [sys.executable, "-B", source / "cli.py", "denoising", "--help"]
+    )
+
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
         wheel.extractall(tmp_path / "site-packages")
-    home = source / "src"
-    folders = os.walk(home / "stepcell", followlinks=True)
-    assert packed == {
-        os.path.relpath(f"{folder}/{name}", home) for folder, _, names in folders for name in names
-    }
+    assert packed == modules
 
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")}
     command = [sys.executable, "-m", "stepcell", "denoising", "--help"]

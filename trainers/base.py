@@ -17,25 +17,27 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Busy, Listener, Listing, Result, Validated
-from stepcell.runtime.export import export_model
+from stepcell.runtime.export.formats import export_model
+from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.loader import Loader
+from stepcell.runtime.locate import spec_of
 from stepcell.runtime.metric import Metric, Scores
-from stepcell.runtime.model_file import ModelFile
 from stepcell.runtime.predictor import Predictor
-from stepcell.runtime.ranks import Ranks
+from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Source, Split, as_samples
 from stepcell.runtime.state import Weights, cells_of, load_state, snapshot, state_of
-from stepcell.runtime.storage import fetch
-from stepcell.trainers import assembly, blackbox, checkup, evaluation, loop, weights
-from stepcell.trainers.assembly import Assembly, Objective
+from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.configs.layers import storable
-from stepcell.trainers.locate import spec_of
-from stepcell.trainers.optimizers import make_optimizer
-from stepcell.trainers.resuming import Progress
-from stepcell.trainers.run import Run, Validator, find_checkpoint
-from stepcell.trainers.schedules import rate_table
-from stepcell.trainers.session import Session, open_session
+from stepcell.trainers.diagnostics import blackbox, check
+from stepcell.trainers.engine import assembly, loop, validation
+from stepcell.trainers.engine.assembly import Assembly, Objective
+from stepcell.trainers.engine.optimizers import make_optimizer
+from stepcell.trainers.engine.resuming import Progress
+from stepcell.trainers.engine.run import Run, Validator, find_checkpoint
+from stepcell.trainers.engine.schedules import rate_table
+from stepcell.trainers.engine.session import Session, open_session
+from stepcell.trainers.weights import starting
 
 __all__ = ["Objective", "Trainer"]
 
@@ -200,7 +202,7 @@ class Trainer(ABC):
             session.emit(Busy("Evaluating"))
             scores = validator.score({})
             session.emit(Validated(0, scores, best=False))
-            evaluation.warn_if_beaten(validator.metric, scores)
+            validation.warn_if_beaten(validator.metric, scores)
             return session.report(scores, self.origin.step if self.origin else 0)
 
     @final
@@ -218,7 +220,7 @@ class Trainer(ABC):
         with self._session("export") as session:
             network = self._trained()
             predictor = self.build_predictor(network)
-            example = predictor.example(evaluation.validation_sample(self._example_split(), 0))
+            example = predictor.example(validation.validation_sample(self._example_split(), 0))
             about = {"task": self.name, **self.facts, **predictor.describe()}
             session.emit(Busy("Exporting"))
             arguments = (network, example, self.config.format, session.out, about, self._network)
@@ -236,14 +238,14 @@ class Trainer(ABC):
                 name: found for name in typing.get_args(Split) if (found := self._split(name)) is not None
             }
             session.emit(Busy("Reading the data"))
-            checkup.refuse(checkup.audit(splits, session.emit))
+            check.refuse(check.audit(splits, session.emit))
             loader, metric = self._loader(), self.build_metric() if "val" in splits else None
             predictor = self.build_predictor(self._network())
-            scores, errors = checkup.ideal_scores(predictor, metric, splits.get("val"))
+            scores, errors = check.ideal_scores(predictor, metric, splits.get("val"))
             session.emit(Busy("Taking gradients"))
             machine, _ = self._assemble(session, loader, Progress(), fresh=True)
-            errors += checkup.gradients(machine, loader.batch(0), session.emit)
-            scores = attrs.evolve(scores, pictures=checkup.augmented(loader))
+            errors += check.gradients(machine, loader.batch(0), session.emit)
+            scores = attrs.evolve(scores, pictures=check.augmented(loader))
             return session.report(scores, 0, "training samples, as the network gets them", errors)
 
     @final
@@ -288,7 +290,7 @@ class Trainer(ABC):
 
     def _load(self, network: nn.Cell, whole: bool) -> None:
         path = Path(typing.cast(str, self.config.weights)).expanduser()
-        weights.install(network, self.adapt_weights(weights.read(path), network), path, whole)
+        starting.install(network, self.adapt_weights(starting.read(path), network), path, whole)
 
     def _trained(self) -> nn.Cell:
         if not self.config.weights:
@@ -330,13 +332,13 @@ class Trainer(ABC):
         if trained_loss is not None and any(cell is copy for _, cell in cells_of(trained_loss)):
             raise InputError("build_network: returned the same cell twice. Build a new one at every call.")
         metric, samples = self.build_metric(), self.samples("val")
-        predictor = self.build_predictor(copy) if metric else evaluation.LossPredictor(self.build_loss(copy))
+        predictor = self.build_predictor(copy) if metric else validation.LossPredictor(self.build_loss(copy))
         assembly.speed_up(predictor.network, self.config, session.device)
 
         def score(weights: Weights) -> Scores:
             if metric is None and trained_loss is not None:
                 load_state(predictor.network, snapshot(state_of(trained_loss)))
             load_state(copy, weights)
-            return evaluation.score(predictor, metric or evaluation.MeanLoss(), samples, self.ranks)
+            return validation.score(predictor, metric or validation.MeanLoss(), samples, self.ranks)
 
-        return Validator(metric or evaluation.MeanLoss(), score)
+        return Validator(metric or validation.MeanLoss(), score)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.model_file import ModelFile
+from stepcell.runtime.locate import locate, spec_of
 from stepcell.runtime.predictor import Predictor
+from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.layers import resolve
-from stepcell.trainers.locate import locate, spec_of
 
 
 def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any) -> Predictor:

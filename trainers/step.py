@@ -10,8 +10,8 @@ from mindspore import Parameter, Tensor, nn, ops
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.randomness import Uniform
-from stepcell.runtime.ranks import Ranks
 from stepcell.runtime.state import cells_of, is_sharded, running_statistics
 from stepcell.trainers.configs.base import LossScaleConfig
 from stepcell.trainers.step_parts import Average, FusedSum, LossScale, Packer, Tensors, counter

@@ -4,10 +4,17 @@ The public names are listed in `__init__.pyi`. Each is imported on first use, so
 without MindSpore.
 """
 
+from pathlib import Path
+
 import lazy_loader
 
-from stepcell.runtime.environment import prepare
+if not Path(__path__[0], "runtime").is_dir():  # A checkout without links: the folders are at its top.
+    __path__.insert(0, str(Path(__file__).resolve().parents[2]))
 
+from stepcell import old_paths
+from stepcell.runtime.process.environment import prepare
+
+old_paths.install()
 prepare()
 
 __version__ = "0.1.0"

@@ -13,12 +13,12 @@ from .trainers.configs.editing import EditingConfig
 from .trainers.configs.face import FaceConfig
 from .trainers.configs.layers import resolve
 from .trainers.configs.pose import PoseConfig
-from .trainers.denoising import DenoisingTrainer
-from .trainers.detection import DetectionTrainer
-from .trainers.editing import EditingTrainer
-from .trainers.face import FaceTrainer
+from .trainers.denoising.trainer import DenoisingTrainer
+from .trainers.detection.trainer import DetectionTrainer
+from .trainers.editing.trainer import EditingTrainer
+from .trainers.face.trainer import FaceTrainer
 from .trainers.loading import load
-from .trainers.pose import PoseTrainer
+from .trainers.pose.trainer import PoseTrainer
 from .trainers.step import TrainStep
 
 __version__: str

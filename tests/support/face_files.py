@@ -6,7 +6,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from stepcell.datasets.face_layouts import FaceSplits
+from stepcell.datasets.face.layouts import FaceSplits
 from stepcell.runtime.samples import Source
 
 MAGIC = struct.pack("<I", 0xCED7230A)

@@ -7,8 +7,8 @@ import attrs
 from attrs import field
 from attrs.validators import deep_iterable, ge, gt, le, lt, min_len, optional
 
+from stepcell.trainers.configs.backbone import TrunkConfig
 from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
-from stepcell.trainers.configs.trunk import TrunkConfig
 
 _SHARE = attrs.validators.and_(ge(0.0), le(1.0))
 

@@ -7,8 +7,8 @@ import attrs
 from attrs import field
 from attrs.validators import ge, gt, le, lt, optional
 
+from stepcell.trainers.configs.backbone import TrunkConfig
 from stepcell.trainers.configs.base import RUN_ONLY, ScheduleConfig, Settings, TrainConfig
-from stepcell.trainers.configs.trunk import TrunkConfig
 
 NETWORKS = ("fsrcnn", "rrdb", "nafnet", "basicvsr")
 

@@ -7,8 +7,8 @@ import attrs
 import yaml
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.folder import CONFIG
-from stepcell.runtime.yamlfile import read_yaml
+from stepcell.runtime.io.folder import CONFIG
+from stepcell.runtime.io.yamlfile import read_yaml
 from stepcell.trainers.configs.base import Settings, TrainConfig
 from stepcell.trainers.configs.flags import Flags, build
 
@@ -35,7 +35,7 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
 
 def storable(config: TrainConfig) -> dict[str, Any]:
     """All settings, such that they mean the same from any folder and hold no credentials."""
-    from stepcell.runtime.remote import is_local, redact  # fsspec would slow down --help.
+    from stepcell.runtime.io.remote import is_local, redact  # fsspec would slow down --help.
 
     settings: dict[str, Any] = attrs.asdict(config) | {"out": None, "resume": False, "input": None}
     for name in (*_SOURCES, "weights", "train_url"):
@@ -107,8 +107,8 @@ def _stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
         if not out:
             raise InputError("--resume needs --out, the folder of the run to go on with.")
         return {}
-    from stepcell.runtime.mirror import Mirror
-    from stepcell.runtime.storage import fetch
+    from stepcell.runtime.io.mirror import Mirror
+    from stepcell.runtime.io.storage import fetch
 
     return _read(flags, fetch(f"{url.rstrip('/')}/{CONFIG}")) if Mirror(url, Path()).holds_run() else {}
 
@@ -117,7 +117,7 @@ def _model_settings(
     cls: type[TrainConfig], flags: Flags, path: Path, given: Settings, verb: str
 ) -> dict[str, Any]:
     """What one of our own model files brings: its task's settings and, if none is given, its validation data."""
-    from stepcell.runtime.model_file import ModelFile  # NumPy would slow down --help.
+    from stepcell.runtime.weights.model_file import ModelFile  # NumPy would slow down --help.
 
     if (model := ModelFile.read(path)) is None:
         return {}

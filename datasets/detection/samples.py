@@ -1,0 +1,147 @@
+"""Detection samples: an image on its canvas, and its boxes in as many slots as the fullest image needs."""
+
+import logging
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.detection.canvas import Canvas, Floats
+from stepcell.datasets.detection.drawing import sheet_picture
+from stepcell.datasets.detection.frequency import perturb
+from stepcell.datasets.labels.annotations import Annotations
+from stepcell.datasets.labels.inspection import audit_annotations
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.samples import Audit, Facts, Sample, Samples
+
+log = logging.getLogger(__name__)
+
+TINY = 6.0  # boxes with shorter sides on the canvas match no anchor well
+
+
+@attrs.frozen
+class Augmentation:
+    """Chances of a left-right and an up-down mirror, and of shrinking by a factor from 1 to `max_shrink`."""
+
+    flip: float = 0.0
+    flip_vertical: float = 0.0
+    shrink: float = 0.0
+    max_shrink: float = 1.0
+
+
+def usual_aspect(found: Annotations) -> float:
+    """The width over the height of a canvas on which most of these images can take their full length."""
+    sizes = np.maximum(found.sizes, 1)
+    width, height = np.percentile(sizes / sizes.max(1, keepdims=True), 80, axis=0)
+    return float(width / height)
+
+
+class Scenes(Samples):
+    """A sample is the canvas, boxes (G, 4) on it, labels (G,) from 1, and crowd regions (C, 4).
+
+    Empty slots hold zeros. In validation the image's width and height follow.
+    """
+
+    def __init__(self, found: Annotations, canvas: Canvas) -> None:
+        self.found, self.canvas = found, canvas
+        self.slots, self.crowd_slots = (
+            int(np.bincount(found.owners[rows]).max(initial=1)) for rows in (~found.crowd, found.crowd)
+        )
+
+    def __len__(self) -> int:
+        return len(self.found)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        image = self.found.pixels(index)
+        size = self.canvas.fit(*_size(image))
+        boxes = self.scaled_boxes(index, _size(image), size)
+        return self.canvas.paint(image, size), *self.slotted(index, boxes), np.array(_size(image), np.int32)
+
+    def scaled_boxes(
+        self, index: int, original: tuple[int, int], size: tuple[int, int]
+    ) -> NDArray[np.float64]:
+        """An image's boxes, cut to it, when it is resized from `original` to `size`."""
+        inside = self.found.boxes[self.found.objects(index)].clip(0, original * 2)
+        return np.asarray(inside * np.tile(np.divide(size, original), 2))
+
+    def slotted(self, index: int, boxes: NDArray[np.float64]) -> tuple[Floats, NDArray[np.int32], Floats]:
+        rows = self.found.objects(index)
+        crowd = self.found.crowd[rows]
+        return (
+            _padded(boxes[~crowd], self.slots, np.float32),
+            _padded(self.found.labels[rows][~crowd] + 1, self.slots, np.int32),
+            _padded(boxes[crowd], self.crowd_slots, np.float32),
+        )
+
+    def source(self, index: int) -> str:
+        return str(self.found.files[index])
+
+    def describe(self) -> str:
+        return f"{len(self):,} images, {int((~self.found.crowd).sum()):,} objects"
+
+    def audit(self) -> Audit:
+        return audit_annotations(self.found)
+
+    def draw(self, sample: Sample) -> Row:
+        planes, boxes, labels, crowds, *rest = sample
+        shown = (np.concatenate([boxes[labels > 0], crowds[crowds.any(1)]]), labels[labels > 0] - 1)
+        views = [planes, *(view for view in rest if view.ndim == 3)]
+        return [
+            Panel(title, sheet_picture(self.canvas.picture(view), *shown, self.found.classes))
+            for title, view in zip(("labelled", "second view"), views, strict=False)
+        ]
+
+
+class TrainingScenes(Scenes):
+    """Augmented samples, without the size. With `two_view`, the perturbed image follows, placed alike."""
+
+    def __init__(
+        self, found: Annotations, canvas: Canvas, augmentation: Augmentation, two_view: bool = False
+    ) -> None:
+        super().__init__(found, canvas)
+        self.augmentation, self.two_view = augmentation, two_view
+        if found.crowd.all():
+            raise InputError(f"{found.source}: has no boxes to train on. Check the labels.")
+        self._warn_of_tiny_boxes()
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        image, odds, canvas = self.found.pixels(index), self.augmentation, self.canvas
+        across, down, shrinks = rng.random(3) < (odds.flip, odds.flip_vertical, odds.shrink)
+        size = canvas.fit(*_size(image), rng.uniform(1, odds.max_shrink) if shrinks else 1.0)
+        room = np.subtract(canvas.fit(*_size(image)), size)
+        left, top = rng.integers(0, room, endpoint=True).tolist()
+        boxes = self.scaled_boxes(index, _size(image), size)
+        if across:
+            boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
+        if down:
+            boxes[:, [1, 3]] = size[1] - boxes[:, [3, 1]]
+        first, *second = (
+            canvas.paint(view[:: -1 if down else 1, :: -1 if across else 1], size, (left, top))
+            for view in ([image, perturb(image, rng)] if self.two_view else [image])
+        )
+        return first, *self.slotted(index, boxes + (left, top) * 2), *second
+
+    def facts(self) -> Facts:
+        found = self.found
+        aspect = self.canvas.width / self.canvas.height
+        return {"classes": list(found.classes), "class_ids": list(found.class_ids), "aspect": aspect}
+
+    def _warn_of_tiny_boxes(self) -> None:
+        found, canvas = self.found, self.canvas
+        scales = ((canvas.width, canvas.height) / np.maximum(found.sizes, 1)).min(1)[found.owners]
+        tiny = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) * scales**2 < TINY**2
+        if tiny.mean() > 0.1:
+            message = "About %.0f%% of the boxes are under %g pixels on the %dx%d canvas. Raise --image_size."
+            log.warning(message, 100 * tiny.mean(), TINY, canvas.width, canvas.height)
+
+
+def _size(image: NDArray[np.uint8]) -> tuple[int, int]:
+    return image.shape[1], image.shape[0]
+
+
+def _padded(rows: NDArray[Any], slots: int, dtype: type) -> NDArray[Any]:
+    padded: NDArray[Any] = np.zeros((slots, *rows.shape[1:]), dtype)
+    padded[: len(rows)] = rows
+    return padded

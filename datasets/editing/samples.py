@@ -1,0 +1,260 @@
+"""Samples for restoration: aligned patches to train on, and whole images or clips to score."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.editing import degradations
+from stepcell.datasets.editing.degradations import Floats
+from stepcell.datasets.editing.pairs import Clip, size_text
+from stepcell.datasets.imaging.images import find_faults, read_picture
+from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.samples import Audit, Sample, Samples
+
+CACHE_BYTES = 1 << 30  # of decoded training images, in each loading process
+PAN_SPEED = 1.5  # the most input pixels by which a clip made from a still moves in a frame
+
+Window = tuple[int, int, int, int]  # top, left, height and width in the target
+
+
+@attrs.frozen(kw_only=True)
+class Recipe:
+    """How files become samples."""
+
+    scale: int = 1
+    channels: int = 3
+    frames: int | None = None  # of a training clip; None for images
+    blur: float = 1.6
+    inpaint: bool = False
+    hole_share: float = 0.15
+    hole_width: int = 8
+    masks: tuple[Path, ...] = ()  # to draw from, for images without their own
+
+    def origin(self, clip: Clip) -> str:
+        """Where a clip's input comes from, in words."""
+        if self.inpaint:
+            return "given masks" if clip.masks or self.masks else "random strokes as holes"
+        if clip.inputs:
+            made = "given inputs"
+        else:
+            made = "inputs made by bicubic" if self.scale > 1 else f"synthetic blur of sigma {self.blur:g}"
+        return f"stills moved to make clips, {made}" if self.pans(clip) else made
+
+    def pans(self, clip: Clip) -> bool:
+        return self.frames is not None and len(clip.targets) == 1
+
+
+class _Clips(Samples):
+    """What both splits share: reading a window of some frames, and the report."""
+
+    def __init__(self, clips: Sequence[Clip], recipe: Recipe, cache_bytes: int = 0) -> None:
+        self.clips, self.recipe = clips, recipe
+        self._cache: dict[Path, NDArray[Any]] = {}
+        self._room = cache_bytes
+
+    def describe(self) -> str:
+        stills = all(len(clip.targets) == 1 for clip in self.clips)
+        noun = ("image" if stills else "clip") + "s" * (len(self.clips) != 1)
+        origins = dict.fromkeys(map(self.recipe.origin, self.clips))
+        return f"{len(self.clips):,} {noun}, {' and '.join(origins)}"
+
+    def audit(self) -> Audit:
+        files = [file for clip in self.clips for file in clip.files] + list(self.recipe.masks)
+        targets = [file for clip in self.clips for file in clip.targets]
+        sizes = sorted({clip.size for clip in self.clips}, key=np.prod)
+        counts: dict[str, int | str] = {"targets": len(targets)}
+        if self.recipe.frames:
+            counts["clips"] = len(self.clips)
+        counts |= Counter(self.recipe.origin(clip) for clip in self.clips for _ in clip.targets)
+        counts["sizes"] = " to ".join(dict.fromkeys(map(size_text, (sizes[0], sizes[-1]))))
+        errors = list(find_faults(files).values())
+        doubts = [] if errors else [doubt for clip in self.clips if (doubt := self._doubt(clip))]
+        return Audit(counts, doubts, errors, targets)
+
+    def draw(self, sample: Sample) -> Row:
+        given, target = (array if self.recipe.frames else array[None] for array in sample[:2])
+        return [
+            Panel(f"{name}, frame {t + 1}" if self.recipe.frames else name, shown(frames[t]))
+            for t in sorted({0, len(given) - 1})
+            for name, frames in (("input", given), ("target", target))
+        ]
+
+    def _doubt(self, clip: Clip) -> str | None:
+        """What looks wrong with a clip's first pair, though it can be trained on."""
+        if not clip.inputs and not clip.masks:
+            return None
+        given, target = self._frame(clip, 0, self._whole(clip), np.random.default_rng(0))
+        if clip.masks:
+            share = float(given[-1].mean())
+            return None if 0 < share <= 0.7 else f"{clip.masks[0]}: {share:.0%} is hole. White marks a hole."
+        expected = degradations.degrade(target, self.recipe.scale, 0.0)
+        if self.recipe.scale == 1 and np.array_equal(given, target):
+            return f"{clip.inputs[0]} equals its target."
+        if min(given.std(), expected.std()) > 0.02 and np.corrcoef(given.flat, expected.flat)[0, 1] < 0.3:
+            return f"{clip.inputs[0]} does not look like its target {clip.targets[0]}."
+        return None
+
+    def _whole(self, clip: Clip) -> Window:
+        height, width = (side - side % self.recipe.scale for side in clip.size)
+        return 0, 0, height, width
+
+    def _frame(self, clip: Clip, t: int, window: Window, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """The input and the target within a window of frame `t`."""
+        recipe = self.recipe
+        pixels = self._crop(clip, clip.targets[t], window)
+        target = degradations.to_channels(_floats(pixels), recipe.channels)
+        if recipe.inpaint:
+            return degradations.with_holes(target, self._holes(clip, window, rng)), target
+        if clip.inputs:
+            given = _floats(self._crop(clip, clip.inputs[t], window, recipe.scale))
+        else:
+            given = _floats(degradations.degrade(pixels, recipe.scale, recipe.blur))
+        if len(given) != len(pixels):  # grey beside colour: both must take the same way to Y
+            given = degradations.to_channels(given, 3)
+            target = degradations.to_channels(degradations.to_channels(_floats(pixels), 3), recipe.channels)
+        return degradations.to_channels(given, recipe.channels), target
+
+    def _holes(self, clip: Clip, window: Window, rng: np.random.Generator) -> Floats:
+        recipe = self.recipe
+        if not clip.masks and not recipe.masks:
+            return degradations.random_holes(window[2:], recipe.hole_share, recipe.hole_width, rng)
+        file = clip.masks[0] if clip.masks else recipe.masks[rng.integers(len(recipe.masks))]
+        return _cut(degradations.holes_of(_floats(self._read(file)), clip.size), window)
+
+    def _crop(self, clip: Clip, file: Path, window: Window, scale: int = 1) -> NDArray[Any]:
+        """A window of a file that is `scale` times smaller than the target."""
+        # Input and target must end at the same place, or they would be mirrored about different edges.
+        bottom, right = (side // scale for side in self._whole(clip)[2:])
+        top, left, height, width = (value // scale for value in window)
+        return _cut(self._read(file)[:, :bottom, :right], (top, left, height, width))
+
+    def _read(self, file: Path) -> NDArray[Any]:
+        if (pixels := self._cache.get(file)) is None:
+            pixels = np.ascontiguousarray(read_picture(file).pixels.transpose(2, 0, 1))
+            if pixels.nbytes <= self._room:
+                self._cache[file] = pixels
+                self._room -= pixels.nbytes
+        return pixels
+
+    def _stack(self, frames: Sequence[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+        given, target = (np.stack(side) for side in zip(*frames, strict=True))
+        return (given, target) if self.recipe.frames else (given[0], target[0])
+
+
+class Patches(_Clips):
+    """(input, target) of `patch` input pixels a side: (C, H, W), or (T, C, H, W) for video.
+
+    An epoch has as many patches of each image as fit into it. One flip, turn and direction of time serve
+    the input, the target and all frames.
+    """
+
+    def __init__(self, clips: Sequence[Clip], recipe: Recipe, patch: int) -> None:
+        super().__init__(clips, recipe, CACHE_BYTES)
+        self.side = patch * recipe.scale
+        areas = [np.prod(clip.size) * max(1, len(clip.targets) // (recipe.frames or 1)) for clip in clips]
+        self._ends = np.cumsum(np.maximum(np.array(areas) // self.side**2, 1))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def source(self, index: int) -> str:
+        return str(self._clip(index).targets[0])
+
+    def audit(self) -> Audit:
+        audit = super().audit()
+        if small := [clip.targets[0] for clip in self.clips if min(clip.size) < self.side]:
+            note = (
+                f"{len(small)} smaller than a patch of {self.side} pixels are mirrored to fill it: {small[0]}"
+            )
+            return attrs.evolve(audit, warnings=[*audit.warnings, note + ", ..." * (len(small) > 1)])
+        return audit
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        clip = self._clip(index)
+        path = zip(self._times(clip, rng), self._corners(clip, rng), strict=True)
+        pair = self._stack([self._frame(clip, t, (*at, self.side, self.side), rng) for t, at in path])
+        across, down, turn = rng.integers(2, size=3)
+        flipped = (array[..., :: -1 if down else 1, :: -1 if across else 1] for array in pair)
+        return tuple(np.ascontiguousarray(array.swapaxes(-1, -2) if turn else array) for array in flipped)
+
+    def _clip(self, index: int) -> Clip:
+        return self.clips[int(np.searchsorted(self._ends, index, side="right"))]
+
+    def _times(self, clip: Clip, rng: np.random.Generator) -> list[int]:
+        """Consecutive frames, forwards or backwards. A short clip goes on as its own reverse."""
+        count, length = self.recipe.frames or 1, len(clip.targets)
+        times = _mirrored(rng.integers(max(length - count, 0) + 1) + np.arange(count), length)
+        return list((length - 1 - times if rng.integers(2) else times).tolist())
+
+    def _corners(self, clip: Clip, rng: np.random.Generator) -> list[tuple[int, int]]:
+        """The patch's place in each frame. Given inputs keep it on their grid of pixels."""
+        step = self.recipe.scale if clip.inputs else 1
+        room = np.maximum(np.array(self._whole(clip)[2:]) - self.side, 0) // step
+        drift = _drift(self.recipe, self.recipe.scale // step, room, rng, self.recipe.pans(clip))
+        corners = (drift + rng.integers(room - drift.max(0) + 1)) * step
+        return [(top, left) for top, left in corners.tolist()]
+
+
+class Wholes(_Clips):
+    """(input, target, grey) of each image or clip, cut to a multiple of the scale.
+
+    `grey` tells the metric that the file has one channel, which the papers score as it is.
+    """
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def source(self, index: int) -> str:
+        return str(self.clips[index].targets[0])
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        clip, scale = self.clips[index], self.recipe.scale
+        whole = self._whole(clip)
+        path = [(t, whole) for t in range(len(clip.targets))]
+        if self.recipe.pans(clip):
+            step, size = scale if clip.inputs else 1, np.array(whole[2:])
+            drift = _drift(self.recipe, scale // step, size // 4 // step, rng, True) * step
+            height, width = ((size - drift.max(0)) // scale * scale).tolist()
+            path = [(0, (top, left, height, width)) for top, left in drift.tolist()]
+        given, target = self._stack([self._frame(clip, t, window, rng) for t, window in path])
+        return given, target, np.array(len(self._read(clip.targets[0])) == 1)
+
+
+def shown(image: Floats) -> Floats:
+    """(C, H, W) as a panel takes it. Holes, where there is a channel for them, are white."""
+    if len(image) in (2, 4):
+        image = image[:-1] + image[-1:]
+    return image.transpose(1, 2, 0)
+
+
+def _drift(
+    recipe: Recipe, per_pixel: int, room: NDArray[np.int64], rng: np.random.Generator, moving: bool
+) -> NDArray[np.int64]:
+    """(T, 2) offsets from 0 to at most `room` of a steady move, in `per_pixel`ths of an input pixel."""
+    times = np.arange(recipe.frames or 1)[:, None]
+    fastest = np.minimum(PAN_SPEED * per_pixel, room / max(len(times) - 1, 1))
+    offsets = np.trunc(times * rng.uniform(-fastest, fastest) * moving).astype(np.int64)
+    return np.asarray(offsets - offsets.min(0))
+
+
+def _cut(image: NDArray[Any], window: Window) -> NDArray[Any]:
+    """A window of (C, H, W). Where it reaches past the image, the image is mirrored."""
+    top, left, height, width = window
+    part = image[:, top : top + height, left : left + width]
+    if part.shape[1:] == (height, width):
+        return part
+    return np.pad(part, ((0, 0), (0, height - part.shape[1]), (0, width - part.shape[2])), "symmetric")
+
+
+def _mirrored(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+    return np.minimum(indices % (2 * length), 2 * length - 1 - indices % (2 * length))
+
+
+def _floats(pixels: NDArray[Any]) -> Floats:
+    white = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+    return pixels.astype(np.float32) / np.float32(white)

@@ -1,0 +1,49 @@
+"""Which clips of a restoration set train, and which validate."""
+
+from pathlib import Path
+
+from stepcell.datasets.editing.layouts import Layout, Part, find_parts
+from stepcell.datasets.editing.pairs import Clip, sound_clips
+from stepcell.datasets.imaging.images import require_images
+from stepcell.datasets.imaging.photos import held_out_photos, train_photos
+from stepcell.datasets.splits import WHOLE, Indices, Splits
+from stepcell.runtime.samples import Source, Split
+
+
+class PairSplits(Splits[Part, list[Clip]]):
+    """With `stills`, each training image stands alone, even for video."""
+
+    most_held_out = 24  # whole images are slow to score
+    demo_origin = "bundled photographs"
+
+    def __init__(self, source: Source, layout: Layout, stills: bool = False) -> None:
+        super().__init__(source)
+        self.layout, self.stills = layout, stills
+        self.what = "clips" if layout.video else "images"
+
+    def find(self, path: Path, flag: str) -> dict[str, Part]:
+        if parts := find_parts(path):
+            return parts
+        require_images(path, flag)
+        return {WHOLE: Part(path)}
+
+    def read(self, part: Part, split: Split) -> list[Clip]:
+        # A benchmark that validates has its own folder names, whatever those of the training set are.
+        return self.layout.read(part, stills=self.stills and split == "train", strict=split == "train")
+
+    def subset(self, items: list[Clip], indices: Indices) -> list[Clip]:
+        return [items[index] for index in indices]
+
+    def files(self, items: list[Clip]) -> list[Path]:
+        return [clip.targets[0] for clip in items]
+
+    def demo(self, split: Split) -> list[Clip]:
+        files = train_photos() if split == "train" else held_out_photos()
+        return sound_clips([Clip((file,)) for file in files], self.layout.scale, skip_bad=False)
+
+    @property
+    def centre_only(self) -> bool:
+        """Vimeo90K, known by its lists, scores the middle frame of a clip."""
+        return (
+            self.layout.video and self.val_name is not None and bool(self._val_parts[self.val_name].listing)
+        )

@@ -1,0 +1,90 @@
+"""InsightFace's verification packs, such as `lfw.bin`: pickles, read without running anything."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.face.index import Images, Trial
+from stepcell.datasets.imaging.images import read_image
+from stepcell.runtime.errors import InputError
+
+MAX_PACK_BYTES = 4 << 30
+
+
+@attrs.frozen(eq=False)
+class Pack(Images):
+    """Encoded pictures in memory."""
+
+    path: Path
+    encoded: list[bytes]
+
+    def read(self, row: int) -> NDArray[np.uint8]:
+        return read_image(self.encoded[row], name=self.source(row))
+
+    def source(self, row: int) -> str:
+        return f"{self.path}, image {row}"
+
+
+class _Raw:
+    """Stands in for a NumPy array or dtype, and only keeps an array's bytes."""
+
+    data = b""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.data = state[-1]
+
+
+# What Python and NumPy name when they pickle bytes, arrays and scalars. None of the real ones is called.
+_STAND_INS = {
+    ("_codecs", "encode"): lambda text, _: str.encode(text, "latin-1"),
+    ("numpy", "ndarray"): _Raw,
+    ("numpy", "dtype"): _Raw,
+    ("numpy.core.multiarray", "_reconstruct"): _Raw,
+    ("numpy.core.multiarray", "scalar"): lambda _, data: any(data),
+    ("numpy.core.numeric", "_frombuffer"): lambda data, *_: data,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if stand_in := _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name)):
+            return stand_in
+        wanted = f"{module}.{name}"[:100]
+        raise InputError(f"asks to run {wanted!r}, and was refused. A pack holds only images and flags.")
+
+
+def read_pack(path: Path) -> Trial:
+    """A pickle of (2P encoded images, P flags). Pair i is images 2i and 2i + 1."""
+    try:
+        if path.stat().st_size > MAX_PACK_BYTES:
+            raise InputError(f"exceeds the limit of {MAX_PACK_BYTES >> 30} GB. Use fewer pairs.")
+        with path.open("rb") as file:
+            images, flags = _Unpickler(file, encoding="bytes").load()  # Python 2 wrote the public ones.
+        encoded, same = [_bytes(image) for image in images], _flags(flags, len(images) // 2)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(f"{path}: is damaged, or not a pack of images and flags ({error}).") from None
+    if len(encoded) != 2 * len(same):
+        raise InputError(f"{path}: has {len(encoded):,} images for {len(same):,} pairs, not two for each.")
+    rows = np.arange(len(encoded))
+    return Trial(Pack(path, encoded), rows, rows.reshape(-1, 2), same, path.name)
+
+
+def _bytes(value: Any) -> bytes:
+    return bytes(memoryview(value.data if isinstance(value, _Raw) else value))
+
+
+def _flags(flags: Any, count: int) -> NDArray[np.bool_]:
+    if not isinstance(flags, list | tuple):  # an array of any width, in which only false is all zeros
+        return np.frombuffer(_bytes(flags), np.uint8).reshape(count, -1).any(axis=1)
+    if any(flag not in (0, 1) for flag in flags):
+        raise ValueError("a flag is neither true nor false")
+    return np.array(flags, bool)

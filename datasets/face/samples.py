@@ -1,0 +1,171 @@
+"""Faces as the network takes them, the order they come in, and what `check` says of them."""
+
+from collections import Counter
+from typing import Any
+
+import attrs
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.face.index import Faces, Groups, Images, Indices, Trial
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
+
+Size = tuple[int, int]
+Pixels = NDArray[np.uint8]
+
+
+def resized(image: Pixels, size: Size) -> Pixels:
+    """An image stretched to (height, width)."""
+    shrinks = image.shape[0] >= size[0] and image.shape[1] >= size[1]
+    return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+
+
+def to_input(image: NDArray[Any]) -> NDArray[np.float32]:
+    """(H, W, 3) from 0 to 255 -> (3, H, W) from -1 to 1."""
+    return np.ascontiguousarray(image.transpose(2, 0, 1), np.float32) / np.float32(127.5) - np.float32(1)
+
+
+@attrs.frozen(kw_only=True)
+class Augmentation:
+    """Random changes to a training face. `AugmentConfig` explains each."""
+
+    mirror: bool = True
+    shift: float = 0.0
+    zoom: float = 0.0
+    rotation: float = 0.0
+    light: float = 0.0
+    erase: float = 0.0
+
+    def __call__(self, image: Pixels, size: Size, rng: np.random.Generator) -> NDArray[Any]:
+        if self.shift or self.zoom or self.rotation:
+            image = self._moved(image, rng)
+        values = resized(image, size).astype(np.float32)
+        if self.mirror and rng.random() < 0.5:
+            values = values[:, ::-1]
+        if self.light:
+            values = self._relit(values, rng)
+        if rng.random() < self.erase:
+            height, width = (rng.uniform(0.2, 0.5, 2) * size).astype(int)
+            top, left = rng.integers(size[0] - height + 1), rng.integers(size[1] - width + 1)
+            values[top : top + height, left : left + width] = rng.uniform(0, 255)
+        return values
+
+    def _moved(self, image: Pixels, rng: np.random.Generator) -> Pixels:
+        sides = np.array(image.shape[1::-1])
+        angle, zoom = rng.uniform(-1, 1, 2) * (self.rotation, self.zoom)
+        matrix = cv2.getRotationMatrix2D(((sides - 1) / 2).tolist(), angle, 1 + zoom)
+        matrix[:, 2] += rng.uniform(-self.shift, self.shift, 2) * sides
+        return cv2.warpAffine(image, matrix, sides.tolist(), borderMode=cv2.BORDER_REPLICATE)
+
+    def _relit(self, values: NDArray[np.float32], rng: np.random.Generator) -> NDArray[np.float32]:
+        brightness, contrast, saturation = (1 + rng.uniform(-self.light, self.light, 3)).tolist()
+        grey, mean = values @ np.full((3, 1), 1 / 3, np.float32), float(values.mean())
+        values = grey + saturation * (values - grey)
+        return np.clip(brightness * (mean + contrast * (values - mean)), 0, 255)
+
+
+@attrs.frozen(eq=False)
+class TrainingFaces(Samples):
+    """Samples of (image (3, H, W), label)."""
+
+    faces: Faces
+    size: Size
+    augment: Augmentation = Augmentation()
+
+    def __len__(self) -> int:
+        return len(self.faces)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        image = self.augment(self.faces.images.read(self.faces.rows[index]), self.size, rng)
+        return to_input(image), np.array(self.faces.labels[index], np.int32)
+
+    def source(self, index: int) -> str:
+        return self.faces.images.source(self.faces.rows[index])
+
+    def facts(self) -> Facts:
+        # Only their number: the names are personal data, and a model file gets passed around.
+        return {"identities": len(self.faces.names)}
+
+    def describe(self) -> str:
+        return f"{len(self):,} faces of {len(self.faces.names):,} identities"
+
+    def audit(self) -> Audit:
+        counts, names = self.faces.counts(), self.faces.names
+        rows: dict[str, int | str] = {
+            "identities": len(names),
+            "fewest images": f"{counts.min()} ({names[counts.argmin()]})",
+            "median images": int(np.median(counts)),
+            "most images": f"{counts.max()} ({names[counts.argmax()]})",
+            "identities with one image": int((counts == 1).sum()),
+        }
+        return _audit(self.faces.images, self.faces.rows, self.size, rows)
+
+    def draw(self, sample: Sample) -> Row:
+        return [Panel(str(self.faces.names[sample[1]]), (sample[0].transpose(1, 2, 0) + 1) / 2)]
+
+
+@attrs.frozen(eq=False)
+class TrialFaces(Samples):
+    """Samples of (image (3, H, W),): each picture of a trial once, however many pairs it is in."""
+
+    trial: Trial
+    size: Size
+
+    def __len__(self) -> int:
+        return len(self.trial.rows)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        return (to_input(self.picture(index)),)
+
+    def picture(self, index: int) -> Pixels:
+        return resized(self.trial.images.read(self.trial.rows[index]), self.size)
+
+    def source(self, index: int) -> str:
+        return self.trial.images.source(self.trial.rows[index])
+
+    def describe(self) -> str:
+        return f"{len(self.trial.pairs):,} pairs of {len(self):,} faces"
+
+    def audit(self) -> Audit:
+        trial = self.trial
+        others = {"distractors": trial.distractors, "mismatched pairs": int((~trial.same).sum())}
+        rows = {"identities": len(trial.names), "matched pairs": int(trial.same.sum()), **others}
+        return _audit(trial.images, trial.rows, self.size, {name: n for name, n in rows.items() if n})
+
+
+class Balanced(Sampler):
+    """Passes over the shuffled identities, with `each` faces of one in a row, until an epoch is full."""
+
+    def __init__(self, labels: Indices, each: int) -> None:
+        self.groups, self.each = Groups.of(labels), each
+
+    def __len__(self) -> int:
+        return len(self.groups.members)
+
+    def order(self, rng: np.random.Generator) -> Indices:
+        identities = len(self.groups.counts)
+        passes = -(-len(self) // (identities * self.each))
+        turns = rng.permuted(np.tile(np.arange(identities), (passes, 1)), axis=1).ravel()
+        return self.groups.draw(turns, self.each, rng).ravel()[: len(self)]
+
+
+def _audit(images: Images, rows: Indices, size: Size, counts: dict[str, int | str]) -> Audit:
+    sizes: Counter[tuple[int, ...]] = Counter()
+    errors = []
+    for row in rows:
+        try:
+            sizes[images.read(row).shape[:2]] += 1
+        except InputError as error:
+            errors.append(str(error))
+    common = ", ".join(f"{width}x{height} ({n:,})" for (height, width), n in sizes.most_common(3))
+    more = f" and {len(sizes) - 3} more" if len(sizes) > 3 else ""
+    stretched = sum(n for (h, w), n in sizes.items() if not 0.75 <= (w / h) / (size[1] / size[0]) <= 1 / 0.75)
+    warning = (
+        f"{stretched:,} images are stretched by more than a third to fit {size[1]}x{size[0]}. "
+        "Faces must come cropped and aligned."
+    )
+    counts = {"images": len(rows), **counts, "sizes": common + more}
+    return Audit(counts, [warning] if stretched else [], errors, images.files(rows))

@@ -1,0 +1,1 @@
+"""Box and keypoint labels: a file for each format."""

@@ -1,0 +1,98 @@
+"""Looking over labelled images: quickly before training, and in full for `check`."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from stepcell.datasets.imaging.images import VERIFY_FILES, find_faults, require_images, verify_images
+from stepcell.datasets.labels.annotations import Annotations, collect
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Audit
+
+log = logging.getLogger(__name__)
+
+
+def verified(found: Annotations, skip_bad: bool) -> Annotations:
+    """Tell what was dropped, and refuse or skip images that are unreadable or not of their declared size."""
+    for note in found.notes():
+        log.warning("%s", note)
+    if found.packed is None:
+        keep = verify_images([Path(file) for file in found.files.tolist()], skip_bad)
+        misfits = _misfits(found, np.flatnonzero(keep)[:: 1 if skip_bad else 1 + len(found) // VERIFY_FILES])
+    else:
+        keep = np.ones(len(found), bool)
+        misfits = _packed_faults(found, np.flatnonzero(skip_bad | ~found.sizes.all(1)).tolist())
+    if misfits and (not skip_bad or len(misfits) == keep.sum()):
+        more = f" {len(misfits) - 1} more are like it." if len(misfits) > 1 else ""
+        advice = "" if skip_bad else " To go on without them, pass --skip_bad true."
+        raise InputError(f"{misfits[min(misfits)]}{more}{advice}")
+    for index, fault in misfits.items():
+        log.warning("Skipping an image: %s", fault)
+        keep[index] = False
+    return found if keep.all() else found.subset(np.flatnonzero(keep))
+
+
+def audit_annotations(found: Annotations) -> Audit:
+    """Counts and sizes, the labels that were dropped, and every image that cannot be used."""
+    files = [Path(file) for file in found.files.tolist()] if found.packed is None else []
+    faults = find_faults(files) if files else _packed_faults(found, range(len(found)))
+    faults |= _misfits(found, (i for i in range(len(files)) if i not in faults))
+    objects = np.bincount(found.owners[~found.crowd], minlength=len(found))
+    counts: dict[str, int | str] = {
+        "images": len(found),
+        "images without objects": int((objects == 0).sum()),
+        "objects": int(objects.sum()),
+        "most objects in an image": int(objects.max(initial=0)),
+        "crowd regions": int(found.crowd.sum()),
+        "dropped labels": sum(map(len, found.dropped.values())),
+    }
+    sizes = Counter(f"{width}x{height}" for width, height in found.sizes.tolist() if width and height)
+    if sizes:
+        others = f" and {len(sizes) - 3} more" if len(sizes) > 3 else ""
+        counts["image sizes"] = ", ".join(size for size, _ in sizes.most_common(3)) + others
+    if len(found.boxes):
+        sides = np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1))
+        counts["box sides"] = "{:.0f} to {:.0f}, median {:.0f}".format(*np.percentile(sides, [0, 100, 50]))
+    per_class = np.bincount(found.labels[~found.crowd], minlength=len(found.classes)).tolist()
+    counts |= {f"class {name}": count for name, count in zip(found.classes, per_class, strict=True)}
+    return Audit(counts, found.notes(), [faults[index] for index in sorted(faults)], files)
+
+
+def unlabelled(source: Path, classes: Iterable[str], class_ids: Iterable[int | str]) -> Annotations:
+    """The images at `--input`. Ids are the names where those are numbers, as in COCO, else 1, 2, ..."""
+    files = require_images(source, "--input")
+    numbers = [int(file.stem) for file in files if file.stem.isdecimal() and len(file.stem) < 19]
+    return collect(
+        source,
+        files=[str(file) for file in files],
+        image_ids=numbers if len(set(numbers)) == len(files) else None,
+        sizes=np.zeros((len(files), 2)),
+        owners=[],
+        boxes=[],
+        labels=[],
+        classes=tuple(classes),
+        class_ids=tuple(class_ids),
+    )
+
+
+def _misfits(found: Annotations, images: Iterable[int]) -> dict[int, str]:
+    faults = {}
+    for index in images:
+        try:
+            found.upright(index, Path(found.files[index]))
+        except InputError as error:
+            faults[int(index)] = str(error)
+    return faults
+
+
+def _packed_faults(found: Annotations, images: Iterable[int]) -> dict[int, str]:
+    faults = {}
+    for index in images:
+        try:
+            found.pixels(index)
+        except InputError as error:
+            faults[index] = str(error)
+    return faults

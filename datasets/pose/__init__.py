@@ -1,0 +1,1 @@
+"""The data of the pose task."""

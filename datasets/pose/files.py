@@ -1,0 +1,101 @@
+"""Finding and reading the pose task's files: annotations by split, and boxes to predict for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from stepcell.datasets.labels.annotations import Annotations, collect
+from stepcell.datasets.labels.coco import coco_splits, read_coco, read_results
+from stepcell.datasets.labels.inspection import verified
+from stepcell.datasets.pose.demo import figures
+from stepcell.datasets.pose.samples import clipped, with_joints
+from stepcell.datasets.splits import Indices, Splits
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.samples import Split
+
+
+class PoseSplits(Splits[Path, Annotations]):
+    """COCO keypoint files. Whole images are held out, so that no object trains beside a validating one."""
+
+    demo_origin = "synthetic figures"
+
+    def find(self, path: Path, flag: str) -> dict[str, Path]:
+        if not (files := coco_splits(path, keypoints=True)):
+            raise InputError(
+                f"{flag} {path}: no COCO annotation file is there. Give a keypoint JSON file, or its folder."
+            )
+        return files
+
+    def read(self, part: Path, split: Split) -> Annotations:
+        return verified(read_coco(part, keypoints=True), self.source.skip_bad)
+
+    def subset(self, items: Annotations, indices: Indices) -> Annotations:
+        return items.subset(indices)
+
+    def files(self, items: Annotations) -> list[str]:
+        return list(items.files.tolist())
+
+    def demo(self, split: Split) -> Annotations:
+        return figures(4000, seed=0) if split == "train" else figures(200, seed=1)
+
+    def scorable(self, items: Annotations) -> Indices:
+        return np.unique(with_joints(items).owners)
+
+
+def in_order(found: Annotations, joints: Sequence[str]) -> Annotations:
+    """`found` with its joints in a model's order. They are matched by name, where the file has names."""
+    joints = tuple(joints)
+    if found.joints == joints:
+        return found
+    if sorted(found.joints) == sorted(joints):
+        order = [found.joints.index(name) for name in joints]
+        return attrs.evolve(found, keypoints=found.keypoints[:, order], joints=joints)
+    if len(found.joints) == len(joints) and "joint_1" in (found.joints[0], joints[0]):
+        return attrs.evolve(found, joints=joints)
+    raise InputError(
+        f"{found.source}: its {len(found.joints)} joints are not the model's {len(joints)}: they differ in "
+        f"{', '.join(sorted(set(found.joints) ^ set(joints))[:6])}. Use data with the skeleton of training."
+    )
+
+
+def read_boxes(path: Path, images: Annotations, threshold: float) -> Annotations:
+    """The boxes of the classes of `images` in a detector's results, or in a COCO annotation file."""
+    if not path.is_file():
+        raise InputError(f"--boxes {path}: no such file. Check the path.")
+    with path.open("rb") as stream:
+        is_annotations = stream.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    found = _annotated_boxes(path, images) if is_annotations else read_results(path, images)
+    return clipped(found.keep(~found.crowd & (found.scores >= threshold)))
+
+
+def _annotated_boxes(path: Path, images: Annotations) -> Annotations:
+    found = read_coco(path, find_images=False)
+    if len(found.classes) == len(images.classes) == 1:
+        found = attrs.evolve(found, classes=images.classes)
+    found = found.relabel(images.classes)
+    places = {Path(file).name: i for i, file in enumerate(images.files.tolist())}
+    names = [file.replace("\\", "/").rpartition("/")[2] for file in found.files.tolist()]
+    if len(places) < len(images) or len(set(names)) < len(names):
+        raise InputError(
+            f"--boxes {path}: images are matched by name, and some share one. Use a results file."
+        )
+    matches = np.array([places.get(name, -1) for name in names])
+    found = found.keep(matches[found.owners] >= 0)
+    if not len(found.owners):
+        raise InputError(f"--boxes {path}: it has no box of {', '.join(images.classes)} in these images.")
+    ids = images.image_ids.astype(object)
+    ids[matches[matches >= 0]] = found.image_ids[matches >= 0]
+    return collect(
+        path,
+        files=images.files,
+        image_ids=ids,
+        sizes=images.sizes,
+        owners=matches[found.owners],
+        boxes=found.boxes,
+        labels=found.labels,
+        crowd=found.crowd,
+        classes=found.classes,
+        class_ids=found.class_ids,
+    )

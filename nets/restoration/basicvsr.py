@@ -1,0 +1,95 @@
+"""BasicVSR, video super-resolution by a pass through time in each direction (Chan et al., 2021)."""
+
+from mindspore import Tensor, nn, ops
+
+from stepcell.nets.restoration.enlarge import Bicubic, enlargement_steps
+from stepcell.nets.restoration.parts import he_conv, last_conv
+from stepcell.nets.restoration.spynet import SPyNet, warp
+
+
+class ResidualBlock(nn.Cell):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body = nn.SequentialCell(
+            he_conv(width, width, gain=0.1), nn.ReLU(), he_conv(width, width, gain=0.1)
+        )
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x + self.body(x)
+
+
+class Propagation(nn.Cell):
+    """Carries a state along T frames (N, C, H, W), moved by the T - 1 flows between them, and lists it."""
+
+    def __init__(self, channels: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.width = width
+        # A gain below 1 keeps the state from growing with the length of the clip.
+        join = he_conv(channels + width, width, gain=0.7)
+        self.body = nn.SequentialCell(
+            [join, nn.LeakyReLU(0.1), *(ResidualBlock(width) for _ in range(depth))]
+        )
+
+    def construct(self, frames: tuple[Tensor, ...], flows: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        n, _, h, w = frames[0].shape
+        state = ops.zeros((n, self.width, h, w), frames[0].dtype)
+        states: tuple[Tensor, ...] = ()
+        for t in range(len(frames)):
+            if t > 0:
+                state = warp(state, flows[t - 1])
+            state = self.body(ops.concat((frames[t], state), 1))
+            states += (state,)
+        return states
+
+
+class BasicVSR(nn.Cell):
+    """(N, T, in_channels, H, W) -> (N, T, out_channels, sH, sW). The defaults are the paper's.
+
+    The output is added to the bilinear enlargement. With `residual` that is the bicubic one, and the
+    propagation sees centred frames.
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 3,
+        out_channels: int = 3,
+        scale: int = 4,
+        width: int = 64,
+        depth: int = 30,
+        levels: int = 6,
+        flow_width: int = 32,
+        residual: bool = False,
+    ) -> None:
+        super().__init__()
+        self.flow = SPyNet(in_channels, flow_width, levels)
+        self.backwards = Propagation(in_channels, width, depth)
+        self.forwards = Propagation(in_channels, width, depth)
+        head = [he_conv(2 * width, width, 1), nn.LeakyReLU(0.1)]
+        for step in enlargement_steps(scale):
+            head += [he_conv(width, width * step**2), nn.PixelShuffle(step), nn.LeakyReLU(0.1)]
+        self.head = nn.SequentialCell(
+            [*head, he_conv(width, width), nn.LeakyReLU(0.1), last_conv(width, out_channels)]
+        )
+        self.bicubic = Bicubic(out_channels, scale) if residual else None
+
+    def construct(self, clips: Tensor) -> Tensor:
+        n, t, c, h, w = clips.shape
+        frames = clips.transpose(1, 0, 2, 3, 4).reshape(t * n, c, h, w)  # time first, so a frame is a slice
+        flows = self.flows(frames, n) if t > 1 else ()
+        inputs = ops.split(frames if self.bicubic is None else frames - 0.5, n)
+        from_later = self.backwards(inputs[::-1], flows[: t - 1][::-1])[::-1]
+        from_earlier = self.forwards(inputs, flows[t - 1 :])
+        if self.training:
+            out = self.head(ops.concat((ops.concat(from_later), ops.concat(from_earlier)), 1))
+        else:  # The enlarged features of a whole window of frames would take gigabytes.
+            out = ops.concat([self.head(ops.concat((from_later[i], from_earlier[i]), 1)) for i in range(t)])
+        if self.bicubic is None:
+            out = out + ops.interpolate(frames, out.shape[2:], mode="bilinear")
+        else:
+            out = out + self.bicubic(frames)
+        return out.reshape((t, n) + out.shape[1:]).transpose(1, 0, 2, 3, 4)
+
+    def flows(self, frames: Tensor, n: int) -> tuple[Tensor, ...]:
+        """From (T * N, C, H, W): the T - 1 flows that fetch the next frame, then those for the previous."""
+        earlier, later = frames[:-n], frames[n:]
+        return ops.split(self.flow(ops.concat((earlier, later)), ops.concat((later, earlier))), n)

@@ -1,0 +1,139 @@
+"""Data in an archive or in remote storage, fetched and unpacked once for each host."""
+
+import hashlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from fsspec.callbacks import Callback
+
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.archives import inside, is_archive_name, unpack
+from stepcell.runtime.io.folder import MARKER
+from stepcell.runtime.io.remote import Listing, as_input_error, is_local, list_files, open_url, redact, retry
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0
+
+_VERSION_KEYS = ("size", "ETag", "etag", "mtime", "LastModified", "Last-Modified", "updated", "created")
+
+
+def fetch(url: str) -> Path:
+    """A local path that holds the data at `url`.
+
+    A local file or folder is used where it is. An archive or anything remote goes into the cache, once
+    for each version: of the processes that ask together, one fetches and the others wait.
+    """
+    if is_local(url):
+        local = Path(url.removeprefix("file://")).expanduser()
+        if not (is_archive_name(local.name) and local.is_file()):
+            return local
+    filesystem, path = open_url(url)
+    with as_input_error(url, "cannot be fetched"):
+        info = filesystem.info(path)
+        files = _without_runs(list_files(filesystem, path)) if info["type"] == "directory" else {"": info}
+        if not files:
+            raise InputError(f"{redact(url)}: holds no files. Check the URL.")
+        versions = [(name, [str(entry.get(key)) for key in _VERSION_KEYS]) for name, entry in files.items()]
+        target = (
+            _cache() / hashlib.sha256(repr((filesystem.protocol, path, versions)).encode()).hexdigest()[:24]
+        )
+        with _locked(target, url):
+            if not target.exists():
+                _fill(target, filesystem, path, files, url)
+    entries = [entry for entry in target.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
+    lone = len(entries) == 1 and (entries[0].is_dir() or entries[0].name == _file_name(url))
+    return entries[0] if lone else target
+
+
+class _Progress(Callback):
+    """A log line every few seconds."""
+
+    def __init__(self, verb: str, url: str) -> None:
+        super().__init__()
+        self.what, self.shown = f"{verb} {redact(url)}", time.monotonic()
+        log.info("%s", self.what)
+
+    def call(self, *args: Any, **kwargs: Any) -> None:
+        if self.size:
+            self.show(self.value / self.size)
+
+    def show(self, share: float) -> None:
+        if time.monotonic() - self.shown >= PROGRESS_SECONDS:
+            self.shown = time.monotonic()
+            log.info("%s: %.0f%%", self.what, 100 * share)
+
+
+def _cache() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepcell"
+    return Path(os.environ.get("STEPCELL_CACHE") or home) / "data"
+
+
+@contextmanager
+def _locked(target: Path, url: str) -> Iterator[None]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Waiting for another process that is fetching %s", redact(url))
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _fill(target: Path, filesystem: Any, path: str, files: Listing, url: str) -> None:
+    """Work beside `target` and rename at the end, so that a killed fetch never passes for a finished one."""
+    scratch = target.with_suffix(".partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    content, name = scratch / "content", _file_name(url)
+    content.mkdir(parents=True)
+    try:
+        if is_local(url):
+            unpack(Path(path), content, url, _Progress("Unpacking", url).show)
+        elif "" not in files:
+            copies = [str(inside(content, file, redact(url))) for file in files]
+            retry(
+                _get_files,
+                filesystem,
+                [f"{path}/{file}" for file in files],
+                copies,
+                _Progress("Fetching", url),
+            )
+        elif is_archive_name(name) or "." not in name:  # download links often have no suffix
+            retry(filesystem.get_file, path, str(scratch / "archive"), callback=_Progress("Fetching", url))
+            unpack(scratch / "archive", content, redact(url), _Progress("Unpacking", url).show)
+        else:
+            retry(filesystem.get_file, path, str(content / name), callback=_Progress("Fetching", url))
+        content.rename(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _get_files(filesystem: Any, sources: list[str], copies: list[str], progress: _Progress) -> None:
+    """Not fsspec's `get`, which takes the brackets in a file's name for a pattern."""
+    for folder in {Path(copy).parent for copy in copies}:
+        folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(16) as pool:
+        for done, _ in enumerate(pool.map(filesystem.get_file, sources, copies), 1):
+            progress.show(done / len(sources))
+
+
+def _without_runs(files: Listing) -> Listing:
+    """`--train_url` may lie inside `--data_url`."""
+    runs = tuple(name.removesuffix(MARKER) for name in files if name.endswith(f"/{MARKER}"))
+    return {name: info for name, info in files.items() if not name.startswith(runs)}
+
+
+def _file_name(url: str) -> str:
+    return redact(url).rstrip("/").rpartition("/")[2]

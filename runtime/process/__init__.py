@@ -1,0 +1,1 @@
+"""The device, the ranks, their launch, and signals."""

@@ -1,0 +1,1 @@
+"""Listeners: the terminal, logs, curves and the profiler."""

@@ -1,0 +1,59 @@
+"""Denoising: DnCNN learns to remove Gaussian noise that is added to clean images."""
+
+from functools import cached_property
+
+from mindspore import nn
+
+from stepcell.datasets.denoising.clean_images import CleanImages
+from stepcell.datasets.denoising.samples import NoisyImages, NoisyPatches, PatchOrder
+from stepcell.losses.denoising import DenoisingLoss
+from stepcell.metrics.denoising import DenoisingMetric
+from stepcell.nets.restoration.dncnn import DnCNN
+from stepcell.runtime.locate import locate
+from stepcell.runtime.metric import Metric
+from stepcell.runtime.predictor import Predictor
+from stepcell.runtime.samples import Sampler, Samples, Split
+from stepcell.trainers.base import Trainer
+from stepcell.trainers.configs.denoising import DenoisingConfig
+from stepcell.trainers.denoising.predictor import DenoisingPredictor
+
+
+class DenoisingTrainer(Trainer):
+    """Remove Gaussian noise with DnCNN."""
+
+    name = "denoising"
+    config: DenoisingConfig
+
+    def build_dataset(self, split: Split) -> Samples:
+        config = self.config
+        fixed = (config.sigma, config.sigma)
+        if split == "val":
+            return NoisyImages(self._images.val, config.channels, fixed)
+        sigmas = (0, config.max_sigma) if config.blind else fixed
+        return NoisyPatches(self._images.train, config.channels, sigmas, config.patch, config.stride)
+
+    def build_sampler(self, samples: Samples) -> Sampler:
+        return PatchOrder(samples) if isinstance(samples, NoisyPatches) else super().build_sampler(samples)
+
+    def build_network(self) -> nn.Cell:
+        channels, net = self.config.channels, self.config.net
+        if net.name == "dncnn":
+            return DnCNN(channels, net.depth, net.width, net.batch_norm, net.first_bias)
+        return locate(net.name, "--net.name")(channels)
+
+    def build_loss(self, network: nn.Cell) -> nn.Cell:
+        return DenoisingLoss(network)
+
+    def build_metric(self) -> Metric:
+        files, origin = self._images.val, self._images.origin
+        colours = "colour" if self.config.channels == 3 else "grey"
+        count = f"{len(files):,} image{'s' * (len(files) != 1)}"
+        parts = [colours, f"sigma {self.config.sigma:g}", "no border crop", count, origin]
+        return DenoisingMetric(files, ", ".join(parts))
+
+    def build_predictor(self, network: nn.Cell) -> Predictor:
+        return DenoisingPredictor(network, self.config)
+
+    @cached_property
+    def _images(self) -> CleanImages:
+        return CleanImages(self.source)

@@ -1,0 +1,1 @@
+"""Finding out what is wrong: `check`, the black box, `replay` and `compare`."""

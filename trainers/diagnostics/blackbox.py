@@ -1,0 +1,142 @@
+"""The black box: what is kept, and what is said, when steps stay non-finite."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+import attrs
+import mindspore as ms
+import numpy as np
+
+from stepcell.runtime.errors import InputError, RunError
+from stepcell.runtime.io import files, folder
+from stepcell.runtime.process.device import uncompiled
+from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.samples import is_finite
+from stepcell.runtime.state import cells_of, restore
+from stepcell.runtime.weights.checkpoints import Checkpoints
+from stepcell.trainers.configs.layers import dump
+from stepcell.trainers.diagnostics.diagnosis import listed
+from stepcell.trainers.engine.assembly import Assembly
+from stepcell.trainers.engine.run import Run
+from stepcell.trainers.step import Report, TrainStep
+
+REPORT = "report.json"
+
+
+@attrs.frozen
+class Skip:
+    """A step that one objective skipped."""
+
+    objective: str
+    step: int
+    consumed: int
+    """The loader's position at the start of the step."""
+    reports: Sequence[Report]
+    """One for each batch of the step."""
+
+    def positions(self, run: Run) -> list[int]:
+        return [self.consumed + number * run.loader.stride for number in range(len(self.reports))]
+
+
+def spoilt_inputs(run: Run, skip: Skip) -> list[str]:
+    """The sources, on any rank, of the step's samples that are not finite. The batches are made again."""
+    found = []
+    for position in skip.positions(run):
+        batch = run.loader.batch(position)
+        sources = enumerate(run.loader.sources(position))
+        found += [source for row, source in sources if not is_finite([array[row] for array in batch])]
+    return list(dict.fromkeys(s for sources in run.session.device.ranks.gather(found) for s in sources))
+
+
+def stop(run: Run, skip: Skip, streak: int) -> NoReturn:
+    """End the run. The weights are still those that `skip`, the first of the streak, began with."""
+    session, ranks, box = run.session, run.session.device.ranks, run.session.out / "blackbox"
+    if inputs := spoilt_inputs(run, skip):
+        cause = f"the input {listed(inputs)} holds NaN or infinity"
+    else:
+        cause = _cause(run.assembly.steps[skip.objective], skip.reports, ranks)
+    Checkpoints(box, ranks).save(skip.step, run.assembly.state, run.notes(), keep=1)
+    positions = skip.positions(run)
+    arrays = {
+        f"{n}/{i}": array for n, at in enumerate(positions) for i, array in enumerate(run.loader.batch(at))
+    }
+    shares = ranks.gather((arrays, [source for at in positions for source in run.loader.sources(at)]))
+    if ranks.leads:
+        with files.replacing(box / "batch.npz") as partial:
+            np.savez(partial, **{f"{r}/{k}": v for r, (own, _) in enumerate(shares) for k, v in own.items()})
+        facts = {"step": skip.step, "objective": skip.objective, "loss_scale": skip.reports[-1].loss_scale}
+        sources = [source for _, own in shares for source in own]
+        files.write_text(box / REPORT, files.to_json({**facts, "cause": cause, "sources": sources}, 2))
+        files.write_text(box / folder.CONFIG, dump(session.config))
+        attrs.evolve(run.model, step=skip.step - 1).write(box / folder.MODEL, run.assembly.weights())
+    session.upload()
+    ranks.part()
+    raise RunError(
+        f"Stopped after {streak} non-finite steps in a row. At step {skip.step}, the first of them, {cause}.\n"
+        f"The batch, its sources and the last sound weights are in {box}. To repeat that step uncompiled:\n"
+        + run.command("replay", "--input", box, "--mode", "pynative")
+    )
+
+
+def replay(assembly: Assembly, box: Path, ranks: Ranks) -> dict[str, str]:
+    """Run a black box's step operator by operator, and say where it first goes wrong."""
+    checkpoint = Checkpoints(box, ranks).newest()
+    if checkpoint is None or not (box / REPORT).is_file():
+        raise InputError(f"--input {box}: is not a black box. Name the `blackbox` folder of a run.")
+    if misfits := checkpoint.misfits(assembly.state):
+        raise InputError(f"--input {box}: does not fit these settings: {misfits[0]}. Undo the change.")
+    checkpoint.load(assembly.state, ranks)
+    facts = json.loads((box / REPORT).read_bytes())
+    name, step = facts["objective"], assembly.steps[facts["objective"]]
+    # The counter decides the rate and the randomness, and has run on since.
+    restore(assembly.state, {f"{name}/steps": np.array(facts["step"] - 1)})
+    restore(assembly.state, {f"{name}/scale": np.array(facts["loss_scale"])})
+    spoilt: list[str] = []
+    with np.load(box / "batch.npz") as arrays, uncompiled(), _watching(step.network, spoilt):
+        prefixes = [f"{ranks.rank}/{number}/" for number in range(step.accumulate)]
+        batches = [[ms.Tensor(arrays[key]) for key in arrays if key.startswith(p)] for p in prefixes]
+        reports = [Report.read(step(*batch)) for batch in batches]
+    first = next((path for paths in ranks.gather(spoilt[:1]) for path in paths), "none")
+    outcome = "the step was finite this time" if reports[-1].applied else _cause(step, reports, ranks)
+    return {
+        "step": str(facts["step"]),
+        "then": facts["cause"],
+        "now": outcome,
+        "first non-finite cell": first,
+    }
+
+
+def _cause(step: TrainStep, reports: Sequence[Report], ranks: Ranks) -> str:
+    own = [
+        (name, value) for report in reports for name, value in report.terms.items() if not np.isfinite(value)
+    ]
+    if terms := [term for terms in ranks.gather(own) for term in terms]:
+        return "the loss term '{}' is {}".format(*terms[0])
+    # The backward pass meets the last weights first, and spoils all that lie before them.
+    names = [step.weights[index].name for index in np.flatnonzero(~np.isfinite(reports[-1].squares))[::-1]]
+    if names:
+        return f"the loss is finite, but not the gradient of {listed(names, 1)}"
+    return "the loss is finite, but the gradient's norm or a BatchNorm statistic overflows"
+
+
+def _watching(loss: ms.nn.Cell, spoilt: list[str]) -> ExitStack:
+    """Note each cell whose output is not finite, in the order in which they finish."""
+    stack = ExitStack()
+    for path, cell in cells_of(loss):
+
+        def note(cell: ms.nn.Cell, _: Any, output: Any, path: str = path) -> None:
+            parts = (
+                output.values()
+                if isinstance(output, dict)
+                else output
+                if isinstance(output, tuple)
+                else [output]
+            )
+            if not is_finite([part.asnumpy() for part in parts if isinstance(part, ms.Tensor)]):
+                spoilt.append(f"{path.rstrip('.') or 'the loss'} ({type(cell).__name__})")
+
+        stack.callback(cell.register_forward_hook(note).remove)
+    return stack

@@ -1,0 +1,61 @@
+"""Naming the hook at fault when a step fails. The compiler's own message names only its internals."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import mindspore as ms
+from mindspore.graph.api import _pynative_executor
+
+from stepcell.runtime.errors import InputError, StepcellError
+from stepcell.runtime.process.device import uncompiled
+from stepcell.trainers.engine.assembly import Assembly
+
+
+@contextmanager
+def explained(assembly: Assembly, batch: Sequence[ms.Tensor]) -> Iterator[None]:
+    """After a failure, run the losses uncompiled: there a mistake in them shows as what it is."""
+    try:
+        yield
+    except StepcellError:
+        raise
+    except Exception as error:
+        # A failure inside an uncompiled gradient leaves MindSpore recording one, which spoils every later step.
+        _pynative_executor.set_grad_flag(False)
+        _pynative_executor.clear_res()
+        steps = list(assembly.steps.values())
+        if steps[0].world == 1 or not any(step.steps.asnumpy() for step in steps):  # Else a peer may be gone.
+            with uncompiled():
+                for step in steps:
+                    check_terms(step.network, batch, error)
+        raise
+
+
+def check_terms(loss: ms.nn.Cell, batch: Sequence[ms.Tensor], cause: Exception | None = None) -> None:
+    try:
+        inspect.signature(loss.construct).bind(*batch)
+    except TypeError as error:
+        raise InputError(
+            f"build_loss: construct{inspect.signature(loss.construct)} cannot take the {len(batch)} arrays "
+            "of a sample from build_dataset. Give it one argument for each."
+        ) from error
+    try:
+        terms = loss(*batch)
+    except Exception as error:
+        raise error from None  # This one has a traceback into the user's code.
+    if isinstance(terms, dict) and not terms:
+        raise InputError("build_loss: the loss returned no term. Return {name: scalar}.") from cause
+    for name, term in terms.items() if isinstance(terms, dict) else [("loss", terms)]:
+        if not isinstance(term, ms.Tensor) or term.size != 1:
+            kind = (
+                f"has the shape {term.shape}"
+                if isinstance(term, ms.Tensor)
+                else f"is a {type(term).__name__}"
+            )
+            raise InputError(
+                f"build_loss: the term '{name}' {kind}. Return {{name: scalar tensor}}, each a mean over the batch."
+            ) from cause
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,1 @@
+"""What runs the hooks' objects: the verbs, the loop, resuming, validation, optimizers and schedules."""

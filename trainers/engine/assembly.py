@@ -1,0 +1,188 @@
+"""From the hooks' cells to train steps, and the one dictionary of state that a checkpoint holds."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+from numpy.typing import NDArray
+
+from stepcell.kernels.fastpath import accelerate
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.process.device import Device
+from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, is_under, snapshot, state_of
+from stepcell.runtime.state import running_statistics as statistics_of
+from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.step import TrainStep
+
+log = logging.getLogger(__name__)
+
+_NORMS = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm)
+_STOCK_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, ms.mint.nn.Dropout)
+
+
+@attrs.frozen(eq=False)
+class Objective:
+    """A loss and the optimizer that lowers it. Objectives run in order on every batch."""
+
+    name: str
+    loss: nn.Cell
+    optimizer: nn.Optimizer
+
+
+def built(hook: str, cell: Any) -> nn.Cell:
+    """A hook's cell, with its weights drawn now: MindSpore would draw them on first use, in any order."""
+    if not isinstance(cell, nn.Cell):
+        raise InputError(f"{hook}: returned a {type(cell).__name__}. Return an instance of nn.Cell.")
+    cell.init_parameters_data()
+    return cell.set_train(False)
+
+
+def prepare(network: nn.Cell, loss: nn.Cell, config: TrainConfig) -> None:
+    """Before the optimizers are built: name each parameter by its path, and freeze what the config freezes."""
+    state = _joined({"network": network, "loss": loss})
+    _rename(state)
+    optimizer = config.optimizer
+    for flag, parts in ("frozen", optimizer.frozen), ("rates", optimizer.rates), ("thaw", optimizer.thaw):
+        for part in parts:
+            if not any(is_under(path, part) for path in state):
+                known = ", ".join(dict.fromkeys(path.split(".")[1] for path in state))
+                raise InputError(f"--optimizer.{flag}: the network has no part {part}. Its parts: {known}.")
+    for parameter in state.values():
+        if any(is_under(parameter.name, part) for part in optimizer.frozen):
+            parameter.requires_grad = False
+    for _, cell in cells_of(loss):
+        if isinstance(cell, BATCH_NORMS) and any(is_under(cell.gamma.name, p) for p in optimizer.frozen):
+            cell.use_batch_statistics = False
+    if not loss.trainable_params():
+        raise InputError(
+            "build_loss: the loss cell holds no trainable parameter. Keep the network as its attribute, "
+            "and leave a part of it out of --optimizer.frozen."
+        )
+
+
+def speed_up(cell: nn.Cell, config: TrainConfig, device: Device) -> nn.Cell:
+    if config.fast_kernels and device.target == "CPU" and config.amp == "O0":
+        accelerate(cell, device.threads)
+    return cell
+
+
+class Assembly:
+    """A network with one `TrainStep` for each objective."""
+
+    def __init__(
+        self,
+        network: nn.Cell,
+        objectives: Sequence[Objective],
+        rates: NDArray[np.float32],
+        config: TrainConfig,
+        device: Device,
+    ) -> None:
+        if len({objective.name for objective in objectives} - {"network"}) != max(1, len(objectives)):
+            raise InputError("build_objectives: return at least one Objective, each under a name of its own.")
+        self.network = network
+        self.model = _joined({"network": network, **{o.name: o.loss for o in objectives}})
+        """The tensors of the network and the losses."""
+        _rename(self.model)
+        for objective in objectives:
+            speed_up(objective.loss, config, device)
+            _warn_of_stock_dropout(objective.loss)
+        if config.amp != "O0":
+            _mix_precision(network, [objective.loss for objective in objectives], config.amp)
+        self.steps = {o.name: self._step(o, rates, config, number) for number, o in enumerate(objectives)}
+        self.state = dict(self.model)
+        """Everything that changes in training."""
+        for name, step in self.steps.items():
+            self.state |= {f"{name}/{key}": value for key, value in _state_of_step(step).items()}
+        _rename(self.state)
+
+    def __call__(self, batch: Sequence[ms.Tensor]) -> list[tuple[Any, ...]]:
+        """Run each objective on a batch."""
+        return [step(*batch) for step in self.steps.values()]
+
+    def weights(self) -> Weights:
+        """The network as it is evaluated and saved: the average, where there is one."""
+        averages = {
+            id(source): value
+            for step in self.steps.values()
+            if step.average is not None
+            for source, value in zip(step.average.sources, step.average.values, strict=True)
+        }
+        return snapshot({path: averages.get(id(p), p) for path, p in state_of(self.network).items()})
+
+    def _step(
+        self, objective: Objective, rates: NDArray[np.float32], config: TrainConfig, number: int
+    ) -> TrainStep:
+        own = {id(parameter) for parameter in state_of(self.network).values()}
+        averaged = [weight for weight in objective.optimizer.parameters if id(weight) in own]
+        scaling = config.loss_scale
+        if scaling.name == "auto":
+            scaling = attrs.evolve(scaling, name="none" if config.amp == "O0" else "dynamic")
+        return TrainStep(
+            objective.loss,
+            objective.optimizer,
+            rates,
+            scaling=scaling,
+            clip_norm=config.clip_norm,
+            accumulate=config.accumulate,
+            ema=config.ema if averaged else None,
+            averaged=averaged + statistics_of(self.network),
+            seed=(config.seed, number),
+        ).set_train()
+
+
+def _joined(cells: dict[str, nn.Cell]) -> State:
+    """The cells' tensors as `<cell>.<path>`, each under the first cell that holds it."""
+    found: dict[int, tuple[str, ms.Parameter]] = {}
+    for name, cell in cells.items():
+        for path, parameter in state_of(cell).items():
+            found.setdefault(id(parameter), (f"{name}.{path}", parameter))
+    return dict(found.values())
+
+
+def _rename(state: State) -> None:
+    """The compiler takes parameters of one name for the same parameter."""
+    for name, parameter in state.items():
+        parameter.name = name
+
+
+def _state_of_step(step: TrainStep) -> State:
+    """Counters, scale, average and the state of any optimizer. Rates and gradient sums are derived, or zero."""
+    state = {"steps": step.steps, "skipped": step.skipped, "streak": step.streak}
+    state |= {"scale": step.scale.value, "calm": step.scale.calm}
+    if step.average is not None:
+        state |= {f"ema/{s.name}": v for s, v in zip(step.average.sources, step.average.values, strict=True)}
+    seen = {id(parameter) for parameter in (*step.weights, *step.rate_holders)}
+    for slot, values in vars(step.optimizer).items():
+        if (
+            isinstance(values, ms.ParameterTuple)
+            and len(values) == len(step.weights)
+            and id(values[0]) not in seen
+        ):
+            for weight, value in zip(step.weights, values, strict=True):
+                value.layerwise_parallel = weight.layerwise_parallel
+                state[f"{slot}/{weight.name}"] = value
+                seen.add(id(value))
+    return state | {f"optimizer/{k}": p for k, p in state_of(step.optimizer).items() if id(p) not in seen}
+
+
+def _mix_precision(network: nn.Cell, losses: Sequence[nn.Cell], level: str) -> None:
+    """The weights stay float32, and so does a cell that has asked for it with `to_float`."""
+    cells = [cell for _, cell in cells_of(network)]
+    exact = [c for c in cells if c.get_flags().get("fp32") or (level == "O2" and isinstance(c, _NORMS))]
+    for loss in losses:
+        loss.to_float(ms.float32)
+    network.to_float(ms.float16)
+    for cell in exact:
+        cell.to_float(ms.float32)
+
+
+def _warn_of_stock_dropout(loss: nn.Cell) -> None:
+    if any(isinstance(cell, _STOCK_DROPOUTS) for _, cell in cells_of(loss)):
+        log.warning(
+            "nn.Dropout keeps state that no checkpoint holds, so resuming will not be bit-exact. "
+            "With stepcell.Dropout it is."
+        )

@@ -1,0 +1,140 @@
+"""Reading what the steps returned: the numbers for the log, skipped steps, and weights without a gradient."""
+
+import logging
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from stepcell.runtime.events import Logged
+from stepcell.trainers.diagnostics import blackbox
+from stepcell.trainers.diagnostics.diagnosis import listed
+from stepcell.trainers.engine.run import Run
+from stepcell.trainers.step import Report
+
+log = logging.getLogger(__name__)
+
+Outputs = list[list[tuple[Any, ...]]]  # by batch of the step, then by objective
+
+_GRADIENT_STEPS = 20  # Behind layers that start at zero, a weight's first gradients are rightly zero.
+_TIMINGS = 10
+_AHEAD_SECONDS = 1.0
+
+
+class Monitor:
+    """Keeps the steps' outputs on the device until they are asked for. Reading them is collective."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.config, self.steps = run, run.session.config, run.assembly.steps
+        self.per_step = run.loader.stride * self.config.accumulate
+        self.unread: list[tuple[int, int, Outputs]] = []
+        self.latest: list[list[Report]] = []  # by objective, then by batch
+        self.first_skips: dict[str, blackbox.Skip] = {}
+        self.idle = {name: np.ones(len(step.weights), bool) for name, step in self.steps.items()}
+        self.seen = self.applied = 0
+        self.timings: deque[tuple[float, int]] = deque(maxlen=_TIMINGS)  # seconds, and the steps in them
+        self.start_clock()
+
+    @property
+    def epoch(self) -> int:
+        return (self.run.progress.consumed - self.per_step) // len(self.run.loader.sampler) + 1
+
+    @property
+    def seconds_a_step(self) -> float:
+        seconds, steps = np.sum(self.timings, axis=0)
+        return float(seconds / steps)
+
+    def start_clock(self) -> None:
+        """Call after a validation or a save, which are no part of a step's time."""
+        self.started, self.in_flight = time.perf_counter(), 0
+
+    def add(self, outputs: Outputs) -> None:
+        self.unread.append((self.run.progress.step, self.run.progress.consumed - self.per_step, outputs))
+        self.seen += 1
+        self.in_flight += 1
+        # Steps are only queued. On a CPU, queueing a second one spins on a core that the first one needs.
+        # Elsewhere, a long queue would hold its batches, and delay Ctrl-C and --max_time.
+        always = self.config.device_target == "CPU" or self.config.profile
+        if always or self.seen <= 2 or self.in_flight * self.seconds_a_step > _AHEAD_SECONDS:
+            self._wait()
+
+    def _wait(self) -> None:
+        if self.in_flight:
+            self.unread[-1][2][-1][-1][-1].asnumpy()
+            if self.seen == 2:
+                self.timings.clear()  # The first step's time was the compiler's.
+            self.timings.append((time.perf_counter() - self.started, self.in_flight))
+            self.start_clock()
+
+    def read(self) -> None:
+        self._wait()
+        for step, consumed, outputs in self.unread:
+            self.latest = [[Report.read(batch[n]) for batch in outputs] for n in range(len(self.steps))]
+            for name, reports in zip(self.steps, self.latest, strict=True):
+                if reports[-1].applied:
+                    self.first_skips.pop(name, None)
+                    self.idle[name] &= reports[-1].squares == 0
+                else:
+                    self._skipped(blackbox.Skip(name, step, consumed, reports))
+            if not self.first_skips:
+                self.applied += 1
+                if self.applied == _GRADIENT_STEPS:
+                    self._warn_of_idle_weights()
+        self.unread.clear()
+
+    def log(self) -> None:
+        self.read()
+        names = [name for reports in self.latest for name in reports[0].terms]
+        if len(set(names)) < len(names):  # Objectives that share a term's name are told apart by their own.
+            names = [
+                f"{own}.{name}" for own, r in zip(self.steps, self.latest, strict=True) for name in r[0].terms
+            ]
+        means = [
+            np.mean([list(report.terms.values()) for report in reports], axis=0) for reports in self.latest
+        ]
+        ranks = self.run.session.device.ranks
+        values = ranks.sum(np.concatenate(means)).asnumpy() / ranks.size
+        main, step, seconds = self.latest[0][-1], self.run.progress.step, self.seconds_a_step
+        self.run.session.emit(
+            Logged(
+                step=step,
+                total=self.run.total,
+                epoch=self.epoch,
+                loss=float(values[: len(main.terms)].sum()),
+                terms=dict(zip(names, values.tolist(), strict=True)),
+                lr=main.lr,
+                loss_scale=main.loss_scale,
+                skipped=sum(reports[-1].skipped for reports in self.latest),
+                samples_per_second=self.per_step / seconds if self.seen > 1 else None,
+                seconds_left=(self.run.total - step) * seconds if self.seen > 1 else None,
+            )
+        )
+
+    def conclude(self) -> None:
+        """Say what a run too short for the usual checks would leave unsaid."""
+        for skip in self.first_skips.values():
+            if skip.step == 1 and not self.steps[skip.objective].scale.dynamic:
+                blackbox.stop(self.run, skip, self.seen)
+        if self.seen and not self.applied:
+            log.warning("Every step was skipped, since its gradient overflowed. Lower --loss_scale.value.")
+        if _GRADIENT_STEPS // 4 <= self.applied < _GRADIENT_STEPS:
+            self._warn_of_idle_weights()
+
+    def _skipped(self, skip: blackbox.Skip) -> None:
+        first = self.first_skips.setdefault(skip.objective, skip)
+        for source in blackbox.spoilt_inputs(self.run, skip):
+            log.warning(
+                "%s holds NaN or infinity. Steps that draw it are skipped: mend or remove it.", source
+            )
+        if skip.reports[-1].streak >= self.config.max_skips:
+            blackbox.stop(self.run, first, skip.reports[-1].streak)
+
+    def _warn_of_idle_weights(self) -> None:
+        idle = [s.weights[i].name for name, s in self.steps.items() for i in np.flatnonzero(self.idle[name])]
+        if idle:
+            log.warning(
+                "build_loss: no gradient reached %s in %d steps. Use them in the loss, or list them in "
+                "--optimizer.frozen.",
+                *(listed(idle), self.applied),
+            )

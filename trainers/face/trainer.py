@@ -1,0 +1,121 @@
+"""Face recognition: margin-softmax embeddings in two stages, with a classifier split over ranks."""
+
+import logging
+from collections.abc import Collection
+from functools import cached_property
+
+import attrs
+import numpy as np
+from mindspore import nn
+from numpy.typing import NDArray
+
+from stepcell.datasets.face.layouts import FaceSplits
+from stepcell.datasets.face.samples import Augmentation, Balanced, TrainingFaces, TrialFaces
+from stepcell.losses.margin import IdentityLoss, Margin, MarginSoftmax, Shard
+from stepcell.metrics.face import Identification, Verification
+from stepcell.nets.face.resnet import FaceNet, Style
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.metric import Metric
+from stepcell.runtime.samples import Sampler, Samples, Split
+from stepcell.runtime.state import Weights, is_under
+from stepcell.trainers.base import Trainer
+from stepcell.trainers.configs.face import FaceConfig
+from stepcell.trainers.face.predictor import FacePredictor
+
+log = logging.getLogger(__name__)
+
+
+class FaceTrainer(Trainer):
+    name = "face"
+    config: FaceConfig
+
+    def build_dataset(self, split: Split) -> Samples:
+        return self._training if split == "train" else self._validation
+
+    def build_network(self) -> nn.Cell:
+        config, net = self.config, self.config.net
+        iresnet, base = net.name.startswith("ir"), config.stage == "base"
+        style = Style(
+            se=base and not iresnet if net.se is None else net.se,
+            pre_bn=base if net.pre_bn is None else net.pre_bn,
+            prelu=iresnet if net.prelu is None else net.prelu,
+            insightface=iresnet,
+        )
+        return FaceNet(
+            int(net.name.lstrip("ir")),
+            style,
+            size=config.input_size,
+            width=net.width,
+            embedding=config.embedding,
+            dropout=net.dropout,
+        )
+
+    def build_loss(self, network: nn.Cell) -> nn.Cell:
+        config = self.config
+        classifier = MarginSoftmax(
+            self.facts["identities"],
+            config.embedding,
+            Margin(*config.margin.terms()),
+            scale=config.margin.scale,
+            shard=Shard(self.ranks.rank, self.ranks.size) if config.model_parallel else None,
+            sample_rate=config.sample_rate,
+            seed=config.seed,
+        )
+        return IdentityLoss(network, classifier)
+
+    def build_lr(self, steps_per_epoch: int) -> NDArray[np.float32]:
+        return super().build_lr(steps_per_epoch) * (
+            self.config.beta_rate if self.config.stage == "beta" else 1
+        )
+
+    def build_sampler(self, samples: Samples) -> Sampler:
+        each = self.config.per_identity
+        return Balanced(self._training.faces.labels, each) if each else super().build_sampler(samples)
+
+    def build_metric(self) -> Metric:
+        samples, trial = self._validation, self._validation.trial
+        origin = f"{trial.origin}; {'with' if self.config.flip_test else 'no'} flip test"
+        if not trial.distractors:
+            return Verification(trial.pairs, trial.same, samples.picture, origin)
+        distractors = range(len(samples) - trial.distractors, len(samples))
+        return Identification(trial.pairs, trial.same, samples.picture, origin, distractors)
+
+    def build_predictor(self, network: nn.Cell) -> FacePredictor:
+        return FacePredictor(
+            network, self.config, self.origin.facts.get("threshold") if self.origin else None
+        )
+
+    def initial_weights(self, network: nn.Cell) -> Weights:
+        if self.config.stage == "beta":
+            raise InputError("--stage beta: starts from a base model. Give its file as --weights.")
+        return {}
+
+    def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
+        """From a base model to the beta stage, only the trunk carries over."""
+        if not (self.config.stage == "beta" and self.origin and self.origin.settings.get("stage") == "base"):
+            return weights
+        parts = network.trunk_paths()
+        kept = {name: value for name, value in weights.items() if any(is_under(name, p) for p in parts)}
+        dropped = [name for name in weights if name not in kept]
+        log.info("Beta stage: kept %s. Dropped %s and the class weights.", _listed(kept), _listed(dropped))
+        return kept
+
+    @cached_property
+    def _face_splits(self) -> FaceSplits:
+        return FaceSplits(self.source)
+
+    @cached_property
+    def _training(self) -> TrainingFaces:
+        augment = Augmentation(**attrs.asdict(self.config.augment))
+        return TrainingFaces(self._face_splits.training(), self.config.input_size, augment)
+
+    @cached_property
+    def _validation(self) -> TrialFaces:
+        return TrialFaces(self._face_splits.trial, self.config.input_size)
+
+
+def _listed(names: Collection[str]) -> str:
+    """Tensors by the parts that hold them: `stages.2.0.se.gate.0.bias` lies in `stages.*.se`."""
+    paths = (name.split(".") for name in names)
+    parts = {f"stages.*.{path[3]}" if path[0] == "stages" else path[0] for path in paths}
+    return f"{len(names)} tensors ({', '.join(sorted(parts))})"

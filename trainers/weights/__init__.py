@@ -1,0 +1,1 @@
+"""The weights that a command starts from: model files, published models and pretrained backbones."""
