@@ -25,7 +25,7 @@ faults: $(VENV)/base.done  ## Kill 20 runs at random moments, resume them, and c
 bench: $(VENV)/base.done .venv-bench/torch.done  ## Time each task against PyTorch and stock MindSpore
 	$(BIN)/python -m benchmarks.speed --out $(OUT)
 
-# The PyTorch twins borrow .venv's libraries for their data, so they need the same Python.
+# The PyTorch peers borrow .venv's libraries for their data, so they need the same Python.
 .venv-bench/torch.done: | $(BIN)/pip
 	$(BIN)/python -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet torch==2.13.0

@@ -23,7 +23,7 @@ def data_of(task: str) -> str | None:
 
 
 def make_trainer(task: str, listeners: Any = (), **settings: Any) -> Any:
-    """A trainer that neither validates nor downloads a trunk, and whose run outlasts the benchmark."""
+    """A trainer that neither validates nor downloads a backbone, and whose run outlasts the benchmark."""
     from stepcell.runtime.locate import locate
 
     class Timed(locate(f"stepcell.trainers.{task}.trainer:{task.title()}Trainer")):  # type: ignore[misc]

@@ -43,7 +43,7 @@ def measure(options: argparse.Namespace) -> None:
     state = sum(tensor.nbytes for tensor in (head.weight, *optimizer.velocity))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle
     state, peak = np.max(ranks.gather((state, peak)), axis=0) / MB
-    if ranks.leads:
+    if ranks.is_main:
         print(
             f"| {ranks.size} | {head.rows:,} | {state:,.0f} | {peak:,.0f} | {losses[0]:.1f} to {losses[-1]:.1f} |"
         )

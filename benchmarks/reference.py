@@ -1,4 +1,4 @@
-"""Writes what a twin is built from and checked against. Usage: python -m benchmarks.reference FOLDER TASK..."""
+"""Writes what a peer is built from and checked against. Usage: python -m benchmarks.reference FOLDER TASK..."""
 
 import pickle
 import sys

@@ -32,7 +32,7 @@ MINDSPORE = ("stepcell", "stepcell_stock_operators", "model_train")
 def environment(mindspore: bool) -> dict[str, str]:
     """PyTorch runs without the instruction-set cap that MindSpore needs."""
     variables = {name: value for name, value in os.environ.items() if name != "ONEDNN_MAX_CPU_ISA"}
-    # The twins load their samples with stepcell's data sets, and so with this environment's libraries.
+    # The peers load their samples with stepcell's data sets, and so with this environment's libraries.
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *([] if mindspore else [LIBRARIES])])
     variables["OPENBLAS_NUM_THREADS"] = "1"  # as stepcell's loader sets it; PyTorch's own BLAS is another
     return variables | ({"ONEDNN_MAX_CPU_ISA": "AVX2", "GLOG_v": "3"} if mindspore else {})
@@ -115,7 +115,7 @@ def summary(field: dict[str, Contestant], folder: Path) -> dict[str, Any]:
         "step_seconds": {name: round(median(c.step_seconds), 4) for name, c in field.items()},
         "peak_memory_mb": {name: c.peak_megabytes() for name, c in field.items()},
         "first_step_seconds": {name: round(c.first_step, 1) for name, c in field.items()},
-        "twin_loss_difference": json.loads((folder / f"{torch.name}.check").read_text()),
+        "peer_loss_difference": json.loads((folder / f"{torch.name}.check").read_text()),
     }
 
 

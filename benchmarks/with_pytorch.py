@@ -21,10 +21,10 @@ from benchmarks.pytorch.denoising import Denoising
 from benchmarks.pytorch.detection import Detection
 from benchmarks.pytorch.editing import Editing
 from benchmarks.pytorch.face import Face
-from benchmarks.pytorch.layers import Twin
+from benchmarks.pytorch.layers import Peer
 from benchmarks.pytorch.pose import Pose
 
-TWINS = {"denoising": Denoising, "editing": Editing, "pose": Pose, "face": Face, "detection": Detection}
+PEERS = {"denoising": Denoising, "editing": Editing, "pose": Pose, "face": Face, "detection": Detection}
 LAYOUTS = {"pytorch_nchw": torch.contiguous_format, "pytorch_channels_last": torch.channels_last}
 TOLERANCE = 1e-3
 # Rounding can swap two proposals of nearly equal score, and then other boxes are drawn.
@@ -42,9 +42,9 @@ class Source(Dataset):
         return self.samples.sample(index, self.rng)
 
 
-def make_optimizer(twin: Twin) -> torch.optim.Optimizer:
-    settings, weights = twin.config["optimizer"], [p for p in twin.parameters() if p.requires_grad]
-    options = {"lr": twin.config["lr"], "weight_decay": settings["weight_decay"]}
+def make_optimizer(peer: Peer) -> torch.optim.Optimizer:
+    settings, weights = peer.config["optimizer"], [p for p in peer.parameters() if p.requires_grad]
+    options = {"lr": peer.config["lr"], "weight_decay": settings["weight_decay"]}
     if settings["name"] == "sgd":
         return torch.optim.SGD(weights, momentum=settings["momentum"], **options)
     return (torch.optim.AdamW if settings["name"] == "adamw" else torch.optim.Adam)(weights, **options)
@@ -59,30 +59,30 @@ def batches(reference: dict[str, Any], workers: int) -> Iterator[list[Tensor]]:
 
 
 def check(found: dict[str, Tensor], expected: dict[str, float]) -> dict[str, float]:
-    """Each term's relative difference from stepcell's. A twin that computes something else is no yardstick."""
+    """Each term's relative difference from stepcell's. A peer that computes something else is no yardstick."""
     values = {name: term.item() for name, term in found.items()}
     if values.keys() != expected.keys() or not all(
         math.isclose(values[name], value, rel_tol=ROI_TOLERANCE if name.startswith("roi_") else TOLERANCE)
         for name, value in expected.items()
     ):
-        sys.exit(f"The twin's loss is {values}, but stepcell's is {expected}.")
+        sys.exit(f"The peer's loss is {values}, but stepcell's is {expected}.")
     return {name: abs(values[name] / value - 1) for name, value in expected.items()}
 
 
 def main(contestant: str, task: str, folder: str) -> None:
     reference = pickle.loads(Path(folder, f"{task}.pickle").read_bytes())
     layout, workers = LAYOUTS[contestant.removesuffix("_worker")], int(contestant.endswith("_worker"))
-    twin = TWINS[task](reference).to(memory_format=layout)
+    peer = PEERS[task](reference).to(memory_format=layout)
     del reference["weights"]  # they would count as PyTorch's memory
-    optimizer, pacer = make_optimizer(twin), Pacer(Path(folder, f"{contestant}.json"))
+    optimizer, pacer = make_optimizer(peer), Pacer(Path(folder, f"{contestant}.json"))
     for step, (images, *targets) in enumerate(batches(reference, workers)):
         optimizer.zero_grad()
-        terms = twin(images.contiguous(memory_format=layout), *targets)
+        terms = peer(images.contiguous(memory_format=layout), *targets)
         if step == 0:
             Path(folder, f"{contestant}.check").write_text(json.dumps(check(terms, reference["terms"])))
         sum(terms.values()).backward()
-        if twin.config["clip_norm"]:
-            torch.nn.utils.clip_grad_norm_(twin.parameters(), twin.config["clip_norm"])
+        if peer.config["clip_norm"]:
+            torch.nn.utils.clip_grad_norm_(peer.parameters(), peer.config["clip_norm"])
         optimizer.step()
         pacer.stepped()
 

@@ -15,14 +15,14 @@ from PIL import Image, ImageOps
 
 def detect(model: Path, photo: Path) -> list[dict[str, object]]:
     """The objects in `photo`, best first, as `predict` lists them."""
-    sheet = json.loads(model.with_suffix(".json").read_text(encoding="utf-8"))
-    height, width = sheet["input_shape"][2:]
+    about = json.loads(model.with_suffix(".json").read_text(encoding="utf-8"))
+    height, width = about["input_shape"][2:]
     image = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
     scale = min(width / image.width, height / image.height)
     size = (max(round(image.width * scale), 1), max(round(image.height * scale), 1))
     canvas = Image.new("RGB", (width, height))
     canvas.paste(image.resize(size, Image.Resampling.BILINEAR))
-    pixels = (np.asarray(canvas) / 255 - sheet["preprocessing"]["mean"]) / sheet["preprocessing"]["std"]
+    pixels = (np.asarray(canvas) / 255 - about["preprocessing"]["mean"]) / about["preprocessing"]["std"]
 
     session = onnxruntime.InferenceSession(str(model))
     [boxes], [scores] = session.run(None, {"input": pixels.transpose(2, 0, 1)[None].astype(np.float32)})
@@ -31,11 +31,11 @@ def detect(model: Path, photo: Path) -> list[dict[str, object]]:
     boxes = (boxes * np.tile(zoom, 2)).clip(0, image.size * 2)
     return [
         {
-            "category_name": sheet["classes"][label],
+            "category_name": about["classes"][label],
             "bbox": np.hstack([box[:2], box[2:] - box[:2]]).round(2).tolist(),
             "score": round(float(score), 5),
         }
-        for box, label, score in best_boxes(boxes, scores, **sheet["postprocessing"])
+        for box, label, score in best_boxes(boxes, scores, **about["postprocessing"])
     ]
 
 

@@ -1,4 +1,4 @@
-"""Detection on an image and on its perturbed twin, with heads that drive the features of both together."""
+"""Detection on an image and on its perturbed copy, with heads that drive the features of both together."""
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops

@@ -1,6 +1,8 @@
 """The failures that a user is told about in a sentence, each with its exit code."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -27,6 +29,16 @@ class Interrupted(StepcellError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+
+@contextmanager
+def about(flag: str, advice: str = "") -> Iterator[None]:
+    """Lower layers name a file and a cause. The caller knows the flag that gave the file, and what to change."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{flag} {error} {advice}".strip(),)
+        raise
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a task hands over to be drawn, and the sheets that it is drawn on."""
+"""What a task hands over to be drawn, and the grids that it is drawn on."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -51,7 +51,7 @@ class Plot:
 Row = Sequence[Panel | Plot]
 
 
-def save_sheet(rows: Sequence[Row], path: Path, title: str = "") -> None:
+def save_grid(rows: Sequence[Row], path: Path, title: str = "") -> None:
     """Draw the rows one below the other. Rows of a single picture are laid out four abreast."""
     # Imported here because it takes most of a second, and every data worker imports this module.
     import matplotlib

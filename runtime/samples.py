@@ -29,6 +29,8 @@ class Source:
     val_split: str | None = None
     skip_bad: bool = False
     seed: int = 0
+    data_format: str | None = None
+    bit_depth: int | None = None
 
 
 @attrs.frozen
@@ -40,9 +42,9 @@ class Audit:
     warnings: Sequence[str] = ()
     """Things that training goes on with, such as labels that were dropped, and why."""
     errors: Sequence[str] = ()
-    """Things that would end or spoil a run, such as unreadable files."""
+    """Things that would end or ruin a run, such as unreadable files."""
     files: Sequence[Path] = ()
-    """The image files, in which `check` looks for twins between training and validation."""
+    """The image files, in which `check` looks for duplicates between training and validation."""
 
 
 class Samples(ABC):

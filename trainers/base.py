@@ -110,7 +110,7 @@ class Trainer(ABC):
         return Shuffled(len(samples))
 
     def initial_weights(self, network: nn.Cell) -> Mapping[str, NDArray[Any]]:
-        """Tensors by attribute path, such as a pretrained trunk's, for a new run without `--weights`."""
+        """Tensors by attribute path, such as a pretrained backbone's, for a new run without `--weights`."""
         return {}
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Mapping[str, NDArray[Any]]:
@@ -136,7 +136,7 @@ class Trainer(ABC):
     @property
     def source(self) -> Source:
         """All the data flags together."""
-        names = ("train_split", "val_split", "skip_bad", "seed")
+        names = ("train_split", "val_split", "skip_bad", "seed", "data_format", "bit_depth")
         return Source(data=self.data, val_data=self.val_data, **{n: getattr(self.config, n) for n in names})
 
     @cached_property
@@ -232,7 +232,7 @@ class Trainer(ABC):
 
     @final
     def check(self) -> Result:
-        """Read all data and test the gradients, without training. What would spoil a run raises `InputError`."""
+        """Read all data and test the gradients, without training. What would ruin a run raises `InputError`."""
         with self._session("check") as session:
             splits = {
                 name: found for name in typing.get_args(Split) if (found := self._split(name)) is not None

@@ -29,7 +29,7 @@ class LossScale(nn.Cell):
         self.floor = Tensor(config.floor, ms.float32)
         self.fixed = Tensor(config.value if self.enabled else 1, ms.float32)
         self.value = counter("value", config.value, ms.float32)
-        self.calm = counter("calm")
+        self.good_steps = counter("good_steps")
 
     def construct(self) -> Tensor:
         # `maximum` makes a copy. A bare parameter, or `value * 1`, could be read after `adjust` has written it.
@@ -37,10 +37,10 @@ class LossScale(nn.Cell):
 
     def adjust(self, ok: Tensor) -> Tensor:
         if self.dynamic:
-            calm = (self.calm + 1) * ok.astype(ms.int64)
-            power = (calm >= self.window).astype(ms.float32) + ok.astype(ms.float32) - 1
+            good_steps = (self.good_steps + 1) * ok.astype(ms.int64)
+            power = (good_steps >= self.window).astype(ms.float32) + ok.astype(ms.float32) - 1
             ops.assign(self.value, ops.maximum(self.value * self.factor**power, self.floor))
-            ops.assign(self.calm, calm % self.window)
+            ops.assign(self.good_steps, good_steps % self.window)
         return ok
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.pytorch.layers import Twin
+from benchmarks.pytorch.layers import Peer
 
 
-class Denoising(Twin):
+class Denoising(Peer):
     def __init__(self, reference: dict[str, Any]) -> None:
         super().__init__(reference)
         first, *middle, last = self.source["network.noise"].children()

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.pytorch import boxes
-from benchmarks.pytorch.layers import Twin
+from benchmarks.pytorch.layers import Peer
 from benchmarks.pytorch.resnet import ResNet
 
 DELTA_STD = torch.tensor([0.1, 0.1, 0.2, 0.2])
 
 
-class Detection(Twin):
+class Detection(Peer):
     def __init__(self, reference: dict[str, Any]) -> None:
         super().__init__(reference)
         network, head = self.source["network"], self.source["network.head"]

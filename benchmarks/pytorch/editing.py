@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.pytorch.layers import Twin
+from benchmarks.pytorch.layers import Peer
 
 
-class Editing(Twin):
+class Editing(Peer):
     def __init__(self, reference: dict[str, Any]) -> None:
         super().__init__(reference)
         given, target = reference["batch"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.pytorch.layers import Source, Twin
+from benchmarks.pytorch.layers import Peer, Source
 from stepcell.trainers.configs.face import MarginConfig
 
 
@@ -28,7 +28,7 @@ class Block(nn.Module):
         return y + self.shortcut(x)
 
 
-class Face(Twin):
+class Face(Peer):
     def __init__(self, reference: dict[str, Any]) -> None:
         super().__init__(reference)
         network, head = self.source["network"], self.source["network.head"]

@@ -45,7 +45,7 @@ class Source:
         return self._filled(nn.Linear(*self._shape()[::-1]))
 
     def norm(self, kind: type[nn.Module] = nn.BatchNorm2d) -> nn.Module:
-        """A frozen one is in eval mode, so never call `train` on a twin."""
+        """A frozen one is in eval mode, so never call `train` on a peer."""
         eps, frozen = self.reference["norms"][self.path]
         norm = kind(*self._shape("gamma"), eps).train(not frozen)
         norm.weight, norm.bias = self.parameter("gamma"), self.parameter("beta")
@@ -72,7 +72,7 @@ class Source:
         return layer
 
 
-class Twin(nn.Module):
+class Peer(nn.Module):
     """`(*batch) -> {name: scalar}`, like stepcell's loss cell."""
 
     def __init__(self, reference: dict[str, Any]) -> None:

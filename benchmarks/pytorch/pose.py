@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from benchmarks.pytorch.layers import Twin
+from benchmarks.pytorch.layers import Peer
 from benchmarks.pytorch.resnet import ResNet
 
 
-class Pose(Twin):
+class Pose(Peer):
     def __init__(self, reference: dict[str, Any]) -> None:
         super().__init__(reference)
         network = self.source["network"]

@@ -1,4 +1,4 @@
-"""The ResNet trunk with basic blocks."""
+"""The ResNet backbone with basic blocks."""
 
 from torch import Tensor, nn
 

@@ -13,7 +13,7 @@ SIDE_STEP = 16
 
 @attrs.frozen
 class Canvas:
-    """A black sheet. An image is scaled to fit it, keeping its shape, and goes in the top left corner."""
+    """A black image. An image is scaled to fit it, keeping its shape, and goes in the top left corner."""
 
     height: int
     width: int
@@ -36,9 +36,9 @@ class Canvas:
         self, image: NDArray[np.uint8], size: tuple[int, int], corner: tuple[int, int] = (0, 0)
     ) -> Floats:
         """(H, W, 3) RGB -> the network's input (3, height, width), with the image at `size` and `corner`."""
-        sheet = Image.new("RGB", (self.width, self.height))
-        sheet.paste(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR), corner)
-        planes = np.asarray(sheet).transpose(2, 0, 1).astype(np.float32, order="C")
+        canvas = Image.new("RGB", (self.width, self.height))
+        canvas.paste(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR), corner)
+        planes = np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C")
         mean, std = np.array([self.mean, self.std], np.float32)[..., None, None]
         return np.asarray((planes / 255 - mean) / std)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-SHEET_SIDE = 400
+PANEL_SIDE = 400
 
 
 def draw_boxes(
@@ -39,7 +39,7 @@ def draw_boxes(
     return np.array(picture)
 
 
-def sheet_picture(
+def panel_picture(
     image: NDArray[np.uint8],
     boxes: NDArray[Any],
     labels: NDArray[Any],
@@ -47,7 +47,7 @@ def sheet_picture(
     scores: NDArray[Any] | None = None,
 ) -> NDArray[np.uint8]:
     """`draw_boxes` at the size of a cell of `samples.png`, where the captions stay legible."""
-    zoom = SHEET_SIDE / max(image.shape[:2])
+    zoom = PANEL_SIDE / max(image.shape[:2])
     size = (max(round(image.shape[1] * zoom), 1), max(round(image.shape[0] * zoom), 1))
     return draw_boxes(np.array(Image.fromarray(image).resize(size)), boxes * zoom, labels, classes, scores)
 

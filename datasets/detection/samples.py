@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.detection.canvas import Canvas, Floats
-from stepcell.datasets.detection.drawing import sheet_picture
+from stepcell.datasets.detection.drawing import panel_picture
 from stepcell.datasets.detection.frequency import perturb
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.inspection import audit_annotations
@@ -89,7 +89,7 @@ class Scenes(Samples):
         shown = (np.concatenate([boxes[labels > 0], crowds[crowds.any(1)]]), labels[labels > 0] - 1)
         views = [planes, *(view for view in rest if view.ndim == 3)]
         return [
-            Panel(title, sheet_picture(self.canvas.picture(view), *shown, self.found.classes))
+            Panel(title, panel_picture(self.canvas.picture(view), *shown, self.found.classes))
             for title, view in zip(("labelled", "second view"), views, strict=False)
         ]
 

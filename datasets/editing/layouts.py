@@ -196,7 +196,7 @@ class Layout:
             return [Clip((part.root,))]
         if not self.video and not self._takes_all:
             for root in part.folders or [part.root]:
-                _refuse_twins(list_folders(root))
+                _refuse_namesakes(list_folders(root))
         files = [file for folder in part.folders or [part.root] for file in list_images(folder)]
         folders = pairs.by_folder(files, part.root).values()
         roles = {file: _role(file.stem) for file in files}
@@ -224,14 +224,14 @@ class Layout:
 def _doubt_neighbours(targets: Path, parent: Path, folders: Sequence[Path]) -> None:
     """Targets without inputs: the images beside them may be the inputs, or targets too."""
     others = [folder for folder in folders if not _role(folder.name) and not targets.is_relative_to(folder)]
-    _refuse_twins([targets, *others])
+    _refuse_namesakes([targets, *others])
     if unused := list_images(parent, recursive=False) + [f for folder in others for f in list_images(folder)]:
         log.warning(
             "Only %s is used, not %d more such as %s. %s", targets, len(unused), unused[0], _NAME_THEM
         )
 
 
-def _refuse_twins(folders: Sequence[Path]) -> None:
+def _refuse_namesakes(folders: Sequence[Path]) -> None:
     """Two folders with the same file names are a pair whose names say nothing. Both must not be targets."""
     if len(folders) == 2:
         first, second = ({f.relative_to(top).with_suffix("") for f in list_images(top)} for top in folders)

@@ -88,7 +88,7 @@ def refuse(faults: Sequence[str], skip_bad: bool) -> None:
     """Name the faults: as an error, or as warnings if the run goes on without those files."""
     if faults and not skip_bad:
         more = [f"... and {len(faults) - _NAMED_FAULTS} more."] if len(faults) > _NAMED_FAULTS else []
-        lines = [*faults[:_NAMED_FAULTS], *more, "Mend the data, or leave these out with --skip_bad true."]
+        lines = [*faults[:_NAMED_FAULTS], *more, "Fix the data, or leave these out with --skip_bad true."]
         raise InputError("\n".join(lines))
     for fault in faults:
         log.warning("Skipping: %s", fault)

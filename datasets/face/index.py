@@ -46,7 +46,7 @@ class Images(ABC):
                 self.read(rows[index])
             except InputError as error:
                 if not skip_bad:
-                    raise InputError(f"{error} Mend it, or pass --skip_bad true.") from None
+                    raise InputError(f"{error} Fix it, or pass --skip_bad true.") from None
                 log.warning("Skipping %s", error)
                 keep[index] = False
         return keep

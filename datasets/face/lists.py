@@ -99,7 +99,7 @@ def read_identification(lists: Path) -> Trial:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines without comments or a sheet's empty cells, one at a time: there may be millions."""
+    """Numbered lines without comments or a spreadsheet's empty cells, one at a time: there may be millions."""
     for number, match in enumerate(re.finditer(r"^.*$", read_text(path), re.MULTILINE), 1):
         text = match[0].replace("\xa0", " ").strip(" \t,;").replace("\\", "/")
         if text.strip('" \t,;') and not text.startswith("#"):
@@ -129,7 +129,7 @@ def _parse_list(path: Path, labelled: bool) -> Iterator[tuple[str, str]]:
         label = label_of(match[2]) if match and match[2] else ""
         if match is None or (labelled and not label):
             form = "an image's path and one identity" if labelled else "an image's path"
-            raise InputError(f"{path}, line {number}: {text[:100]!r} is not {form}. Mend or remove the line.")
+            raise InputError(f"{path}, line {number}: {text[:100]!r} is not {form}. Fix or remove the line.")
         yield match[1], label
 
 

@@ -167,7 +167,7 @@ def verify_images(paths: Sequence[Path], skip_bad: bool) -> NDArray[np.bool_]:
     faults = find_faults(paths if skip_bad else _affordable(paths))
     if faults and not skip_bad:
         more = f" {len(faults) - 1} more cannot be read." if len(faults) > 1 else ""
-        raise InputError(f"{faults[min(faults)]}{more} Mend or remove it, or pass --skip_bad true.")
+        raise InputError(f"{faults[min(faults)]}{more} Fix or remove it, or pass --skip_bad true.")
     if faults and len(faults) == len(paths):
         raise InputError(f"{faults[0]} No readable image is left.")
     for index, fault in faults.items():

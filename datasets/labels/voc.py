@@ -115,7 +115,7 @@ def _parse(file: Path) -> ElementTree.Element:
             file.read_bytes().lstrip(), ElementTree.XMLParser(target=_WithoutDoctype())
         )
     except (OSError, ValueError, LookupError, ElementTree.ParseError) as error:
-        raise InputError(f"{file}: cannot be read as XML ({error}). Mend or remove it.") from None
+        raise InputError(f"{file}: cannot be read as XML ({error}). Fix or remove it.") from None
     if tree.tag.lower() != "annotation":
         raise InputError(f"{file}: starts with <{tree.tag}>, not <annotation>. Export as Pascal VOC or COCO.")
     return tree
@@ -138,10 +138,12 @@ def _images(
     near = {folder: _images_near(folder.absolute()) for folder in {file.parent for file in labels}}
     names = []
     for file, name in zip(labels, declared, strict=True):
-        twins = near[file.parent].get(file.stem, [])
-        names.append(str(next((twin for twin in twins if twin.name == name), twins[0])) if twins else name)
+        choices = near[file.parent].get(file.stem, [])
+        names.append(
+            str(next((choice for choice in choices if choice.name == name), choices[0])) if choices else name
+        )
     files = locate_images(source, names, [root], root.parent if "annot" in root.name.lower() else root)
-    spare = {str(twins[0]) for found in near.values() for twins in found.values()} - set(files)
+    spare = {str(choices[0]) for found in near.values() for choices in found.values()} - set(files)
     if spare and announce:
         log.warning(
             "%s: %d images have no XML file and are left out, such as %s.", source, len(spare), min(spare)
@@ -150,16 +152,16 @@ def _images(
 
 
 def _images_near(folder: Path) -> dict[str, list[Path]]:
-    """By stem, the images in `folder`, or else in its twin: images/train for annotations/train."""
-    twins = (
+    """By stem, the images in `folder`, or else in its counterpart: images/train for annotations/train."""
+    choices = (
         sibling / folder.relative_to(up)
         for up in (folder, *folder.parents[:1])
         for sibling in list_folders(up.parent)
         if _IMAGE_FOLDER.fullmatch(sibling.name)
     )
     images = list_images(folder, recursive=False)
-    while not images and (twin := next(twins, None)):
-        images = list_images(twin, recursive=False) if twin.is_dir() else []
+    while not images and (choice := next(choices, None)):
+        images = list_images(choice, recursive=False) if choice.is_dir() else []
     by_stem = defaultdict(list)
     for image in images:
         by_stem[image.stem].append(image)

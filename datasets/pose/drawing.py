@@ -9,7 +9,7 @@ from stepcell.datasets.pose.skeleton import Skeleton
 
 # Colours that stay distinct for colour-blind readers: one for each side of a flip pair, one for the rest.
 _SIDES = {-1: (255, 150, 0), 0: (240, 240, 60), 1: (60, 170, 255)}
-_SHEET_HEIGHT = 256
+_PANEL_HEIGHT = 256
 
 
 def draw_skeleton(
@@ -28,11 +28,11 @@ def draw_skeleton(
         cv2.circle(image, pixels[joint], width + 1, _SIDES[sides[joint]], -1, cv2.LINE_AA)
 
 
-def sheet_picture(
+def panel_picture(
     crop: NDArray[np.uint8], points: Floats, shown: NDArray[np.bool_], skeleton: Skeleton
 ) -> NDArray[np.uint8]:
     """A crop with its skeleton, enlarged first so that the lines do not hide it."""
-    zoom = -(-_SHEET_HEIGHT // len(crop))
+    zoom = -(-_PANEL_HEIGHT // len(crop))
     picture = np.asarray(cv2.resize(crop, None, fx=zoom, fy=zoom))
     draw_skeleton(picture, (points + 0.5) * zoom - 0.5, shown, skeleton)
     return picture

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.inspection import audit_annotations
-from stepcell.datasets.pose.drawing import sheet_picture
+from stepcell.datasets.pose.drawing import panel_picture
 from stepcell.datasets.pose.framing import Augmentation, Framing
 from stepcell.datasets.pose.geometry import Crop
 from stepcell.datasets.pose.skeleton import Skeleton
@@ -127,7 +127,7 @@ class TrainingPoses(Poses):
         joints = self.framing.keypoints(maps, Crop((width - 1) / 2, (height - 1) / 2, width))
         shown = (weights > 0) & (joints[:, 2] > 0.5)
         return [
-            Panel("labels", sheet_picture(self.framing.picture(planes), joints[:, :2], shown, self.skeleton)),
+            Panel("labels", panel_picture(self.framing.picture(planes), joints[:, :2], shown, self.skeleton)),
             Panel("heat maps", maps.max(axis=0)),
         ]
 

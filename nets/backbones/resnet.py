@@ -1,4 +1,4 @@
-"""ResNet trunks (He et al. 2016) as torchvision and timm build them, so that their weights fit."""
+"""ResNet backbones (He et al. 2016) as torchvision and timm build them, so that their weights fit."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ BLOCKS_PER_STAGE = {
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
 }
-# A new residual branch starts small, so that a deep trunk trains from scratch even with frozen BatchNorm.
+# A new residual branch starts small, so that a deep backbone trains from scratch even with frozen BatchNorm.
 BRANCH_GAIN = 0.25
 
 

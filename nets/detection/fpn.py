@@ -8,7 +8,7 @@ from stepcell.nets.blocks import conv
 
 
 class FeaturePyramid(nn.Cell):
-    """A trunk's stages, finest first -> as many maps of `width` channels, and one coarser map."""
+    """A backbone's stages, finest first -> as many maps of `width` channels, and one coarser map."""
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()

@@ -148,7 +148,9 @@ class FaceNet(nn.Cell):
     def construct(self, x: Tensor) -> Tensor:
         return self.head(self.stages(self.stem(x)))
 
-    def trunk_paths(self) -> list[str]:
+    def backbone_paths(self) -> list[str]:
         """The attribute paths of the layers that both stages have: stem, branches and shortcuts."""
         blocks = [path for path, cell in self.cells_and_names() if isinstance(cell, Block)]
         return ["stem", *(f"{block}.{part}" for block in blocks for part in ("branch", "shortcut"))]
+
+    trunk_paths = backbone_paths  # its released name

@@ -1,4 +1,4 @@
-"""OmniPose (Artacho and Savakis 2021): an HRNet trunk with Gaussian modulation, and the WASPv2 head."""
+"""OmniPose (Artacho and Savakis 2021): an HRNet backbone with Gaussian modulation, and the WASPv2 head."""
 
 from collections.abc import Callable, Sequence
 

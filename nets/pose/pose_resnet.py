@@ -1,4 +1,4 @@
-"""SimpleBaseline (Xiao, Wu and Wei 2018): a ResNet trunk, three transposed convolutions and heat maps."""
+"""SimpleBaseline (Xiao, Wu and Wei 2018): a ResNet backbone, three transposed convolutions and heat maps."""
 
 from mindspore import Tensor, nn
 from mindspore.common.initializer import Normal

@@ -56,7 +56,7 @@ def export_model(
     expected = _run(network, example)
     # Not in `out`: MindSpore refuses some characters in paths, and changes the folder's permissions.
     with tempfile.TemporaryDirectory(prefix="stepcell-export-") as folder:
-        model, sheet = Path(folder, f"model.{fmt}"), Path(folder, "model.json")
+        model, about = Path(folder, f"model.{fmt}"), Path(folder, "model.json")
         try:
             actual = _round_trip(network, example, expected, model, rebuild)
         except StepcellError:
@@ -73,8 +73,8 @@ def export_model(
             )
         tensors = {"inputs": _tensors("input", example), "outputs": _tensors("output", expected)}
         facts = {"input_shape": list(example[0].shape), **description, "tensors": tensors}
-        sheet.write_text(json.dumps(facts, indent=2, ensure_ascii=False, default=str) + "\n", "utf-8")
-        return Exported(_publish([model, sheet], out), gap)
+        about.write_text(json.dumps(facts, indent=2, ensure_ascii=False, default=str) + "\n", "utf-8")
+        return Exported(_publish([model, about], out), gap)
 
 
 def _round_trip(
@@ -133,7 +133,7 @@ def _tensors(kind: str, arrays: Arrays) -> list[dict[str, Any]]:
 
 
 def _publish(files: list[Path], out: Path) -> tuple[Path, ...]:
-    """Copy all, then rename all, so that a full disk spoils no earlier export."""
+    """Copy all, then rename all, so that a full disk ruins no earlier export."""
     partial = [out / f".{file.name}.partial" for file in files]
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -17,13 +17,13 @@ def restated(network: nn.Cell) -> Iterator[nn.Cell]:
     """The network with such cells and functions swapped for the length of the block."""
     root = _Root(network)
     swaps = [
-        (parent, name, child, twin)
+        (parent, name, child, substitute)
         for _, parent in root.cells_and_names()
         for name, child in parent._cells.items()  # `name_cells()` omits a cell's second use
-        if (twin := _twin(child)) is not None
+        if (substitute := _substitute(child)) is not None
     ]
-    for parent, name, _, twin in swaps:
-        _put(parent, name, twin)
+    for parent, name, _, substitute in swaps:
+        _put(parent, name, substitute)
     try:
         with mock.patch.multiple(ops, interpolate=interpolate, grid_sample=grid_sample):
             yield root
@@ -38,7 +38,7 @@ def _put(parent: nn.Cell, name: str, cell: nn.Cell) -> None:
         parent.cell_list = list(parent._cells.values())
 
 
-def _twin(cell: Any) -> nn.Cell | None:
+def _substitute(cell: Any) -> nn.Cell | None:
     kind = type(cell)
     if kind is nn.MaxPool2d and cell.use_pad and not (cell.max_pool.ceil_mode or cell.return_indices):
         return _PaddedMaxPool(cell)

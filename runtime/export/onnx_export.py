@@ -1,4 +1,4 @@
-"""MindSpore's ONNX exporter, with its mistakes mended."""
+"""MindSpore's ONNX exporter, with its mistakes fixed."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec

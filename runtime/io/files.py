@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are whole: "
-            "free some space or mend the cause, and go on with --resume."
+            "free some space or fix the cause, and go on with --resume."
         ) from error
 
 

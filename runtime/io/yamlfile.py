@@ -38,7 +38,7 @@ def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
         raise InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}. Mend the YAML there.") from error
+        raise InputError(f"{path}{line}: {error.problem}. Fix the YAML there.") from error
     if content is not None and not isinstance(content, dict):
         raise InputError(f"{path}: expected lines of `key: value`, with a space after the colon.")
     return content or {}

@@ -29,8 +29,10 @@ class Ranks:
         return cls(communication.get_rank(), communication.get_group_size())
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
+
+    leads = is_main  # its released name
 
     def sum(self, values: Any) -> ms.Tensor:
         """The float32 sum over the ranks. Nothing waits for the device until the result is read."""
@@ -52,7 +54,7 @@ class Ranks:
 
     def share(self, value: T) -> T:
         """Rank 0's value, on every rank."""
-        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+        return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
 
     def broadcast(self, state: Mapping[str, ms.Parameter]) -> None:
         """Give every rank rank 0's values of the unsharded parameters, bit for bit, in one message."""

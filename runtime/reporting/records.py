@@ -15,7 +15,7 @@ from tensorboardX.proto import event_pb2
 
 from stepcell.runtime.events import Event, Listener, Logged, Validated
 from stepcell.runtime.io import files
-from stepcell.runtime.pictures import Plot, save_sheet
+from stepcell.runtime.pictures import Plot, save_grid
 from stepcell.runtime.reporting.lines import PlainLog
 
 STEPS, VALIDATIONS, SAMPLES = "metrics.jsonl", "validation.jsonl", "samples.png"
@@ -55,7 +55,7 @@ def draw_curves(folder: Path) -> Path:
     for name in list(validations[-1])[1:3] if validations else []:
         plots.append(Plot(f"validation {name}", {name: _series(validations, name)}, "step"))
     with files.replacing(folder / "curves.png") as partial:
-        save_sheet([plots], partial)
+        save_grid([plots], partial)
     return folder / "curves.png"
 
 
@@ -89,8 +89,8 @@ class _Records:
             elif isinstance(event, Validated):
                 self._add(VALIDATIONS, "val", event.step, dict(event.scores.metrics))
                 if event.scores.pictures:
-                    sheet = np.asarray(Image.open(self.folder / SAMPLES).convert("RGB"))
-                    self.board.add(event.step, summary.image("samples", sheet, dataformats="HWC"))
+                    grid = np.asarray(Image.open(self.folder / SAMPLES).convert("RGB"))
+                    self.board.add(event.step, summary.image("samples", grid, dataformats="HWC"))
 
     def _add(self, name: str, group: str, step: int, values: dict[str, Any]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:

@@ -53,11 +53,11 @@ class Checkpoint:
     def load(self, state: State, ranks: Ranks) -> None:
         """Rank 0 reads for all, so that hosts need to share a folder only for sharded parameters."""
         dealt = {name: p for name, p in state.items() if is_sharded(p) or name in self.notes["sharded"]}
-        if ranks.leads:
+        if ranks.is_main:
             with safetensors.safe_open(self.path / REPLICATED, "numpy") as file:
                 restore(state, {name: file.get_tensor(name) for name in state if name not in dealt})
         for name, parameter in dealt.items():
-            if ranks.leads or is_sharded(parameter):
+            if ranks.is_main or is_sharded(parameter):
                 first = ranks.rank * parameter.shape[0] * is_sharded(parameter)
                 restore(state, {name: self._rows(name, first, parameter.asnumpy().copy())})
         ranks.broadcast(state)
@@ -86,24 +86,24 @@ class Checkpoints:
     def save(self, step: int, state: State, notes: Mapping[str, Any], keep: int) -> Path:
         """Each rank writes its shards; rank 0 writes the rest, commits, and drops all but the newest `keep`."""
         arrays = {name: parameter.asnumpy() for name, parameter in state.items()}
-        if spoilt := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        if non_finite := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
             raise RunError(
-                f"{spoilt[0]} is not finite at step {step}, so nothing was saved. The newest checkpoint in "
+                f"{non_finite[0]} is not finite at step {step}, so nothing was saved. The newest checkpoint in "
                 f"{self.folder} holds the last sound weights: go on from it with --resume and a lower --lr."
             )
         sharded = {name: arrays.pop(name) for name, parameter in state.items() if is_sharded(parameter)}
         path = self.folder / f"step-{step:08d}"
         partial = path.with_name(f".partial-{path.name}")
         with files.writing(path), ExitStack() as cleanup:
-            if self.ranks.leads:
+            if self.ranks.is_main:
                 cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
-            if self.ranks.leads or sharded:
+            if self.ranks.is_main or sharded:
                 partial.mkdir(parents=True, exist_ok=True)
             own = f"shard-{self.ranks.rank:05d}.safetensors"
             sums = (
                 dict(self.ranks.gather((own, files.write_tensors(partial / own, sharded)))) if sharded else {}
             )
-            if self.ranks.leads:
+            if self.ranks.is_main:
                 sums[REPLICATED] = files.write_tensors(partial / REPLICATED, arrays)
                 shapes = {name: list(parameter.shape) for name, parameter in state.items()}
                 body = {"files": sums, "shapes": shapes, "notes": {**notes, "sharded": list(sharded)}}
@@ -118,12 +118,12 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest sound checkpoint. Damaged ones are named, and renamed so that they are not counted."""
-        return self.ranks.share(self._newest() if self.ranks.leads else None)
+        return self.ranks.share(self._newest() if self.ranks.is_main else None)
 
     def require_shared(self) -> None:
         """Find out before the first step, not at the first save, that rank 0 cannot see the other shards."""
         token = self.folder.with_name(self.ranks.share(f".partial-{secrets.token_hex(8)}"))
-        if self.ranks.leads:
+        if self.ranks.is_main:
             token.touch()
         self.ranks.barrier()
         seen = self.ranks.gather(token.exists())

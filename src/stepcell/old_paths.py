@@ -122,7 +122,17 @@ MODULES = {
     "trainers.session": "trainers.engine.session",
     "trainers.weights": "trainers.weights.starting",
 }
-NAMES: dict[str, dict[str, str]] = {}
+NAMES = {
+    "datasets.detection.drawing": {"sheet_picture": "panel_picture"},
+    "datasets.pose.drawing": {"sheet_picture": "panel_picture"},
+    "runtime.pictures": {"save_sheet": "save_grid"},
+    "trainers.configs.backbone": {"TrunkConfig": "BackboneConfig"},
+    "trainers.weights.backbones": {
+        "build_trunk": "build_backbone",
+        "trunk_path": "backbone_path",
+        "trunk_weights": "backbone_weights",
+    },
+}
 """By today's module: each name that has left it, and `module:name` or the name that it has there now."""
 
 

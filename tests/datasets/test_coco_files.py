@@ -190,11 +190,11 @@ def test_broken_and_oversized_files_are_refused(tmp_path, monkeypatch):
 
 
 def test_useless_boxes_are_dropped_and_counted(tmp_path):
-    def spoil(document):
+    def ruin(document):
         for record, box in zip(document["annotations"], ([5, 5, 0, 9], [90, 5, 9, 9], None), strict=False):
             record["bbox"] = box
 
-    audit = audit_annotations(read(tmp_path, spoil))
+    audit = audit_annotations(read(tmp_path, ruin))
     assert (audit.counts["objects"], audit.counts["dropped labels"], len(audit.warnings)) == (1, 3, 3)
 
 

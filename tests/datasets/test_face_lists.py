@@ -23,7 +23,7 @@ SAVED = {
     "aligned": lambda text: text.replace("\t", "    ").replace("\n", "  \n  "),
     "tabs and spaces": lambda text: re.sub(r"\t(\d+)$", r" \1", text, flags=re.MULTILINE),
     "commas": lambda text: text.replace("\t", ", "),
-    "a sheet": lambda text: "name;number;\n;;\n" + text.replace("\t", ";").replace("\n", ";\n"),
+    "a spreadsheet": lambda text: "name;number;\n;;\n" + text.replace("\t", ";").replace("\n", ";\n"),
     "quoted": lambda text: re.sub(r"[^\t\n]+", r'"\g<0>"', text).replace("\t", ","),
     "a title and comments": lambda text: "Our faces, March 2024\n" + text.replace("\n", "\n# checked 1 2\n"),
     "backslashes": lambda text: text.replace("/", "\\"),
@@ -107,7 +107,7 @@ def test_faulty_lists(root, line):
         read_list(saved(root / "train.txt", LIST + line))
 
 
-@pytest.mark.parametrize("form", ["clean", "crlf", "backslashes", "a sheet"])
+@pytest.mark.parametrize("form", ["clean", "crlf", "backslashes", "a spreadsheet"])
 def test_identification_lists(tmp_path, form):
     write_people(tmp_path / "test_dataset", ["Ann", "Bob"])
     write_people(tmp_path / "dis_dataset", ["Ann"], first=9)

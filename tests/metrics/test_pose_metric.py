@@ -28,7 +28,7 @@ def test_a_pose_scores_its_box_times_its_sure_joints():
     assert (rows.tolist(), scores.tolist()) == ([0, 1], pytest.approx([0.35, 0]))
 
 
-def test_only_twins_in_one_image_and_class_are_suppressed():
+def test_only_duplicates_in_one_image_and_class_are_suppressed():
     poses = np.array([[[x, 0, sure]] for x, sure in [(0, 0.5), (1, 0.9), (30, 0.6), (0, 0.4), (0, 0.3)]])
     boxes = boxes_of(5, owners=np.array([0, 0, 0, 0, 1]), labels=np.array([0, 0, 0, 1, 0]))
     assert Ranking([0.1])(boxes, poses)[0].tolist() == [1, 2, 3, 4]

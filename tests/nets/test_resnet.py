@@ -1,4 +1,4 @@
-"""The shared ResNet trunks, and their weights under other libraries' names."""
+"""The shared ResNet backbones, and their weights under other libraries' names."""
 
 import re
 
@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from stepcell.nets.backbones.resnet import ResNet
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.backbone import TrunkConfig
-from stepcell.trainers.weights.backbones import build_trunk, trunk_path, trunk_weights
+from stepcell.trainers.configs.backbone import BackboneConfig
+from stepcell.trainers.weights.backbones import backbone_path, backbone_weights, build_backbone
 
 # Of each stage's output in PyTorch 2.13: the mean, the mean of the top right pixel, and the maximum.
 PYTORCH_FEATURES = {
@@ -35,7 +35,7 @@ def trainable(network):
 
 
 def zoo_weights(depth, prefix=""):
-    """Random weights of a narrow trunk, by our names and by the model zoo's."""
+    """Random weights of a narrow backbone, by our names and by the model zoo's."""
     rng = np.random.default_rng(0)
     ours = {path: rng.random(p.shape, np.float32) for path, p in ResNet(depth, 2).state_dict().items()}
 
@@ -59,7 +59,7 @@ def test_parameter_counts_are_torchvisions(depth, with_classifier):
 @pytest.mark.parametrize("depth", [18, 50])
 def test_imagenet_features_equal_pytorchs(depth):
     try:
-        weights = trunk_weights(TrunkConfig(depth=depth), "")
+        weights = backbone_weights(BackboneConfig(depth=depth), "")
     except InputError as error:
         if "cannot be fetched" not in str(error):
             raise
@@ -77,8 +77,8 @@ def test_freezing_the_stem_and_first_stage():
     assert trainable(ResNet(50)) - trainable(ResNet(50, frozen_stages=2)) == 225_344
 
 
-def test_frozen_norm_keeps_its_statistics_and_a_deep_trunk_keeps_its_scale():
-    trunk = build_trunk(TrunkConfig(depth=34, width=4, frozen_norm=True)).set_train()
+def test_frozen_norm_keeps_its_statistics_and_a_deep_backbone_keeps_its_scale():
+    trunk = build_backbone(BackboneConfig(depth=34, width=4, frozen_norm=True)).set_train()
     image = np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)
     assert 0.1 < trunk(ms.Tensor(image))[-1].asnumpy().std() < 20
     assert not trunk.stem[1].moving_mean.asnumpy().any()
@@ -98,7 +98,7 @@ def test_frozen_norm_keeps_its_statistics_and_a_deep_trunk_keeps_its_scale():
     ],
 )
 def test_foreign_names(name, path):
-    assert trunk_path(name) == path
+    assert backbone_path(name) == path
 
 
 def test_a_model_zoo_checkpoint_loads_beside_its_optimizer_and_head(tmp_path):
@@ -106,15 +106,15 @@ def test_a_model_zoo_checkpoint_loads_beside_its_optimizer_and_head(tmp_path):
     zoo |= {f"moments.{name}": value + 1 for name, value in zoo.items()} | {"head.conv1.weight": np.ones(3)}
     file = str(tmp_path / "zoo.ckpt")
     ms.save_checkpoint([{"name": name, "data": ms.Tensor(value)} for name, value in zoo.items()], file)
-    found = trunk_weights(TrunkConfig(width=2, pretrained=file), "body")
+    found = backbone_weights(BackboneConfig(width=2, pretrained=file), "body")
     np.testing.assert_equal(found, {f"body.{path}": value for path, value in ours.items()})
 
 
 @pytest.mark.parametrize(("saved", "wanted"), [(18, 34), (34, 18), (50, 34)])
 def test_weights_of_another_depth_are_refused(tmp_path, saved, wanted):
     safetensors.numpy.save_file(zoo_weights(saved)[1], tmp_path / "model.safetensors")
-    with pytest.raises(InputError, match=f"not the weights of a ResNet-{wanted}.*--trunk.depth"):
-        trunk_weights(TrunkConfig(depth=wanted, width=2, pretrained=str(tmp_path)))
+    with pytest.raises(InputError, match=f"not the weights of a ResNet-{wanted}.*--backbone.depth"):
+        backbone_weights(BackboneConfig(depth=wanted, width=2, pretrained=str(tmp_path)))
 
 
 def test_without_a_network_the_message_names_both_ways_out(monkeypatch):
@@ -122,8 +122,8 @@ def test_without_a_network_the_message_names_both_ways_out(monkeypatch):
         raise ConnectionError
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    with pytest.raises(InputError, match=r"--trunk.pretrained a local file.*--trunk.pretrained none"):
-        trunk_weights(TrunkConfig())
+    with pytest.raises(InputError, match=r"--backbone.pretrained a local file.*--backbone.pretrained none"):
+        backbone_weights(BackboneConfig())
     with pytest.raises(InputError, match="there is no file"):
-        trunk_weights(TrunkConfig(pretrained="weights/resnet.ckpt"))
-    assert trunk_weights(TrunkConfig(pretrained="none")) == {}
+        backbone_weights(BackboneConfig(pretrained="weights/resnet.ckpt"))
+    assert backbone_weights(BackboneConfig(pretrained="none")) == {}

@@ -9,11 +9,12 @@ from commands import ROOT, stepcell
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepcell import DenoisingConfig, InputError, resolve
+from stepcell import DenoisingConfig, DetectionConfig, EditingConfig, InputError, resolve
 from stepcell.cli import TASKS, main
 from stepcell.runtime.locate import locate
+from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.configs.layers import dump
+from stepcell.trainers.configs.layers import dump, storable
 
 CLEAN = "lr: 0.0001\ndata: my photos\nnet:\n  depth: 5\noptimizer:\n  rates: {body: 0.01}\n"
 
@@ -140,3 +141,37 @@ def test_compare_shows_scores_and_only_the_settings_that_differ(tmp_path):
         ["psnr", "28.25", "28.5"],
         ["lr", "0.25", "0.5"],
     ]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_preset_without_data_is_a_short_demo(task):
+    cls = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
+    for preset in cls.PRESETS:
+        config = resolve(cls, {"preset": preset})
+        assert config.epochs is None and config.steps <= (20 if "paper" in preset else 1000)
+
+
+def test_constructors_take_paths_dicts_and_released_names(tmp_path):
+    config = DetectionConfig(data=tmp_path, net={"head": 7}, trunk={"pretrained": tmp_path})
+    assert (config.data, config.net.head, config.backbone.pretrained) == (str(tmp_path), 7, str(tmp_path))
+    assert config.trunk.frozen_stages == 2  # The rest of a group keeps the task's defaults.
+    assert attrs.evolve(config, backbone=BackboneConfig(depth=34)).trunk.depth == 34
+    assert attrs.evolve(config, trunk=BackboneConfig(depth=50)).backbone.depth == 50
+    with pytest.raises(TypeError, match="'optimizer' must be a OptimizerConfig or a dict"):
+        DetectionConfig(optimizer="sgd")
+    with pytest.raises(TypeError, match="heda"):
+        DetectionConfig(net={"heda": 7})
+
+    @attrs.frozen(kw_only=True)
+    class Deeper(DetectionConfig):
+        trunk: BackboneConfig = BackboneConfig(depth=101)
+
+    assert Deeper().backbone.depth == resolve(Deeper, {"data": "d"}).trunk.depth == 101
+
+
+def test_stored_paths_mean_the_same_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").touch()
+    (tmp_path / "masks").mkdir()
+    stored = storable(EditingConfig(job="inpaint", masks="masks", net={"name": "net.py:Net"}))
+    assert (stored["masks"], stored["net"]["name"]) == (f"{tmp_path}/masks", f"{tmp_path}/net.py:Net")

@@ -1,6 +1,7 @@
 """The settings that every task has."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +13,10 @@ Settings = Mapping[str, Any]
 
 RUN_ONLY = {"run_only": True}
 """Metadata for a task's field that belongs to one command, so that a model file does not bring it along."""
+PATH = {"path": True}
+"""Metadata for a field that may name a file or a folder, which is then stored as an absolute path."""
+CODE = {"code": True}
+"""Metadata for a field that may name a class, as `module:Class` or `file.py:Class`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -26,8 +31,8 @@ class OptimizerConfig:
         eps: Adam's epsilon.
         weight_decay: Decay of weights with two or more axes.
         decay_all: Decay norms and biases too.
-        frozen: Parts that are not trained, by attribute path, such as `[trunk.stem]`.
-        rates: Parts with their own multiple of the rate, such as `{trunk: 0.1}`.
+        frozen: Parts that are not trained, by attribute path, such as `[backbone.stem]`.
+        rates: Parts with their own multiple of the rate, such as `{backbone: 0.1}`.
         thaw: Parts that stay still for a first share of the run, such as `{flow: 0.25}`.
     """
 
@@ -96,6 +101,8 @@ class TrainConfig:
         val_data: Validation data. Without it: the layout's own split, else a seeded hold-out.
         train_split: The layout's split to train on.
         val_split: The layout's split to validate on.
+        data_format: How to read data that can be read in several ways. `check` names the choices.
+        bit_depth: The bits in use in 16-bit images, such as a scientific camera's 12.
         skip_bad: Go on without files that cannot be read.
         out: The folder to write to. By default runs/<task>/<time>.
         weights: The model to start from, evaluate, predict with or export.
@@ -141,6 +148,8 @@ class TrainConfig:
     val_data: str | None = None
     train_split: str | None = None
     val_split: str | None = None
+    data_format: str | None = None
+    bit_depth: int | None = field(default=None, validator=optional([ge(8), le(16)]))
     skip_bad: bool = False
     out: str | None = None
     weights: str | None = None
@@ -183,6 +192,7 @@ class TrainConfig:
     train_url: str | None = None
 
     def __attrs_post_init__(self) -> None:
+        _normalise(self)
         # Bounds are checked here, not by validators, which a task would lose by restating a field's default.
         for name in _POSITIVE:
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
@@ -192,6 +202,35 @@ class TrainConfig:
                 raise ValueError(f"'{name}' must be >= 0: {value}")
         if self.steps is None and self.epochs is None:
             raise ValueError("'steps' or --epochs must give the run's length")
+
+
+def settings_of(cls: type) -> list["attrs.Attribute[Any]"]:
+    """A config class's fields, without those that only take a setting under its old name."""
+    return [own for own in attrs.fields(cls) if "now" not in own.metadata]
+
+
+def old_names(cls: type) -> dict[str, str]:
+    """Today's name of each setting that was released under another."""
+    return {str(own.alias): own.metadata["now"] for own in attrs.fields(cls) if "now" in own.metadata}
+
+
+def _normalise(config: Any) -> None:
+    """What Python programs hand to a constructor: old names, a `Path` for text, and a dict for a group."""
+    for own in attrs.fields(type(config)):
+        if "now" in own.metadata and (value := getattr(config, own.name)) is not None:
+            object.__setattr__(config, own.metadata["now"], value)
+            object.__setattr__(config, own.name, None)
+    for own in settings_of(type(config)):
+        value, group = getattr(config, own.name), attrs.has(type(own.default))
+        if isinstance(value, os.PathLike) and "str" in str(own.type):
+            value = os.fspath(value)
+        elif group and isinstance(value, Mapping):
+            value = attrs.evolve(own.default, **value)
+        elif group and value is not None and not attrs.has(type(value)):
+            raise TypeError(f"'{own.name}' must be a {type(own.default).__name__} or a dict: {value!r}")
+        if attrs.has(type(value)):
+            _normalise(value)
+        object.__setattr__(config, own.name, value)
 
 
 _POSITIVE = (

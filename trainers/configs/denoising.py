@@ -7,7 +7,7 @@ import attrs
 from attrs import field
 from attrs.validators import ge, gt
 
-from stepcell.trainers.configs.base import ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.base import CODE, ScheduleConfig, Settings, TrainConfig
 
 _PAPER: Settings = {
     "net": {"depth": 17, "width": 64},
@@ -34,7 +34,7 @@ class DenoiserConfig:
         first_bias: With BatchNorm, give the first convolution a bias, as the authors' PyTorch code does.
     """
 
-    name: str = "dncnn"
+    name: str = field(default="dncnn", metadata=CODE)
     depth: int = field(default=12, validator=ge(2))
     width: int = field(default=32, validator=ge(1))
     batch_norm: bool = True

@@ -7,15 +7,21 @@ import attrs
 from attrs import field
 from attrs.validators import deep_iterable, ge, gt, le, lt, min_len, optional
 
-from stepcell.trainers.configs.backbone import TrunkConfig
-from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.backbone import BackboneConfig, WithBackbone
+from stepcell.trainers.configs.base import (
+    PATH,
+    RUN_ONLY,
+    OptimizerConfig,
+    ScheduleConfig,
+    Settings,
+)
 
 _SHARE = attrs.validators.and_(ge(0.0), le(1.0))
 
 
 @attrs.frozen(kw_only=True)
 class DetectorConfig:
-    """The parts after the trunk.
+    """The parts after the backbone.
 
     Args:
         pyramid: Channels of the feature pyramid and the RPN.
@@ -81,7 +87,7 @@ class BoxAugmentConfig:
 
 
 @attrs.frozen(kw_only=True)
-class DetectionConfig(TrainConfig):
+class DetectionConfig(WithBackbone):
     """Faster R-CNN with a feature pyramid, on COCO, Pascal VOC, YOLO, text-list or MindRecord data.
 
     Args:
@@ -89,7 +95,7 @@ class DetectionConfig(TrainConfig):
         aspect: The canvas's width over its height. By default it suits the training images.
         classes: Names for the class numbers 1, 2, ... of a text list, MindRecord files or foreign weights.
         mindrecord_dir: Pack the data into MindRecord files here, once, and read it from them.
-        two_view: Train on a perturbed twin of each image too, against heads that tell the two apart.
+        two_view: Train on a perturbed copy of each image too, against heads that tell the two apart.
         two_view_weight: The weight of the domain, reconstruction, diversity and consistency terms.
         min_score: Detections need a higher score.
         draw_score: Pictures show the detections with a higher score.
@@ -100,7 +106,7 @@ class DetectionConfig(TrainConfig):
     PRESETS: ClassVar[Mapping[str, Settings]] = {
         "quick": {},
         "paper": {
-            "trunk.depth": 50,
+            "backbone.depth": 50,
             "net": {"pyramid": 256, "head": 1024, "anchor_scale": 8.0, "bin_samples": 2},
             "net.candidates": 1000,
             "net.proposals": 1000,
@@ -120,7 +126,7 @@ class DetectionConfig(TrainConfig):
         },
     }
     DEMO: ClassVar[Settings] = {
-        "trunk": {"width": 16, "pretrained": "none", "frozen_norm": False, "frozen_stages": 0},
+        "backbone": {"width": 16, "pretrained": "none", "frozen_norm": False, "frozen_stages": 0},
         "net": {"pyramid": 32, "head": 128, "candidates": 100, "proposals": 50},
         "targets": {"anchors": 64, "proposals": 64, "rois": 32},
         "image_size": 96,
@@ -136,14 +142,14 @@ class DetectionConfig(TrainConfig):
     schedule: ScheduleConfig = ScheduleConfig(warmup=0.07)
     clip_norm: float | None = 10.0
 
-    trunk: TrunkConfig = TrunkConfig(frozen_norm=True, frozen_stages=2)
+    backbone: BackboneConfig = BackboneConfig(frozen_norm=True, frozen_stages=2)
     net: DetectorConfig = DetectorConfig()
     targets: TargetConfig = TargetConfig()
     augment: BoxAugmentConfig = BoxAugmentConfig()
     image_size: int = field(default=320, validator=ge(32))
     aspect: float | None = field(default=None, validator=optional(gt(0)))
     classes: list[str] | None = field(default=None, metadata=RUN_ONLY)
-    mindrecord_dir: str | None = field(default=None, metadata=RUN_ONLY)
+    mindrecord_dir: str | None = field(default=None, metadata=RUN_ONLY | PATH)
     two_view: bool = False
     two_view_weight: float = field(default=0.1, validator=ge(0))
     min_score: float = field(default=0.05, validator=[ge(0), lt(1)])

@@ -7,8 +7,8 @@ import attrs
 from attrs import field
 from attrs.validators import ge, gt, le, lt, optional
 
-from stepcell.trainers.configs.backbone import TrunkConfig
-from stepcell.trainers.configs.base import RUN_ONLY, ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.backbone import WithBackbone
+from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
 
 NETWORKS = ("fsrcnn", "rrdb", "nafnet", "basicvsr")
 
@@ -27,7 +27,7 @@ class NetConfig:
         residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet always does.
     """
 
-    name: str = "fsrcnn"
+    name: str = field(default="fsrcnn", metadata=CODE)
     width: int | None = field(default=None, validator=optional(ge(1)))
     depth: int | None = field(default=None, validator=optional(ge(1)))
     levels: int | None = field(default=None, validator=optional([ge(1), le(8)]))
@@ -49,9 +49,9 @@ class LossConfig:
         mse: The weight of the mean squared error.
         charbonnier: The weight of the smoothed absolute error.
         psnr: The weight of the negative PSNR.
-        perceptual: The weight of the distance between the features of `--trunk`.
+        perceptual: The weight of the distance between the features of `--backbone`.
         adversarial: The weight of the discriminator's verdict, with `--adversarial true`.
-        stages: How many of the trunk's four stages the perceptual term compares.
+        stages: How many of the backbone's four stages the perceptual term compares.
     """
 
     name: Literal["l1", "mse", "charbonnier", "psnr", "perceptual"] = "mse"
@@ -166,7 +166,7 @@ _PRESETS: Mapping[str, Settings] = {
 
 
 @attrs.frozen(kw_only=True)
-class EditingConfig(TrainConfig):
+class EditingConfig(WithBackbone):
     """Super-resolution, deblurring and other same-size pairs, inpainting, and video super-resolution.
 
     Args:
@@ -207,10 +207,9 @@ class EditingConfig(TrainConfig):
     channels: Literal[1, 3] | None = None
     net: NetConfig = NetConfig()
     loss: LossConfig = LossConfig()
-    trunk: TrunkConfig = TrunkConfig()
     adversarial: bool = False
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
-    flow_weights: str | None = field(default=None, metadata=RUN_ONLY)
+    flow_weights: str | None = field(default=None, metadata=RUN_ONLY | PATH)
 
     patch: int = field(default=24, validator=ge(8))
     frames: int = field(default=5, validator=ge(2))
@@ -218,7 +217,7 @@ class EditingConfig(TrainConfig):
     input_dir: str | None = None
     target_dir: str | None = None
     blur: float = field(default=1.6, validator=gt(0))
-    masks: str | None = None
+    masks: str | None = field(default=None, metadata=PATH)
     hole_share: float = field(default=0.15, validator=[gt(0), lt(1)])
     hole_width: int = field(default=8, validator=ge(2))
     holes: str | None = field(default=None, metadata=RUN_ONLY)

@@ -14,7 +14,7 @@ import docstring_parser
 import jsonargparse
 
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.base import Settings, TrainConfig
+from stepcell.trainers.configs.base import Settings, TrainConfig, old_names, settings_of
 
 Config = TypeVar("Config")
 
@@ -25,6 +25,7 @@ class Flag:
     kind: Any
     default: Any
     help: str
+    metadata: Mapping[str, Any] = attrs.field(factory=dict)
 
 
 def flags_of(cls: type, defaults: Any = None, prefix: str = "") -> Iterator[Flag]:
@@ -35,12 +36,14 @@ def flags_of(cls: type, defaults: Any = None, prefix: str = "") -> Iterator[Flag
         for owner in reversed(cls.__mro__[:-1])
         for entry in docstring_parser.parse(inspect.getdoc(owner) or "").params
     }
-    for field in attrs.fields(cls):
+    for field in settings_of(cls):
         default = _default(field) if defaults is None else getattr(defaults, field.name)
         if attrs.has(kinds[field.name]):
             yield from flags_of(kinds[field.name], default, f"{prefix}{field.name}.")
         else:
-            yield Flag(prefix + field.name, kinds[field.name], default, docs.get(field.name, ""))
+            yield Flag(
+                prefix + field.name, kinds[field.name], default, docs.get(field.name, ""), field.metadata
+            )
 
 
 class Flags:
@@ -48,6 +51,7 @@ class Flags:
 
     def __init__(self, cls: type[TrainConfig], program: str = "stepcell") -> None:
         self.flags = {flag.name: flag for flag in flags_of(cls)}
+        self.old_names = old_names(cls)
         self.parser = _Parser(
             prog=program,
             usage="%(prog)s [train|eval|predict|export|check|replay] [flags]",
@@ -67,6 +71,7 @@ class Flags:
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Only the settings that `arguments` give."""
+        arguments = [f"--{self._current(word[2:])}" if word.startswith("--") else word for word in arguments]
         for name in (word[2:].partition("=")[0] for word in arguments if word.startswith("--")):
             if name not in ("config", "help"):
                 self._require(name, "--")
@@ -85,13 +90,17 @@ class Flags:
 
     def flatten(self, settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in settings.items():
-            name = f"{prefix}{key}"
+            name = self._current(f"{prefix}{key}")
             value = attrs.asdict(value) if attrs.has(type(value)) else value
             group = any(flag.startswith(f"{name}.") for flag in self.flags)
             if group and isinstance(value, Mapping | None):
                 yield from self.flatten(value or {}, f"{name}.")
             else:
                 yield name, value
+
+    def _current(self, name: str) -> str:
+        head, dot, rest = name.partition(".")
+        return self.old_names.get(head, head) + dot + rest
 
     def _given(self, parsed: jsonargparse.Namespace) -> dict[str, Any]:
         return {name: parsed[name] for name in ("config", *self.flags) if name in parsed}
@@ -109,7 +118,7 @@ class Flags:
 def build(cls: type[Config], settings: Settings, defaults: Any = None, prefix: str = "") -> Config:
     """The config from checked, dotted settings."""
     values = {}
-    for field in attrs.fields(typing.cast(Any, cls)):
+    for field in settings_of(cls):
         name = prefix + field.name
         default = _default(field) if defaults is None else getattr(defaults, field.name)
         nested = attrs.has(type(default))

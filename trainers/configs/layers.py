@@ -1,5 +1,7 @@
 """Where settings come from. Lowest first: the preset, the demo, a model file, a stored run, a file, flags."""
 
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,12 +11,14 @@ import yaml
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import CONFIG
 from stepcell.runtime.io.yamlfile import read_yaml
-from stepcell.trainers.configs.base import Settings, TrainConfig
-from stepcell.trainers.configs.flags import Flags, build
+from stepcell.trainers.configs.base import Settings, TrainConfig, old_names, settings_of
+from stepcell.trainers.configs.flags import Flags, build, flags_of
 
 Config = TypeVar("Config", bound=TrainConfig)
 
 FORMAT = 1
+DEMO_LIMITS = {"steps": 20, "batch_size": 4}
+"""What a full-length preset is cut to without data: enough to prove its network, in minutes on a CPU."""
 _SOURCES = ("data", "data_url", "val_data")
 
 
@@ -37,12 +41,23 @@ def storable(config: TrainConfig) -> dict[str, Any]:
     """All settings, such that they mean the same from any folder and hold no credentials."""
     from stepcell.runtime.io.remote import is_local, redact  # fsspec would slow down --help.
 
-    settings: dict[str, Any] = attrs.asdict(config) | {"out": None, "resume": False, "input": None}
+    settings: dict[str, Any] = attrs.asdict(config, filter=lambda own, _: "now" not in own.metadata)
+    settings |= {"out": None, "resume": False, "input": None}
     for name in (*_SOURCES, "weights", "train_url"):
         if value := settings[name]:
             local = is_local(value) and not value.startswith("file://")
             settings[name] = str(Path(value).expanduser().absolute()) if local else redact(value)
+    for flag in flags_of(type(config)):
+        *groups, name = flag.name.split(".")
+        if flag.metadata.keys() & {"path", "code"} and (group := reduce(getitem, groups, settings))[name]:
+            group[name] = _anchored(group[name], "code" in flag.metadata)
     return settings | ({"steps": None} if config.epochs else {})
+
+
+def upgraded(config: TrainConfig, stored: Settings) -> dict[str, Any]:
+    """Settings that any release stored, by today's dotted names. Those it did not have take their defaults."""
+    defaults = {flag.name: flag.default for flag in flags_of(type(config))}
+    return dotted(defaults) | dotted(_renamed(type(config), stored))
 
 
 def dump(config: TrainConfig) -> str:
@@ -57,6 +72,17 @@ def dotted(settings: Settings, prefix: str = "") -> dict[str, Any]:
         value = list(value) if isinstance(value, tuple) else value
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
+
+
+def _anchored(value: str, code: bool) -> str:
+    """A path that exists, or a class in a file, as it is named from any folder."""
+    path = Path(value).expanduser()
+    return str(path.absolute()) if (".py:" in value if code else path.exists()) else value
+
+
+def _renamed(cls: type[TrainConfig], stored: Settings) -> dict[str, Any]:
+    names = old_names(cls)
+    return {names.get(name, name): value for name, value in stored.items()}
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -83,13 +109,20 @@ def _preset(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
     name = given.get("preset", flags.flags["preset"].default)
     if name not in cls.PRESETS:
         raise InputError(f"--preset {name}: is not one of {', '.join(cls.PRESETS)}.")
-    layers = [cls.PRESETS[name]]
+    layers = [flags.check(cls.PRESETS[name], f"{cls.__name__}'s presets")]
     if verb in ("train", "check") and not (given.get("data") or given.get("data_url")):
         if name == "quick":
-            layers.append(cls.DEMO)
-        elif name == "paper" and "steps" in cls.DEMO:
-            layers.append({"steps": cls.DEMO["steps"]})
-    return [flags.check(layer, f"{cls.__name__}'s presets") for layer in layers]
+            layers.append(flags.check(cls.DEMO, f"{cls.__name__}'s presets"))
+        elif "steps" in cls.DEMO and _is_long(layers[0], flags):
+            batch = min(
+                DEMO_LIMITS["batch_size"], layers[0].get("batch_size", flags.flags["batch_size"].default)
+            )
+            layers.append(DEMO_LIMITS | {"batch_size": batch, "val_every": None})
+    return layers
+
+
+def _is_long(preset: Settings, flags: Flags) -> bool:
+    return bool(preset.get("epochs") or (preset.get("steps") or 0) > (flags.flags["steps"].default or 0))
 
 
 def _stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
@@ -122,12 +155,13 @@ def _model_settings(
     if (model := ModelFile.read(path)) is None:
         return {}
     shared = attrs.fields_dict(TrainConfig)
-    names = [f.name for f in attrs.fields(cls) if f.name not in shared and not f.metadata.get("run_only")]
+    names = [f.name for f in settings_of(cls) if f.name not in shared and not f.metadata.get("run_only")]
+    names.append("bit_depth")
     if verb != "train":
-        names.append("seed")  # It picks the hold-out.
+        names += ["seed", "fast_kernels"]  # The seed picks the hold-out.
     stored = [model.settings[name] for name in _SOURCES if model.settings.get(name)]
     at_hand = verb == "eval" or (verb == "export" and all(Path(source).exists() for source in stored))
     if at_hand and not any(given.get(name) for name in _SOURCES):
-        names += [*_SOURCES, "train_split", "val_split", "skip_bad"]
-    brought = {name: model.settings[name] for name in names if name in model.settings}
+        names += [*_SOURCES, "train_split", "val_split", "data_format", "skip_bad"]
+    brought = {name: value for name, value in _renamed(cls, model.settings).items() if name in names}
     return flags.check(brought, f"--weights {path}, a {model.task} model")

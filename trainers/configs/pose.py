@@ -7,23 +7,23 @@ import attrs
 from attrs import field
 from attrs.validators import deep_iterable, ge, gt, le, lt, min_len
 
-from stepcell.trainers.configs.backbone import TrunkConfig
-from stepcell.trainers.configs.base import RUN_ONLY, ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.backbone import WithBackbone
+from stepcell.trainers.configs.base import PATH, RUN_ONLY, ScheduleConfig, Settings
 
 
 @attrs.frozen(kw_only=True)
 class PoseNetConfig:
-    """The network. PoseResNet's trunk is set under `--trunk`.
+    """The network. PoseResNet's backbone is set under `--backbone`.
 
     Args:
         name: SimpleBaseline's PoseResNet, or OmniPose.
         width: Channels of PoseResNet's transposed convolutions (by default 128), or of OmniPose's finest
             branch (by default 48).
-        stages: PoseResNet: how many of the trunk's stages it uses.
+        stages: PoseResNet: how many of the backbone's stages it uses.
         stem_width: OmniPose: channels of the stem.
         modules: OmniPose: modules in each stage. Each stage adds a branch.
         blocks: OmniPose: residual blocks in the stem, and on each branch of a module.
-        separable: OmniPose: separable convolutions in the trunk too, which is OmniPose-Lite.
+        separable: OmniPose: separable convolutions in the backbone too, which is OmniPose-Lite.
     """
 
     name: Literal["poseresnet", "omnipose"] = "poseresnet"
@@ -71,7 +71,7 @@ _PUBLISHED: Settings = {
 
 
 @attrs.frozen(kw_only=True)
-class PoseConfig(TrainConfig):
+class PoseConfig(WithBackbone):
     """Top-down pose estimation with heat maps, for any skeleton in COCO's keypoint format.
 
     Args:
@@ -105,7 +105,7 @@ class PoseConfig(TrainConfig):
         "simple_baseline": {
             **_PUBLISHED,
             "net.width": 256,
-            "trunk.depth": 50,
+            "backbone.depth": 50,
             "sigma": 2.0,
             "augment": {"scale": 0.3, "rotation": 40.0},
             "epochs": 140,
@@ -113,7 +113,7 @@ class PoseConfig(TrainConfig):
         },
     }
     DEMO: ClassVar[Settings] = {
-        "trunk": {"width": 16, "pretrained": "none"},
+        "backbone": {"width": 16, "pretrained": "none"},
         "net": {"width": 32, "stages": 3},
         "input_size": [64, 64],
         "sigma": 1.0,
@@ -126,7 +126,6 @@ class PoseConfig(TrainConfig):
     schedule: ScheduleConfig = field(default=ScheduleConfig(warmup=0.05))
 
     net: PoseNetConfig = PoseNetConfig()
-    trunk: TrunkConfig = field(default=TrunkConfig())
     augment: AugmentConfig = AugmentConfig()
     input_size: tuple[int, int] = field(default=(128, 128), converter=tuple)
     padding: float = field(default=1.25, validator=gt(0))
@@ -135,7 +134,7 @@ class PoseConfig(TrainConfig):
     flip_pairs: list[list[int | str] | int | str] | None = None
     oks_sigmas: list[float] | float | None = None
     upper_joints: list[int | str] | None = None
-    boxes: str | None = field(default=None, metadata=RUN_ONLY)
+    boxes: str | None = field(default=None, metadata=RUN_ONLY | PATH)
     box_threshold: float = field(default=0.0, metadata=RUN_ONLY)
     joint_threshold: float = field(default=0.2, validator=[ge(0), lt(1)])
     nms_threshold: float = field(default=0.9, validator=[gt(0), le(1)])

@@ -10,7 +10,7 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.detection.canvas import Canvas
-from stepcell.datasets.detection.drawing import draw_boxes, sheet_picture
+from stepcell.datasets.detection.drawing import draw_boxes, panel_picture
 from stepcell.datasets.imaging.images import Picture, write_picture
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.coco import read_coco
@@ -43,20 +43,20 @@ class DetectionPredictor(Predictor):
 
     def decode(self, sample: Sample, outputs: Outputs) -> Detections:
         config, size = self.config, np.tile(sample[-1], 2)
-        boxes = (outputs[0] * self._sheet * self._zoom(sample)).clip(0, size)
+        boxes = (outputs[0] * self._extent * self._zoom(sample)).clip(0, size)
         return suppress(boxes, outputs[1], config.min_score, config.nms_iou, config.max_detections)
 
     def ideal(self, sample: Sample) -> Outputs:
         _, boxes, labels, *_ = sample
         scores = (labels[:, None] == np.arange(1, len(self.classes) + 1)).astype(np.float32)
-        return np.broadcast_to((boxes / self._sheet)[:, None], (*scores.shape, 4)), scores
+        return np.broadcast_to((boxes / self._extent)[:, None], (*scores.shape, 4)), scores
 
     def draw(self, sample: Sample, prediction: Detections) -> Row:
         planes, boxes, labels, *_ = sample
         width, height = self.canvas.fit(*sample[-1].tolist())
         image, sure = self.canvas.picture(planes)[:height, :width], prediction.above(self.config.draw_score)
-        found = sheet_picture(image, sure.boxes / self._zoom(sample), sure.labels, self.classes, sure.scores)
-        truth = sheet_picture(image, boxes[labels > 0], labels[labels > 0] - 1, self.classes)
+        found = panel_picture(image, sure.boxes / self._zoom(sample), sure.labels, self.classes, sure.scores)
+        truth = panel_picture(image, boxes[labels > 0], labels[labels > 0] - 1, self.classes)
         return [Panel("predicted", found), Panel("labelled", truth)]
 
     def difference(self, expected: Outputs, actual: Outputs) -> float:
@@ -121,7 +121,7 @@ class DetectionPredictor(Predictor):
         return verified(listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes), self.config.skip_bad)
 
     @property
-    def _sheet(self) -> NDArray[np.int64]:
+    def _extent(self) -> NDArray[np.int64]:
         return np.array([self.canvas.width, self.canvas.height] * 2)
 
     def _zoom(self, sample: Sample) -> NDArray[np.float64]:

@@ -24,13 +24,13 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Facts, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
-from stepcell.trainers.configs.backbone import TrunkConfig
+from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.detection.data import DetectionSplits
 from stepcell.trainers.detection.predictor import DetectionPredictor
 from stepcell.trainers.detection.records import pack
 from stepcell.trainers.detection.weights import for_classes, from_model_zoo
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, build_trunk, trunk_weights
+from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +52,12 @@ class DetectionTrainer(Trainer):
         return TrainingScenes(found, canvas, Augmentation(**attrs.asdict(config.augment)), config.two_view)
 
     def build_network(self) -> FasterRCNN:
-        net, trunk = self.config.net, build_trunk(self._trunk)
+        net, backbone = self.config.net, build_backbone(self._backbone)
         # A box with the side of a level's anchors pools from that level or the one below.
         finest = 7 * net.anchor_scale
         return FasterRCNN(
-            trunk,
-            FeaturePyramid(trunk.channels, net.pyramid),
+            backbone,
+            FeaturePyramid(backbone.channels, net.pyramid),
             RpnHead(net.pyramid, len(net.anchor_ratios)),
             self._proposals(net.candidates, net.proposals),
             PyramidRoIAlign(self._level_shapes[:-1], STRIDES[:-1], finest, net.bins, net.bin_samples),
@@ -77,7 +77,7 @@ class DetectionTrainer(Trainer):
         return TwoViewLoss(loss, config.net.pyramid, config.two_view_weight) if config.two_view else loss
 
     def initial_weights(self, network: nn.Cell) -> Weights:
-        return trunk_weights(self._trunk)
+        return backbone_weights(self._backbone)
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         known = self.origin.facts.get("classes") if self.origin else None
@@ -147,11 +147,11 @@ class DetectionTrainer(Trainer):
         return pack(found, Path(folder).expanduser(), split, self.ranks.rank) if folder else found
 
     @property
-    def _trunk(self) -> TrunkConfig:
+    def _backbone(self) -> BackboneConfig:
         """Only learnt weights and statistics are worth freezing."""
-        trunk = self.config.trunk
-        from_scratch = trunk.pretrained.lower() in ("none", "false", "") and not self.config.weights
-        return attrs.evolve(trunk, frozen_norm=False, frozen_stages=0) if from_scratch else trunk
+        backbone = self.config.backbone
+        from_scratch = backbone.pretrained.lower() in ("none", "false", "") and not self.config.weights
+        return attrs.evolve(backbone, frozen_norm=False, frozen_stages=0) if from_scratch else backbone
 
     @property
     def _level_shapes(self) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepcell.runtime.state import Weights
-from stepcell.trainers.weights.backbones import trunk_path
+from stepcell.trainers.weights.backbones import backbone_path
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ def from_model_zoo(weights: Weights) -> Weights:
     prefixes = [name.removesuffix(landmark) for name in weights if name.endswith(landmark)]
     if not prefixes:
         return weights
-    trunk = min(prefixes, key=len)  # an optimizer's moments add their prefix to the network's
-    paths = {name: _zoo_path(name, trunk) for name in weights}
+    backbone = min(prefixes, key=len)  # an optimizer's moments add their prefix to the network's
+    paths = {name: _zoo_path(name, backbone) for name in weights}
     found = {path: weights[name] for name, path in paths.items() if path}
     is_detector = {"neck.outputs.0.weight", "head.hidden.0.weight"} <= set(found)
     return found | _zoo_head(found) if is_detector else found
@@ -69,10 +69,10 @@ def for_classes(weights: Weights, known: Sequence[str] | None, wanted: Sequence[
     return weights | {path: weights[path][rows[path.split(".")[1]]] for path in outputs}
 
 
-def _zoo_path(name: str, trunk: str) -> str | None:
-    if name.startswith(trunk) and (path := trunk_path(name.removeprefix(trunk))):
+def _zoo_path(name: str, backbone: str) -> str | None:
+    if name.startswith(backbone) and (path := backbone_path(name.removeprefix(backbone))):
         return f"trunk.{path}"
-    layer, _, leaf = name.removeprefix(trunk.removesuffix("backbone.")).rpartition(".")
+    layer, _, leaf = name.removeprefix(backbone.removesuffix("backbone.")).rpartition(".")
     for pattern, ours in _ZOO_LAYERS.items():
         if match := re.fullmatch(pattern, layer):
             return f"{match.expand(ours)}.{leaf}"

@@ -41,7 +41,7 @@ class Skip:
         return [self.consumed + number * run.loader.stride for number in range(len(self.reports))]
 
 
-def spoilt_inputs(run: Run, skip: Skip) -> list[str]:
+def non_finite_inputs(run: Run, skip: Skip) -> list[str]:
     """The sources, on any rank, of the step's samples that are not finite. The batches are made again."""
     found = []
     for position in skip.positions(run):
@@ -54,7 +54,7 @@ def spoilt_inputs(run: Run, skip: Skip) -> list[str]:
 def stop(run: Run, skip: Skip, streak: int) -> NoReturn:
     """End the run. The weights are still those that `skip`, the first of the streak, began with."""
     session, ranks, box = run.session, run.session.device.ranks, run.session.out / "blackbox"
-    if inputs := spoilt_inputs(run, skip):
+    if inputs := non_finite_inputs(run, skip):
         cause = f"the input {listed(inputs)} holds NaN or infinity"
     else:
         cause = _cause(run.assembly.steps[skip.objective], skip.reports, ranks)
@@ -64,7 +64,7 @@ def stop(run: Run, skip: Skip, streak: int) -> NoReturn:
         f"{n}/{i}": array for n, at in enumerate(positions) for i, array in enumerate(run.loader.batch(at))
     }
     shares = ranks.gather((arrays, [source for at in positions for source in run.loader.sources(at)]))
-    if ranks.leads:
+    if ranks.is_main:
         with files.replacing(box / "batch.npz") as partial:
             np.savez(partial, **{f"{r}/{k}": v for r, (own, _) in enumerate(shares) for k, v in own.items()})
         facts = {"step": skip.step, "objective": skip.objective, "loss_scale": skip.reports[-1].loss_scale}
@@ -94,12 +94,12 @@ def replay(assembly: Assembly, box: Path, ranks: Ranks) -> dict[str, str]:
     # The counter decides the rate and the randomness, and has run on since.
     restore(assembly.state, {f"{name}/steps": np.array(facts["step"] - 1)})
     restore(assembly.state, {f"{name}/scale": np.array(facts["loss_scale"])})
-    spoilt: list[str] = []
-    with np.load(box / "batch.npz") as arrays, uncompiled(), _watching(step.network, spoilt):
+    non_finite: list[str] = []
+    with np.load(box / "batch.npz") as arrays, uncompiled(), _watching(step.network, non_finite):
         prefixes = [f"{ranks.rank}/{number}/" for number in range(step.accumulate)]
         batches = [[ms.Tensor(arrays[key]) for key in arrays if key.startswith(p)] for p in prefixes]
         reports = [Report.read(step(*batch)) for batch in batches]
-    first = next((path for paths in ranks.gather(spoilt[:1]) for path in paths), "none")
+    first = next((path for paths in ranks.gather(non_finite[:1]) for path in paths), "none")
     outcome = "the step was finite this time" if reports[-1].applied else _cause(step, reports, ranks)
     return {
         "step": str(facts["step"]),
@@ -115,14 +115,14 @@ def _cause(step: TrainStep, reports: Sequence[Report], ranks: Ranks) -> str:
     ]
     if terms := [term for terms in ranks.gather(own) for term in terms]:
         return "the loss term '{}' is {}".format(*terms[0])
-    # The backward pass meets the last weights first, and spoils all that lie before them.
+    # The backward pass meets the last weights first, and ruins all that lie before them.
     names = [step.weights[index].name for index in np.flatnonzero(~np.isfinite(reports[-1].squares))[::-1]]
     if names:
         return f"the loss is finite, but not the gradient of {listed(names, 1)}"
     return "the loss is finite, but the gradient's norm or a BatchNorm statistic overflows"
 
 
-def _watching(loss: ms.nn.Cell, spoilt: list[str]) -> ExitStack:
+def _watching(loss: ms.nn.Cell, non_finite: list[str]) -> ExitStack:
     """Note each cell whose output is not finite, in the order in which they finish."""
     stack = ExitStack()
     for path, cell in cells_of(loss):
@@ -136,7 +136,7 @@ def _watching(loss: ms.nn.Cell, spoilt: list[str]) -> ExitStack:
                 else [output]
             )
             if not is_finite([part.asnumpy() for part in parts if isinstance(part, ms.Tensor)]):
-                spoilt.append(f"{path.rstrip('.') or 'the loss'} ({type(cell).__name__})")
+                non_finite.append(f"{path.rstrip('.') or 'the loss'} ({type(cell).__name__})")
 
         stack.callback(cell.register_forward_hook(note).remove)
     return stack

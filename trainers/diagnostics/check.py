@@ -49,8 +49,10 @@ def audit(splits: Mapping[str, Samples], emit: Listener) -> list[str]:
         emit(Listing(name, rows))
         for warning in found.warnings:
             log.warning("%s", warning)
-    if len(audits) == 2 and (twins := _twins(*(found.files for found in audits.values()))):
-        log.warning("Validation images that are in training too, and flatter the score: %s.", listed(twins))
+    if len(audits) == 2 and (duplicates := _duplicates(*(found.files for found in audits.values()))):
+        log.warning(
+            "Validation images that are in training too, and flatter the score: %s.", listed(duplicates)
+        )
     return [error for found in audits.values() for error in found.errors]
 
 
@@ -101,8 +103,8 @@ def gradients(assembly: Assembly, batch: Sample, emit: Listener) -> list[str]:
             for a, b, c in zip(first, second, plain, strict=True)
         ]
         rows[name] = f"{len(names)} tensors; compiled and uncompiled differ by at most {np.max(apart):.1e}"
-        if spoilt := [n for n, grad in zip(names, plain, strict=True) if not np.isfinite(grad).all()]:
-            errors.append(f"build_loss: the first gradient of {listed(spoilt)} is not finite.")
+        if non_finite := [n for n, grad in zip(names, plain, strict=True) if not np.isfinite(grad).all()]:
+            errors.append(f"build_loss: the first gradient of {listed(non_finite)} is not finite.")
         elif wrong := [n for n, value in zip(names, apart, strict=True) if not value <= GRADIENT_TOLERANCE]:
             errors.append(
                 f"The gradient of {listed(wrong[::-1])} differs between two compiled calls and an uncompiled one. "
@@ -146,11 +148,11 @@ def _norm(array: NDArray[Any]) -> float:
     return float(np.linalg.norm(array))
 
 
-def _twins(train: Sequence[Path], val: Sequence[Path]) -> list[str]:
+def _duplicates(train: Sequence[Path], val: Sequence[Path]) -> list[str]:
     """Files of the same bytes. Only those of the same size are read."""
     by_size = defaultdict(list)
     for path in filter(Path.is_file, train):
         by_size[path.stat().st_size].append(path)
     suspects = [path for path in val if path.is_file() and path.stat().st_size in by_size]
     known = {files.sha256(p): p for size in {path.stat().st_size for path in suspects} for p in by_size[size]}
-    return [f"{path} = {twin}" for path in suspects if (twin := known.get(files.sha256(path)))]
+    return [f"{path} = {same}" for path in suspects if (same := known.get(files.sha256(path)))]

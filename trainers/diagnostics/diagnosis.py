@@ -20,7 +20,7 @@ def explained(assembly: Assembly, batch: Sequence[ms.Tensor]) -> Iterator[None]:
     except StepcellError:
         raise
     except Exception as error:
-        # A failure inside an uncompiled gradient leaves MindSpore recording one, which spoils every later step.
+        # A failure inside an uncompiled gradient leaves MindSpore recording one, which ruins every later step.
         _pynative_executor.set_grad_flag(False)
         _pynative_executor.clear_res()
         steps = list(assembly.steps.values())

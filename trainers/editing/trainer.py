@@ -26,7 +26,7 @@ from stepcell.trainers.configs.editing import EditingConfig
 from stepcell.trainers.editing.networks import make_network
 from stepcell.trainers.editing.predictor import EditingPredictor, plain_answer, protocol
 from stepcell.trainers.engine.optimizers import make_optimizer
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, build_trunk, trunk_weights
+from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
 FLOW_RATE, FLOW_FROZEN = 0.125, 0.25  # SPyNet's share of the rate, and of the run in which it stays still
 
@@ -97,10 +97,10 @@ class EditingTrainer(Trainer):
         return EditingPredictor(network, self.config)
 
     def _perceptual(self) -> nn.Cell:
-        settings, stages = self.config.trunk, self.config.loss.stages
-        trunk = build_trunk(attrs.evolve(settings, frozen_stages=5), stages)
-        load_state(trunk, trunk_weights(settings, "", stages=stages))
-        return Perceptual(trunk, IMAGENET_MEAN, IMAGENET_STD)
+        settings, stages = self.config.backbone, self.config.loss.stages
+        backbone = build_backbone(attrs.evolve(settings, frozen_stages=5), stages)
+        load_state(backbone, backbone_weights(settings, "", stages=stages))
+        return Perceptual(backbone, IMAGENET_MEAN, IMAGENET_STD)
 
     @cached_property
     def _clips(self) -> PairSplits:

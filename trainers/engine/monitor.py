@@ -123,10 +123,8 @@ class Monitor:
 
     def _skipped(self, skip: blackbox.Skip) -> None:
         first = self.first_skips.setdefault(skip.objective, skip)
-        for source in blackbox.spoilt_inputs(self.run, skip):
-            log.warning(
-                "%s holds NaN or infinity. Steps that draw it are skipped: mend or remove it.", source
-            )
+        for source in blackbox.non_finite_inputs(self.run, skip):
+            log.warning("%s holds NaN or infinity. Steps that draw it are skipped: fix or remove it.", source)
         if skip.reports[-1].streak >= self.config.max_skips:
             blackbox.stop(self.run, first, skip.reports[-1].streak)
 

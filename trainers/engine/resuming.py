@@ -12,7 +12,7 @@ from stepcell.runtime.samples import Facts
 from stepcell.runtime.state import State
 from stepcell.runtime.weights.checkpoints import Checkpoint
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.layers import dotted, storable
+from stepcell.trainers.configs.layers import dotted, storable, upgraded
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def _described(config: TrainConfig, epoch: int) -> dict[str, Any]:
 def check_fit(checkpoint: Checkpoint, state: State, config: TrainConfig, facts: Facts, epoch: int) -> None:
     """Show each setting that alters the run, and refuse those under which the state does not fit."""
     notes = checkpoint.notes
-    before: dict[str, Any] = dotted(notes["settings"]) | {"samples in an epoch": notes["epoch"]}
+    before: dict[str, Any] = upgraded(config, notes["settings"]) | {"samples in an epoch": notes["epoch"]}
     after = _described(config, epoch)
     changes = [
         f"{name}: {before.get(name)} -> {after.get(name)}"

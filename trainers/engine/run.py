@@ -43,7 +43,7 @@ def find_checkpoint(session: Session) -> Checkpoint | None:
     out = session.out
     checkpoint = Checkpoints(out / CHECKPOINTS, session.device.ranks).newest()
     if checkpoint is None:
-        if session.leads and (out / MODEL).exists():
+        if session.is_main and (out / MODEL).exists():
             raise InputError(
                 f"--resume: {out} holds a finished run but no sound checkpoint. "
                 f"Start a new run from it with --weights {out / MODEL} and another --out."
@@ -83,7 +83,7 @@ class Run:
             check_fit(checkpoint, state, session.config, self.model.facts, len(self.loader.sampler))
             checkpoint.load(state, ranks)
             log.info("Resuming from %s.", checkpoint.path)
-        if session.leads:
+        if session.is_main:
             session.written += [files.write_text(out / CONFIG, dump(session.config))]
             session.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
             session.emit.add(session.stack.enter_context(records.recording(out, self.progress.step)))
@@ -133,7 +133,7 @@ class Run:
                 self._scores = scores = self._scores or self.validator.score(weights)
                 warn_if_beaten(self.validator.metric, scores)
             self._write_model(MODEL, weights)
-        if session.leads:
+        if session.is_main:
             session.written += [session.out / name for name in (MODEL, BEST) if (session.out / name).exists()]
             session.written.append(records.draw_curves(session.out))
         result = Result.of(
@@ -166,7 +166,7 @@ class Run:
         }
 
     def _write_model(self, name: str, weights: Weights) -> None:
-        if self.session.leads:
+        if self.session.is_main:
             facts = self.model.facts | (self._scores.facts if self._scores else {})
             attrs.evolve(self.model, facts=facts, step=self.progress.step).write(
                 self.session.out / name, weights

@@ -14,7 +14,7 @@ from stepcell.runtime.io.mirror import Mirror
 from stepcell.runtime.io.remote import is_local, redact
 from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.metric import Scores
-from stepcell.runtime.pictures import save_sheet
+from stepcell.runtime.pictures import save_grid
 from stepcell.runtime.process import device, environment
 from stepcell.runtime.reporting.display import display
 from stepcell.runtime.reporting.records import SAMPLES
@@ -38,14 +38,14 @@ class Session:
     _mirror: Mirror | None = None
 
     @property
-    def leads(self) -> bool:
-        return self.device.ranks.leads
+    def is_main(self) -> bool:
+        return self.device.ranks.is_main
 
     @property
     def out(self) -> Path:
         """The folder, made on first use: bad input leaves none behind."""
         if self._out is None:
-            self._out = self.device.ranks.share(self._open() if self.leads else Path())
+            self._out = self.device.ranks.share(self._open() if self.is_main else Path())
         return self._out
 
     def refuse_overwriting(self) -> None:
@@ -62,7 +62,7 @@ class Session:
     def draw(self, scores: Scores, title: str = "") -> None:
         if scores.pictures:
             with files.replacing(self.out / SAMPLES) as partial:
-                save_sheet(scores.pictures, partial, title or scores.protocol)
+                save_grid(scores.pictures, partial, title or scores.protocol)
             self.written.append(self.out / SAMPLES)
 
     def upload(self) -> bool:
@@ -105,7 +105,7 @@ class Session:
         self.emit(Finished(result, list(dict.fromkeys(self.written))))
 
     def _write(self, result: Result) -> None:
-        if self.leads:
+        if self.is_main:
             self.written.append(
                 files.write_text(self.out / "result.json", files.to_json(result.as_json(), 2))
             )
@@ -143,15 +143,17 @@ def open_session(
     started = device.start(config.device_target, config.device_id, threads, config.ranks)
     try:
         with ExitStack() as stack:
-            shown = [stack.enter_context(display())] if started.ranks.leads and not quiet else []
-            emit = stack.enter_context(Emitter([*shown, *listeners] if started.ranks.leads else []).hearing())
+            shown = [stack.enter_context(display())] if started.ranks.is_main and not quiet else []
+            emit = stack.enter_context(
+                Emitter([*shown, *listeners] if started.ranks.is_main else []).hearing()
+            )
             stack.enter_context(device.uncompiled(config.mode == "pynative"))
             if threads not in (None, started.threads):
                 log.warning(
                     "This process runs on %d threads already, and cannot change that.", started.threads
                 )
             session = Session(task, verb, config, started, emit, stack)
-            if session.leads:
+            if session.is_main:
                 session.refuse_overwriting()
             yield session
     except Interrupted:

@@ -41,7 +41,7 @@ def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) 
             rows.append(row)
     gathered = share.gather((records, rows))
     scores = Scores({})
-    if ranks.leads:
+    if ranks.is_main:
         scores = metric.summarise([record for records, _ in gathered for record in records])
         if metric.main not in scores.metrics:
             raise InputError(
@@ -51,7 +51,7 @@ def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) 
         rows = rows or [row for i in sorted(drawn) if (row := samples.draw(validation_sample(samples, i)))]
         metrics = {name: float(value) for name, value in scores.metrics.items()}
         scores = attrs.evolve(scores, metrics=metrics, pictures=())
-    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.leads else ())
+    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ())
 
 
 def beats(metric: Metric, value: float, other: float | None) -> bool:

@@ -91,10 +91,10 @@ class FaceTrainer(Trainer):
         return {}
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
-        """From a base model to the beta stage, only the trunk carries over."""
+        """From a base model to the beta stage, only the backbone carries over."""
         if not (self.config.stage == "beta" and self.origin and self.origin.settings.get("stage") == "base"):
             return weights
-        parts = network.trunk_paths()
+        parts = network.backbone_paths()
         kept = {name: value for name, value in weights.items() if any(is_under(name, p) for p in parts)}
         dropped = [name for name in weights if name not in kept]
         log.info("Beta stage: kept %s. Dropped %s and the class weights.", _listed(kept), _listed(dropped))

@@ -14,7 +14,7 @@ from stepcell.datasets.imaging.images import Picture, image_size, write_picture
 from stepcell.datasets.imaging.outputs import plan_outputs
 from stepcell.datasets.labels.annotations import Annotations, collect
 from stepcell.datasets.labels.inspection import unlabelled
-from stepcell.datasets.pose.drawing import draw_skeleton, sheet_picture
+from stepcell.datasets.pose.drawing import draw_skeleton, panel_picture
 from stepcell.datasets.pose.files import read_boxes
 from stepcell.datasets.pose.framing import Framing
 from stepcell.datasets.pose.geometry import STRIDE, Floats
@@ -72,7 +72,7 @@ class PosePredictor(Predictor):
 
         def panel(title: str, pose: Floats, shown: NDArray[np.bool_]) -> Panel:
             points = crop.to_grid(pose[:, :2], self.framing.size)
-            return Panel(title, sheet_picture(picture, points, shown, self.skeleton))
+            return Panel(title, panel_picture(picture, points, shown, self.skeleton))
 
         sure = prediction[:, 2] > self.config.joint_threshold
         return [panel("predicted", prediction, sure), panel("labelled", truth, truth[:, 2] > 0)]

@@ -26,7 +26,7 @@ from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pose.predictor import PosePredictor, candidates
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, build_trunk, trunk_weights
+from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class PoseTrainer(Trainer):
     def build_network(self) -> nn.Cell:
         net, joints = self.config.net, len(self.facts["joints"])
         if net.name == "poseresnet":
-            return PoseResNet(build_trunk(self.config.trunk, net.stages), joints, net.width or 128)
+            return PoseResNet(build_backbone(self.config.backbone, net.stages), joints, net.width or 128)
         shape: dict[str, Any] = {"stem_width": net.stem_width, "modules": net.modules, "blocks": net.blocks}
         return OmniPose(joints, net.width or 48, separable=net.separable, **shape)
 
@@ -68,7 +68,7 @@ class PoseTrainer(Trainer):
     def initial_weights(self, network: nn.Cell) -> Weights:
         if not isinstance(network, PoseResNet):
             return {}
-        return trunk_weights(self.config.trunk, stages=self.config.net.stages)
+        return backbone_weights(self.config.backbone, stages=self.config.net.stages)
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         """On a new skeleton, joints of the same name keep their output weights. The others start afresh."""

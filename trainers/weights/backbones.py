@@ -1,4 +1,4 @@
-"""ResNet trunks from their settings, and their ImageNet weights by hub name or from a file."""
+"""ResNet backbones from their settings, and their ImageNet weights by hub name or from a file."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stepcell.nets.backbones.resnet import ResNet
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.weights.matching import read_foreign
-from stepcell.trainers.configs.backbone import TrunkConfig
+from stepcell.trainers.configs.backbone import BackboneConfig
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ _NORM_LEAVES = {
 }
 
 
-def build_trunk(config: TrunkConfig, stages: int = 4) -> ResNet:
-    """The trunk that `config` describes, with random weights: `trunk_weights` gives the pretrained ones."""
+def build_backbone(config: BackboneConfig, stages: int = 4) -> ResNet:
+    """The backbone that `config` describes, with random weights: `backbone_weights` gives the pretrained ones."""
     return ResNet(
         config.depth,
         config.width,
@@ -47,16 +47,16 @@ def build_trunk(config: TrunkConfig, stages: int = 4) -> ResNet:
     )
 
 
-def trunk_weights(
-    config: TrunkConfig, prefix: str = "trunk", *, flag: str = "--trunk", stages: int = 4
+def backbone_weights(
+    config: BackboneConfig, prefix: str = "trunk", *, flag: str = "--backbone", stages: int = 4
 ) -> dict[str, NDArray[np.float32]]:
-    """The pretrained weights of `build_trunk(config, stages)`: all of them, or none when from scratch.
+    """The pretrained weights of `build_backbone(config, stages)`: all of them, or none when from scratch.
 
     Args:
-        config: The trunk's settings.
-        prefix: The trunk's attribute path in its network, which the keys start with. May be empty.
+        config: The backbone's settings.
+        prefix: The backbone's attribute path in its network, which the keys start with. May be empty.
         flag: The flag under which the user sets `config`, for messages.
-        stages: As given to `build_trunk`.
+        stages: As given to `build_backbone`.
     """
     if config.pretrained.lower() in _FROM_SCRATCH:
         if config.frozen_stages:
@@ -71,7 +71,7 @@ def trunk_weights(
                 f"Train from scratch with {flag}.pretrained none."
             )
     found = _renamed(read_foreign(_locate(source, flag)))
-    wanted = {path: value.shape for path, value in build_trunk(config, stages).state_dict().items()}
+    wanted = {path: value.shape for path, value in build_backbone(config, stages).state_dict().items()}
     unfit = [path for path, shape in wanted.items() if path not in found or found[path].shape != shape]
     # A deeper ResNet holds all of a shallower one's names and shapes, but not its function.
     built = tuple(f"stages.{stage}." for stage in range(stages))
@@ -82,13 +82,13 @@ def trunk_weights(
             f"tensors are missing, surplus or of another shape, such as {unfit[0]}. "
             f"Set {flag}.depth to match, or give other weights to {flag}.pretrained."
         )
-    log.info("The ResNet-%d trunk starts from %s.", config.depth, source)
+    log.info("The ResNet-%d backbone starts from %s.", config.depth, source)
     start = f"{prefix.rstrip('.')}." if prefix else ""
     return {start + path: found[path].astype(np.float32) for path in wanted}
 
 
-def trunk_path(name: str) -> str | None:
-    """The attribute path in `ResNet` for another library's name, or None for what is no part of a trunk."""
+def backbone_path(name: str) -> str | None:
+    """The attribute path in `ResNet` for another library's name, or None for what is no part of a backbone."""
     match = _FOREIGN_NAME.fullmatch(name)
     if not match or name.endswith("num_batches_tracked"):
         return None
@@ -101,12 +101,12 @@ def trunk_path(name: str) -> str | None:
 
 
 def _renamed(weights: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """The trunk among `weights`, by attribute path, under whatever prefix it was saved."""
+    """The backbone among `weights`, by attribute path, under whatever prefix it was saved."""
     landmark = "layer1.0.conv1.weight"
     # The shortest prefix is the network's: an optimizer's moments add theirs to it.
     prefixes = [name.removesuffix(landmark) for name in weights if name.endswith(landmark)]
     prefix = min(prefixes, key=len, default="")
-    paths = {name: trunk_path(name.removeprefix(prefix)) for name in weights if name.startswith(prefix)}
+    paths = {name: backbone_path(name.removeprefix(prefix)) for name in weights if name.startswith(prefix)}
     return {path: weights[name] for name, path in paths.items() if path}
 
 

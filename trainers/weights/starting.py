@@ -31,8 +31,10 @@ def install(network: nn.Cell, found: Mapping[str, NDArray[Any]], path: Path, who
             f"--weights {path}: has nothing for {listed(match.missing)}. "
             "Give the settings of the network that it was trained as."
         )
-    if spoilt := [name for name, array in match.loaded.items() if not is_finite([array])]:
-        raise InputError(f"--weights {path}: {listed(spoilt)} holds NaN or infinity. Take an earlier file.")
+    if non_finite := [name for name, array in match.loaded.items() if not is_finite([array])]:
+        raise InputError(
+            f"--weights {path}: {listed(non_finite)} holds NaN or infinity. Take an earlier file."
+        )
     restore(state, match.loaded)
     log.info("Loaded %d of the network's %d tensors from %s.", len(match.loaded), len(state), path)
     if match.left_out:

@@ -24,8 +24,8 @@ from stepcell.trainers.detection.trainer import DetectionTrainer
 from stepcell.trainers.detection.weights import for_classes, from_model_zoo
 
 TINY = {
-    "trunk.width": 4,
-    "trunk.pretrained": "none",
+    "backbone.width": 4,
+    "backbone.pretrained": "none",
     "net.pyramid": 8,
     "net.head": 16,
     "net.bins": 2,
@@ -64,7 +64,7 @@ def test_r50_fpn_has_the_published_parameter_count():
 
 
 def test_the_quick_preset_has_anchors_for_small_and_large_objects(coco):
-    anchors = trainer(**{"trunk.width": 4}, data=coco).build_network().proposals.anchors
+    anchors = trainer(**{"backbone.width": 4}, data=coco).build_network().proposals.anchors
     boxes = ms.Tensor([[[0, 0, 12, 12], [50, 50, 150, 75], [80, 0, 240, 256], [0, 0, 320, 256]]], ms.float32)
     assert overlaps(anchors[None], boxes).asnumpy().max(1).min() > 0.45
 

@@ -139,7 +139,12 @@ def test_each_objective_moves_only_its_own_weights(photos, tmp_path, monkeypatch
 
     monkeypatch.setattr(Assembly, "__call__", step_by_step)
     settings = TINY | {"adversarial": True, "discriminator.width": 2, "loss.perceptual": 0.1, "mode": "graph"}
-    settings |= {"trunk.pretrained": "none", "trunk.width": 4, "loss.stages": 1, "schedule.name": "constant"}
+    settings |= {
+        "backbone.pretrained": "none",
+        "backbone.width": 4,
+        "loss.stages": 1,
+        "schedule.name": "constant",
+    }
     run = Watched(trainer(tmp_path, data=photos, **settings).config, quiet=True)
     run.fit()
     assert moved == [("generator", "generator"), ("discriminator", "discriminator")] * 2

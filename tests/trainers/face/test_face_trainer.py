@@ -43,7 +43,7 @@ def test_beta_needs_a_base_model(people, tmp_path):
         trainer(**TINY, data=people, out=tmp_path, stage="beta").fit()
 
 
-def test_beta_takes_over_the_trunk_and_nothing_else(base, people, tmp_path):
+def test_beta_takes_over_the_backbone_and_nothing_else(base, people, tmp_path):
     source = base.out / "model.safetensors"
     settings = {"mode": "pynative", "batch_size": 8, "steps": 1, "beta_rate": 1e-9}
     trainer(**settings, data=people, out=tmp_path, stage="beta", weights=source).fit()

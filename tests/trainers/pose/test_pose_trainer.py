@@ -17,8 +17,8 @@ from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pose.trainer import PoseTrainer
 
 TINY = {
-    "trunk.width": 8,
-    "trunk.pretrained": "none",
+    "backbone.width": 8,
+    "backbone.pretrained": "none",
     "net.width": 16,
     "net.stages": 2,
     "input_size": [48, 48],
@@ -91,7 +91,7 @@ def test_validation_joints_are_matched_by_name(run, tmp_path):
         trainer(tmp_path / "b", "eval", weights=model, val_data=fewer).evaluate()
 
 
-def test_a_detectors_twins_are_suppressed_and_its_misses_cost_ap(run, tmp_path):
+def test_a_detectors_duplicates_are_suppressed_and_its_misses_cost_ap(run, tmp_path):
     data, model, result = run
     boxes = [
         {**record, "score": 0.9} for record in json.loads((data / "val.json").read_text())["annotations"]
