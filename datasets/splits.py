@@ -5,6 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,6 +13,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.accounting import Account, Files, used
+from stepcell.datasets.imaging.images import is_image_name
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
 
@@ -40,9 +43,13 @@ class Splits(ABC, Generic[Part, Items]):
     what = "images"  # the items, for messages
     most_held_out = 1000
     demo_origin = "synthetic data"
+    accounted = (
+        False  # whether the readers tell `accounting` of all that they use, so that the rest is reported
+    )
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self._account = Account()
 
     @abstractmethod
     def find(self, path: Path, flag: str) -> Mapping[str, Part]:
@@ -68,14 +75,19 @@ class Splits(ABC, Generic[Part, Items]):
         """The items that are worth holding out."""
         return np.arange(len(items))
 
+    def files_of(self, part: Part) -> Files:
+        """The files of a split that is not used. Override it where that is cheaper than reading the split."""
+        return self.files(self.read(part, "val"))
+
     @cached_property
     def train(self) -> Items:
         if self.source.data is None:
             return self.demo("train")
         items = self._training_part
+        taken = set(_identities(self.files(self.val) if self.val_name else ()))
+        self._report(self.source.data, "--data")
         if self.val_name is None:
             return self.subset(items, np.setdiff1d(np.arange(len(items)), self._held_out))
-        taken = set(_identities(self.files(self.val)))
         kept = np.flatnonzero([file not in taken for file in _identities(self.files(items))])
         if len(kept) == len(items):
             return items
@@ -88,7 +100,10 @@ class Splits(ABC, Generic[Part, Items]):
     @cached_property
     def val(self) -> Items:
         if self.val_name is not None:
-            return self.read(self._val_parts[self.val_name], "val")
+            items = self._read(self._val_parts[self.val_name], "val")
+            if (path := self.source.val_data) and not overlap(path, self.source.data):
+                self._report(path, "--val_data")
+            return items
         return self.subset(self._training_part, self._held_out) if self.source.data else self.demo("val")
 
     @cached_property
@@ -109,11 +124,13 @@ class Splits(ABC, Generic[Part, Items]):
 
     @cached_property
     def _parts(self) -> Mapping[str, Part]:
-        return self.find(self.source.data, "--data") if self.source.data else {}
+        with self._account.recording():
+            return self.find(self.source.data, "--data") if self.source.data else {}
 
     @cached_property
     def _val_parts(self) -> Mapping[str, Part]:
-        return self.find(self.source.val_data, "--val_data") if self.source.val_data else self._parts
+        with self._account.recording():
+            return self.find(self.source.val_data, "--val_data") if self.source.val_data else self._parts
 
     @cached_property
     def _chosen(self) -> tuple[str | None, str | None]:
@@ -127,12 +144,51 @@ class Splits(ABC, Generic[Part, Items]):
         if (name := self._chosen[0]) is None:
             names = ", ".join(self._parts)
             raise InputError(f"--data {self.source.data}: has only {names}. Choose with --train_split.")
-        return self.read(self._parts[name], "train")
+        return self._read(self._parts[name], "train")
 
     @cached_property
     def _held_out(self) -> Indices:
         scorable = self.scorable(self._training_part)
         return scorable[hold_out(len(scorable), self.source.seed, what=self.what, most=self.most_held_out)[1]]
+
+    def _read(self, part: Part, split: Split) -> Items:
+        with self._account.recording():
+            items = self.read(part, split)
+            used(self.files(items) if self.accounted else ())
+        return items
+
+    def _report(self, root: Path, flag: str) -> None:
+        """Name the files below `root` that belong to no split."""
+        if not self.accounted:
+            return
+        source, trains = self.source, flag == "--data"
+        parts = self._parts if trains else self._val_parts
+        taken = self._chosen[0] if trains else None, None if trains and source.val_data else self.val_name
+        spare = {name: part for name, part in parts.items() if name not in (*taken, WHOLE)}
+        roles = {*map(role, spare), *(["test"] if self.val_name else [])} - {role(t) for t in taken if t}
+
+        def rightly(file: Path) -> bool:
+            return named_role(file) in roles
+
+        if spare and not all(map(rightly, self._account.unused(root))):
+            for part in spare.values():  # only their own lists tell which files are theirs
+                with self._account.recording(), _silenced(), suppress(InputError):
+                    used(self.files_of(part))
+        chose = source.skip_bad or source.data_format or source.train_split
+        self._account.report(root, flag, rightly=rightly, strict=trains and not chose)
+
+
+def overlap(first: Path, second: Path | None) -> bool:
+    """Whether one of the paths lies in the other."""
+    if second is None:
+        return False
+    first, second = first.resolve(), second.resolve()
+    return first.is_relative_to(second) or second.is_relative_to(first)
+
+
+def named_role(file: Path) -> str:
+    """The `role` of the split that a file's path mentions, if any. An image's own name does not count."""
+    return role(split_in(str(file.parent if is_image_name(file.name) else file)) or "")
 
 
 def describe_split(name: str) -> str:
@@ -226,6 +282,16 @@ def choose_splits(
         unseen = [name for name in names if name != train and role(name) not in seen]
         val = pick_split(unseen, None, VAL_NAMES, "--val_split", source)
     return train, val
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _without_year(name: str) -> str:

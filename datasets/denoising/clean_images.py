@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import readable_images, require_images
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
 from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE, Indices, Splits, role
@@ -17,6 +18,7 @@ class CleanImages(Splits[Files, Files]):
 
     most_held_out = 24  # whole images are slow to score, and each has thousands of pixels to average over
     demo_origin = "bundled photographs"
+    accounted = True
 
     def find(self, path: Path, flag: str) -> dict[str, Files]:
         if path.suffix.lower() == ".txt":
@@ -30,7 +32,11 @@ class CleanImages(Splits[Files, Files]):
         return splits
 
     def read(self, part: Files, split: Split) -> Files:
+        used(part)
         return readable_images(part, self.source.skip_bad)
+
+    def files_of(self, part: Files) -> Files:
+        return part
 
     def subset(self, items: Files, indices: Indices) -> Files:
         return [items[index] for index in indices]

@@ -134,7 +134,7 @@ def is_image_name(name: str) -> bool:
 
 def list_folders(folder: Path) -> list[Path]:
     """The data folders directly in `folder`, in natural order: no hidden, system or run folders."""
-    return [folder / entry.name for entry in _entries(folder) if _is_data_folder(entry)]
+    return [folder / entry.name for entry in _entries(folder) if is_data_folder(entry)]
 
 
 def list_images(path: Path, *, recursive: bool = True) -> list[Path]:
@@ -272,9 +272,11 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check the path.") from None
 
 
-def _is_data_folder(entry: os.DirEntry[str]) -> bool:
-    stray = entry.name.startswith(".") or entry.name in _STRAY_FOLDERS
-    return entry.is_dir() and not stray and not Path(entry.path, MARKER).exists()
+def is_data_folder(entry: os.DirEntry[str]) -> bool:
+    """Whether this is a folder, and no hidden, system or run folder."""
+    if not entry.is_dir() or entry.name.startswith(".") or entry.name in _STRAY_FOLDERS:
+        return False
+    return not Path(entry.path, MARKER).exists()
 
 
 def _walk(folder: Path, recursive: bool, above: frozenset[Path]) -> Iterator[Path]:
@@ -283,7 +285,7 @@ def _walk(folder: Path, recursive: bool, above: frozenset[Path]) -> Iterator[Pat
     for entry in _entries(folder):
         if is_image_name(entry.name) and not entry.is_dir():
             yield folder / entry.name
-        elif recursive and _is_data_folder(entry):
+        elif recursive and is_data_folder(entry):
             yield from _walk(folder / entry.name, recursive, above | {real})
 
 
