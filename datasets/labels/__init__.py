@@ -1,1 +1,1 @@
-"""Box and keypoint labels: a file for each format."""
+"""Box and keypoint labels: the table that they are read into, and what the formats share."""

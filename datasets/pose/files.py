@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from stepcell.datasets.labels.annotations import Annotations, collect
-from stepcell.datasets.labels.coco import coco_splits, read_coco, read_results
+from stepcell.datasets.labels.formats.coco import coco_splits, read_coco, read_results
 from stepcell.datasets.labels.inspection import verified
 from stepcell.datasets.pose.demo import figures
 from stepcell.datasets.pose.samples import clipped, with_joints

@@ -18,7 +18,7 @@ from box_formats import (
 from PIL import Image
 
 from stepcell.datasets.labels import coco_tables
-from stepcell.datasets.labels.coco import coco_splits, read_coco, read_results
+from stepcell.datasets.labels.formats.coco import coco_splits, read_coco, read_results
 from stepcell.datasets.labels.inspection import audit_annotations, verified
 from stepcell.datasets.splits import choose_splits
 from stepcell.metrics.coco import Objects, coco_ap

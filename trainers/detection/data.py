@@ -7,11 +7,11 @@ from typing import Any
 
 from stepcell.datasets.detection.demo import drawn_shapes
 from stepcell.datasets.labels.annotations import Annotations
-from stepcell.datasets.labels.box_lists import list_splits, read_list
-from stepcell.datasets.labels.coco import coco_splits, read_coco
+from stepcell.datasets.labels.formats.box_lists import list_splits, read_list
+from stepcell.datasets.labels.formats.coco import coco_splits, read_coco
+from stepcell.datasets.labels.formats.voc import read_voc, voc_splits
+from stepcell.datasets.labels.formats.yolo import bare_yolo_splits, read_yolo, yolo_splits
 from stepcell.datasets.labels.inspection import verified
-from stepcell.datasets.labels.voc import read_voc, voc_splits
-from stepcell.datasets.labels.yolo import bare_yolo_splits, read_yolo, yolo_splits
 from stepcell.datasets.splits import Indices, Splits
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split

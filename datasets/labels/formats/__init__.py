@@ -1,0 +1,1 @@
+"""A file for each label format. `stepcell.datasets.labels.reading.FORMATS` is their table."""

@@ -1,0 +1,106 @@
+"""The MindSpore model zoo's text lists: `path/of image.jpg x1,y1,x2,y2,class[,iscrowd] ...` on each line."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.imaging.images import SUFFIXES
+from stepcell.datasets.labels.annotations import Annotations, collect, measured
+from stepcell.datasets.labels.layouts import class_names, locate_images
+from stepcell.datasets.splits import label_files, split_in, split_of
+from stepcell.datasets.text import read_lines
+from stepcell.runtime.errors import InputError
+
+MAX_CLASS_NUMBER = 100_000
+_ENDINGS = "|".join(map(re.escape, sorted(SUFFIXES)))
+_LINE = re.compile(rf"""["']?(.+(?:{_ENDINGS}))["']?(?:\s+(.*))?""", re.I)
+_FIRST_BOX = re.compile(rf"""(?:{_ENDINGS})["']?[ \t]+[-+\d.e]+ *,""".encode(), re.I)
+
+
+def list_splits(source: Path) -> dict[str, Path]:
+    """The lists at or just below `source`, by split name. Empty if there are none."""
+    if source.is_file():
+        return {source.stem: source} if source.suffix.lower() == ".txt" else {}
+    files = label_files([*sorted(source.glob("*.txt")), *sorted(source.glob("*/*.txt"))], _is_list)
+    names = [split_in(file.stem) or split_of(file.parent, source, file.stem) for file in files]
+    if len(set(names)) < len(names):
+        names = [file.relative_to(source).with_suffix("").as_posix() for file in files]
+    return dict(zip(names, files, strict=True))
+
+
+def read_list(path: Path, classes: Sequence[str] | None = None) -> Annotations:
+    """Read a list. `classes`, or else a `classes.txt` beside it, names the class numbers from 1."""
+    images: dict[str, int] = {}
+    owners, rows = [], []
+    for number, line in read_lines(path):
+        if not (match := _LINE.fullmatch(line)):
+            raise InputError(f"{path}, line {number}: {line!r:.80} does not start with an image's path.")
+        image = images.setdefault(match[1], len(images))
+        for field in re.sub(r"\s*,\s*", ",", match[2] or "").split():
+            owners.append(image)
+            rows.append(_row(f"{path}, line {number}", field))
+    if not images:
+        raise InputError(f"{path}: lists no images. Fill it, or remove it.")
+    here = path.absolute().parent
+    folders = [
+        base / inner / split
+        for split in (split_in(path.stem) or "", "")
+        for base in (here, here.parent)
+        for inner in ("", "images")
+    ]
+    files = locate_images(path, list(images), folders, here)
+    return from_rows(path, files, measured(files), owners, np.array(rows), classes or class_names(here))
+
+
+def from_rows(
+    source: Path,
+    files: Sequence[str],
+    sizes: NDArray[np.int64],
+    owners: Sequence[int],
+    rows: NDArray[Any],
+    classes: Sequence[str] | None,
+) -> Annotations:
+    """Annotations from the zoo's rows of x1, y1, x2, y2, class, iscrowd. Unnamed classes go by number."""
+    rows = rows.reshape(-1, 6)
+    real = rows[:, :5].any(1)  # the zoo gives an image without objects one row of zeros
+    numbers = rows[real, 4].astype(np.int64)
+    low, high = int(numbers.min(initial=1)), int(numbers.max(initial=1))
+    first, last = (1, len(classes)) if classes else (0, MAX_CLASS_NUMBER)
+    if low < first or high > last:
+        named = f", as {last} classes are named" if classes else ""
+        raise InputError(
+            f"{source}: has class {low if low < first else high}. They run from {first} to {last}{named}."
+        )
+    ids = range(1, last + 1) if classes else range(low, high + 1)
+    return collect(
+        source,
+        files=files,
+        sizes=sizes,
+        owners=np.array(owners, np.int64)[real],
+        boxes=rows[real, :4],
+        labels=numbers - ids[0],
+        crowd=rows[real, 5],
+        classes=classes or [str(number) for number in ids],
+        class_ids=ids,
+    )
+
+
+def _is_list(file: Path) -> bool:
+    if file.name.startswith(".") or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return _FIRST_BOX.search(stream.read(1 << 16)) is not None
+
+
+def _row(where: str, field: str) -> list[float]:
+    try:
+        values = [float(part) for part in field.split(",")]
+    except ValueError:
+        values = []
+    if len(values) not in (5, 6) or not values[4].is_integer() or values[5:] not in ([], [0], [1]):
+        raise InputError(f"{where}: {field!r:.80} should be x1,y1,x2,y2,class or x1,y1,x2,y2,class,iscrowd.")
+    return [*values, 0][:6]
