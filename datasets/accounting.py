@@ -18,7 +18,13 @@ from pathlib import Path
 
 import numpy as np
 
-from stepcell.datasets.imaging.images import is_data_folder, is_image_name, natural_key
+from stepcell.datasets.imaging.listing import (
+    HEIC_ADVICE,
+    HEIC_SUFFIXES,
+    is_data_folder,
+    is_image_name,
+    natural_key,
+)
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -47,6 +53,13 @@ def set_aside(paths: Files) -> None:
     """These files or whole folders are rightly unused, or the reader has told the user of them itself."""
     if account := _current.get():
         account.aside.update(_identity(path) for path in paths)
+
+
+def name_unused(root: Path, flag: str, files: Files) -> None:
+    """Warn of what lies below `root` beside these `files`."""
+    account = Account()
+    account.read.append(files)
+    account.report(root, flag)
 
 
 def choose_format(where: Path, found: Sequence[str], wanted: str | None) -> str:
@@ -185,7 +198,7 @@ def _sentence(noun: str, fate: str, files: Sequence[Path]) -> str:
     if len(files) > _MOST_NAMES:  # one of each folder says more than three of the first
         firsts = {file.parent: file for file in reversed(files)}
         shown = [*sorted(map(str, firsts.values()), key=natural_key)[:_MOST_NAMES], "..."]
-    return f"{count} {fate} ({', '.join(shown)})."
+    return f"{count} {fate} ({', '.join(shown)})." + f" {HEIC_ADVICE}" * noun.startswith(HEIC_SUFFIXES)
 
 
 def _identity(path: str | Path) -> str:

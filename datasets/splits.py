@@ -43,9 +43,7 @@ class Splits(ABC, Generic[Part, Items]):
     what = "images"  # the items, for messages
     most_held_out = 1000
     demo_origin = "synthetic data"
-    accounted = (
-        False  # whether the readers tell `accounting` of all that they use, so that the rest is reported
-    )
+    accounted = False  # whether its readers tell `accounting` what they use, so that the rest is named
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -149,7 +147,20 @@ class Splits(ABC, Generic[Part, Items]):
     @cached_property
     def _held_out(self) -> Indices:
         scorable = self.scorable(self._training_part)
-        return scorable[hold_out(len(scorable), self.source.seed, what=self.what, most=self.most_held_out)[1]]
+        # Items of one file, such as a stack's pages or one target's inputs, are too alike to be parted.
+        numbers: dict[str | Path, int] = {}
+        groups = np.array(
+            [numbers.setdefault(file, len(numbers)) for file in self.files(self._training_part)]
+        )
+        choices = np.unique(groups[scorable])
+        if len(choices) in (1, len(scorable)):
+            return scorable[
+                hold_out(len(scorable), self.source.seed, what=self.what, most=self.most_held_out)[1]
+            ]
+        most = max(1, self.most_held_out * len(choices) // len(scorable))
+        what = f"files, each with all its {self.what}"
+        held = choices[hold_out(len(choices), self.source.seed, what=what, most=most)[1]]
+        return np.flatnonzero(np.isin(groups, held))
 
     def _read(self, part: Part, split: Split) -> Items:
         with self._account.recording():

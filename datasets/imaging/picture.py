@@ -1,0 +1,98 @@
+"""An image in memory, at the depth of its file."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.runtime.errors import InputError
+
+MAX_PIXELS = 160_000_000
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+
+
+@attrs.frozen
+class Page:
+    """One image of a TIFF stack, counted from 0."""
+
+    file: Path
+    index: int
+
+    def __str__(self) -> str:
+        return f"{self.file}, page {self.index + 1}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.file.name}, page {self.index + 1}"
+
+
+Frame = Path | Page
+Source = Path | Page | bytes
+
+
+def file_of(frame: Frame) -> Path:
+    return frame.file if isinstance(frame, Page) else frame
+
+
+@attrs.frozen(eq=False)
+class Picture:
+    """An image at its own depth: uint8, uint16, or float32 where 1 is white."""
+
+    pixels: NDArray[Any]  # (H, W, 1) or (H, W, 3), RGB
+    alpha: NDArray[Any] | None = None  # (H, W)
+    profile: bytes | None = None  # ICC, of an RGB file; without it a phone's wide-gamut colours turn dull
+    bit_depth: int | None = None  # the bits in use, if the pixels are uint16
+
+    def __attrs_post_init__(self) -> None:
+        if (
+            self.bit_depth
+            and self.pixels.dtype == np.uint16
+            and (top := self.pixels.max(initial=0)) > self.white
+        ):
+            raise InputError(
+                f"a value of {top} does not fit --bit_depth {self.bit_depth}. "
+                f"Give at least {int(top).bit_length()}."
+            )
+
+    @property
+    def white(self) -> int:
+        if self.bit_depth and self.pixels.dtype == np.uint16:
+            return (1 << self.bit_depth) - 1
+        return 1 if self.pixels.dtype.kind == "f" else int(np.iinfo(self.pixels.dtype).max)
+
+    def stacked(self) -> NDArray[Any]:
+        """The pixels, with any alpha as their last channel."""
+        return self.pixels if self.alpha is None else np.dstack([self.pixels, self.alpha])
+
+    def to_float(self, channels: int | None = None) -> NDArray[np.float32]:
+        """(H, W, channels) where 1 is white. Colour becomes BT.601 luma, and grey is repeated."""
+        values = self.pixels.astype(np.float32)
+        values /= self.white
+        if channels is None or channels == values.shape[2]:
+            return values
+        return values @ _LUMA if channels == 1 else np.repeat(values, channels, axis=2)
+
+    def to_uint8(self, channels: int = 3) -> NDArray[np.uint8]:
+        """(H, W, channels) from 0 to 255."""
+        if self.pixels.dtype != np.uint8 or channels < self.pixels.shape[2]:
+            return _quantise(self.to_float(channels), np.dtype(np.uint8), 255)
+        return self.pixels if channels == self.pixels.shape[2] else np.repeat(self.pixels, channels, axis=2)
+
+    def with_values(self, values: NDArray[np.float32]) -> "Picture":
+        """`values` (H, W, 1 or 3; 1 is white) at this picture's depth, with its alpha, resized if need be."""
+        alpha = self.alpha
+        if alpha is not None and alpha.shape != values.shape[:2]:
+            alpha = cv2.resize(alpha, (values.shape[1], values.shape[0]), interpolation=cv2.INTER_LINEAR)
+        pixels = _quantise(values, self.pixels.dtype, self.white)
+        return Picture(pixels, alpha, self.profile if values.shape[2] == 3 else None, self.bit_depth)
+
+
+def _quantise(values: NDArray[np.float32], dtype: np.dtype[Any], white: int) -> NDArray[Any]:
+    if dtype.kind == "f":
+        return values.astype(dtype)
+    scaled = np.clip(values, 0, 1)
+    scaled *= white
+    return np.rint(scaled, out=scaled).astype(dtype)

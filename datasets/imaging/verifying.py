@@ -1,0 +1,138 @@
+"""Looking through a set's images before they are used: for faults, and for what a reader would miss."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.imaging.picture import Frame
+from stepcell.datasets.imaging.reading import opened, pages, read_picture
+from stepcell.datasets.imaging.tiff import Tiff
+from stepcell.runtime.errors import InputError
+
+log = logging.getLogger(__name__)
+
+VERIFY_FILES, VERIFY_BYTES, VERIFY_PAGES = 10_000, 256 << 20, 32
+# By type: the brightest value up to which a whole set is too dark to be meant so, and what to do about it.
+_NARROW = {
+    "uint16": ((1 << 14) - 1, "If they have {bits} bits, pass --bit_depth {bits}; if they are dark, 16."),
+    "uint8": (15, "Stretch them to the full range, unless they are meant to be nearly black."),
+    "float32": (1 / 16, "Stretch them to run from 0 to 1, unless they are meant to be nearly black."),
+}
+
+
+@attrs.frozen
+class _Finding:
+    fault: str | None = None
+    kind: str = "uint8"
+    top: float = 255  # the brightest value
+    white: int = 255
+    spare_pages: int = 0
+    spare_channels: int = 0
+
+
+def find_faults(paths: Sequence[Frame], bit_depth: int | None = None) -> dict[int, str]:
+    """Decode every file or page. Gives a message for the index of each that cannot be read."""
+    return {
+        index: found.fault for index, found in enumerate(_inspect_all(paths, bit_depth, 0)) if found.fault
+    }
+
+
+def verify_images(
+    paths: Sequence[Path], skip_bad: bool, *, bit_depth: int | None = None, stacks: bool = False
+) -> NDArray[np.bool_]:
+    """Look for unreadable files before the first step. Gives the mask of those to keep.
+
+    With `skip_bad` every file is decoded and the bad ones are announced. Without it a bad file is an
+    error; a set beyond VERIFY_FILES or VERIFY_BYTES is only sampled, and the rest fail when they are read.
+    `stacks` says that the caller uses all `pages` of a file.
+    """
+    keep = np.ones(len(paths), bool)
+    tried = paths if skip_bad else _affordable(paths)
+    findings = _inspect_all(tried, bit_depth, (1 << 62 if skip_bad else VERIFY_PAGES) if stacks else 0)
+    faults = {index: found.fault for index, found in enumerate(findings) if found.fault}
+    if faults and not skip_bad:
+        more = f" {len(faults) - 1} more cannot be read." if len(faults) > 1 else ""
+        raise InputError(f"{faults[min(faults)]}{more} Fix or remove it, or pass --skip_bad true.")
+    if faults and len(faults) == len(paths):
+        raise InputError(f"{faults[0]} No readable image is left.")
+    for index, fault in faults.items():
+        log.warning("Skipping %s", fault)
+        keep[index] = False
+    for note in _notes(tried, findings, bit_depth):
+        log.warning("%s", note)
+    return keep
+
+
+def readable_images(
+    paths: Sequence[Path], skip_bad: bool, *, bit_depth: int | None = None, stacks: bool = False
+) -> list[Path]:
+    """The files that `verify_images` keeps."""
+    mask = verify_images(paths, skip_bad, bit_depth=bit_depth, stacks=stacks)
+    return [path for path, keep in zip(paths, mask, strict=True) if keep]
+
+
+def _notes(paths: Sequence[Path], findings: Sequence[_Finding], bit_depth: int | None) -> Iterator[str]:
+    def some(indices: Sequence[int]) -> str:
+        return f"{paths[indices[0]]}" + (f" and {len(indices) - 1:,} more" if len(indices) > 1 else "")
+
+    for kind, (most, advice) in _NARROW.items():
+        alike = [index for index, found in enumerate(findings) if found.kind == kind and not found.fault]
+        top = max((findings[index].top for index in alike), default=0)
+        if 0 < top <= most and top != 1 and not (bit_depth and kind == "uint16"):  # 1 marks a mask
+            bits, white = max(8, (int(top).bit_length() + 1) // 2 * 2), findings[alike[0]].white
+            count = f"{len(alike):,} files, such as {paths[alike[0]]}, reach"
+            subject = count if len(alike) > 1 else f"{paths[alike[0]]} reaches"
+            yield f"{subject} only {top:g} of {white}. {advice.format(bits=bits)}"
+    if stacks := [index for index, found in enumerate(findings) if found.spare_pages]:
+        spare = sum(found.spare_pages for found in findings)
+        yield f"{some(stacks)}: only a file's first page or frame is read here, which leaves {spare:,} unused."
+    if wide := [index for index, found in enumerate(findings) if found.spare_channels]:
+        yield f"{some(wide)}: channels beyond red, green and blue are not read."
+
+
+def _inspect_all(paths: Sequence[Frame], bit_depth: int | None, most_pages: int) -> list[_Finding]:
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return list(pool.map(partial(_inspect, bit_depth=bit_depth, most_pages=most_pages), paths))
+
+
+def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:
+    """Of a stack, an even spread of `most_pages` is decoded. With 0, the caller reads only the first."""
+    try:
+        with opened(path) as image:
+            if isinstance(image, Tiff):
+                count = len(image.pages()) if isinstance(path, Path) else 1
+                channels = image.page.samplesperpixel - image.channels if image.is_plain else 0
+            elif image.format in ("JPEG", "MPO"):
+                image.draft(None, (1, 1))  # reads every byte, at an eighth of the size
+                image.load()
+                return _SOUND
+            else:
+                count, channels = getattr(image, "n_frames", 1), 0
+        frames = pages(path) if count > 1 and most_pages and isinstance(path, Path) else [path]
+        top = 0.0
+        for frame in frames[:: 1 + (len(frames) - 1) // max(most_pages, 1)]:
+            picture = read_picture(frame, bit_depth=bit_depth)
+            top = max(top, float(picture.pixels.max()))
+    except InputError as error:
+        return _Finding(str(error))
+    return _Finding(None, picture.pixels.dtype.name, top, picture.white, count - len(frames), channels)
+
+
+_SOUND = _Finding()
+
+
+def _affordable(paths: Sequence[Path]) -> list[Path]:
+    """All the files, or an even spread of them that is quick to decode."""
+    spread = [paths[index] for index in range(0, len(paths), 1 + len(paths) // (VERIFY_FILES + 1))]
+    size = sum(path.stat().st_size for path in spread if path.exists())
+    spread = spread[:: 1 + size // VERIFY_BYTES]
+    if len(spread) < len(paths):
+        log.info("Verifying %d of %d images; `check` reads them all.", len(spread), len(paths))
+    return spread
