@@ -1,6 +1,5 @@
 """The abstract trainer. A task overrides hooks, which only return objects; the verbs below them are final."""
 
-import time
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,35 +8,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, final
 
-import attrs
 import mindspore as ms
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.events import Busy, Listener, Listing, Result, Validated
-from stepcell.runtime.export.formats import export_model
+from stepcell.runtime.events import Busy, Listener, Result
 from stepcell.runtime.io.storage import fetch
-from stepcell.runtime.loader import Loader
-from stepcell.runtime.locate import spec_of
-from stepcell.runtime.metric import Metric, Scores
+from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Source, Split, as_samples
-from stepcell.runtime.state import Weights, cells_of, load_state, snapshot, state_of
+from stepcell.runtime.state import Weights
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.layers import storable
-from stepcell.trainers.diagnostics import blackbox, check
-from stepcell.trainers.engine import assembly, loop, validation
-from stepcell.trainers.engine.assembly import Assembly, Objective
+from stepcell.trainers.engine import verbs
+from stepcell.trainers.engine.assembly import Objective
 from stepcell.trainers.engine.optimizers import make_optimizer
-from stepcell.trainers.engine.resuming import Progress
-from stepcell.trainers.engine.run import Run, Validator, find_checkpoint
+from stepcell.trainers.engine.parts import Parts
 from stepcell.trainers.engine.schedules import rate_table
 from stepcell.trainers.engine.session import Session, open_session
-from stepcell.trainers.weights import starting
 
 __all__ = ["Objective", "Trainer"]
 
@@ -56,6 +47,8 @@ class Trainer(ABC):
     config: TrainConfig
     total_steps: int
     """The run's length, from `build_lr` on."""
+    training: bool = False
+    """Whether the hooks build a model from the data (`fit`, `check`, `replay`), or for the one in `--weights`."""
 
     def __init__(
         self, config: TrainConfig | None = None, listeners: Iterable[Listener] = (), quiet: bool = False
@@ -64,7 +57,6 @@ class Trainer(ABC):
         self._listeners, self._quiet = list(listeners), quiet
         self._splits: dict[Split, Samples | None] = {}
         self._facts: Facts | None = None
-        self._verb = "predict"
 
     def __init_subclass__(cls) -> None:
         cls.name = getattr(cls, "name", cls.__name__.lower())
@@ -151,11 +143,6 @@ class Trainer(ABC):
         return Ranks.current()
 
     @property
-    def training(self) -> bool:
-        """Whether the verb builds a model from the data, or only uses the one in `--weights`."""
-        return self._verb in ("train", "check", "replay")
-
-    @property
     def facts(self) -> Facts:
         """What is known of the data, such as class names: from the training split, or from the model file."""
         if self._facts is None:
@@ -176,169 +163,54 @@ class Trainer(ABC):
     @final
     def fit(self) -> Result:
         """Train, validate and save."""
-        began = time.monotonic()
-        with self._session("train") as session:
-            loader, val = self._loader(), self._split("val")
-            checkpoint = find_checkpoint(session)
-            progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
-            machine, loss = self._assemble(session, loader, progress, fresh=checkpoint is None)
-            validator = None if val is None else self._validator(session, loss)
-            model = ModelFile(self.name, spec_of(type(self)), storable(self.config), self.facts, 0)
-            run = Run(session, machine, loader, validator, model, progress, self.total_steps)
-            run.begin(checkpoint, val)
-            return loop.train(run, began)
+        with self._open("train", training=True) as (parts, session):
+            return verbs.fit(parts, session)
 
     @final
     def evaluate(self) -> Result:
         """Score `config.weights` on the validation split."""
-        with self._session("eval") as session:
-            network = self._trained()
-            if not (self.data or self.val_data or self.origin):
-                raise InputError("eval: the weights name no validation data. Give --val_data or --data.")
-            validator = self._validator(session, network=network)
-            session.emit(
-                Listing(self.name, {"device": str(session.device), "val": self.samples("val").describe()})
-            )
-            session.emit(Busy("Evaluating"))
-            scores = validator.score({})
-            session.emit(Validated(0, scores, best=False))
-            validation.warn_if_beaten(validator.metric, scores)
-            return session.report(scores, self.origin.step if self.origin else 0)
+        with self._open("eval") as (parts, session):
+            return verbs.evaluate(parts, session)
 
     @final
     def predict(self) -> list[Path]:
         """Run `config.weights` on `config.input`, and return the files written."""
-        with self._session("predict") as session:
-            source = session.input()
-            predictor = self.build_predictor(assembly.speed_up(self._trained(), self.config, session.device))
+        with self._open("predict") as (parts, session):
+            source, predictor = session.input(), parts.predictor()
             session.emit(Busy("Predicting"))
-            return session.deliver(predictor.predict(source, session.out))
+            return session.output.deliver(predictor.predict(source, session.output.path))
 
     @final
     def export(self) -> list[Path]:
         """Write `config.weights` in `config.format`, if the file then agrees with the network."""
-        with self._session("export") as session:
-            network = self._trained()
-            predictor = self.build_predictor(network)
-            example = predictor.example(validation.validation_sample(self._example_split(), 0))
-            about = {"task": self.name, **self.facts, **predictor.describe()}
-            session.emit(Busy("Exporting"))
-            arguments = (network, example, self.config.format, session.out, about, self._network)
-            exported = export_model(*arguments, difference=predictor.difference)
-            session.emit(
-                Listing("export", {"largest difference from the network": f"{exported.difference:.2g}"})
-            )
-            return session.deliver(exported.files)
+        with self._open("export") as (parts, session):
+            return verbs.export(parts, session)
 
     @final
     def check(self) -> Result:
         """Read all data and test the gradients, without training. What would ruin a run raises `InputError`."""
-        with self._session("check") as session:
-            splits = {
-                name: found for name in typing.get_args(Split) if (found := self._split(name)) is not None
-            }
-            session.emit(Busy("Reading the data"))
-            check.refuse(check.audit(splits, session.emit))
-            loader, metric = self._loader(), self.build_metric() if "val" in splits else None
-            predictor = self.build_predictor(self._network())
-            scores, errors = check.ideal_scores(predictor, metric, splits.get("val"))
-            session.emit(Busy("Taking gradients"))
-            machine, _ = self._assemble(session, loader, Progress(), fresh=True)
-            errors += check.gradients(machine, loader.batch(0), session.emit)
-            scores = attrs.evolve(scores, pictures=check.augmented(loader))
-            return session.report(scores, 0, "training samples, as the network gets them", errors)
+        with self._open("check", training=True) as (parts, session):
+            return verbs.check(parts, session)
 
     @final
     def replay(self) -> Mapping[str, str]:
         """Repeat the step in the black box `config.input`, uncompiled, and say where it goes wrong."""
-        with self._session("replay") as session:
-            machine, _ = self._assemble(session, self._loader(), Progress(), fresh=False)
-            findings = blackbox.replay(machine, session.input(), self.ranks)
-            session.emit(Listing("replay", findings))
-            return findings
+        with self._open("replay", training=True) as (parts, session):
+            return verbs.replay(parts, session)
 
     @final
     def predictor(self) -> Predictor:
         """`config.weights`, ready to be called on arrays."""
-        with self._session("predict") as session:
-            return self.build_predictor(assembly.speed_up(self._trained(), self.config, session.device))
-
-    # From hooks to parts
+        with self._open("predict") as (parts, _):
+            return parts.predictor()
 
     @contextmanager
-    def _session(self, verb: str) -> Iterator[Session]:
-        self._verb, self._facts = verb, None
+    def _open(self, verb: str, training: bool = False) -> Iterator[tuple[Parts, Session]]:
+        self.training, self._facts = training, None
         with open_session(self.name, verb, self.config, self._listeners, self._quiet) as session:
-            yield session
+            yield Parts(self.name, self, self._split, session.device), session
 
     def _split(self, split: Split) -> Samples | None:
         if split not in self._splits:
             self._splits[split] = as_samples(self.build_dataset(split), split)
         return self._splits[split]
-
-    def _example_split(self) -> Samples:
-        return self._split("val") or self.samples("train")
-
-    def _loader(self) -> Loader:
-        samples = self.samples("train")
-        return Loader(
-            samples, self.build_sampler(samples), self.config.batch_size, self.config.seed, self.ranks
-        )
-
-    def _network(self) -> nn.Cell:
-        return assembly.built("build_network", self.build_network())
-
-    def _load(self, network: nn.Cell, whole: bool) -> None:
-        path = Path(typing.cast(str, self.config.weights)).expanduser()
-        starting.install(network, self.adapt_weights(starting.read(path), network), path, whole)
-
-    def _trained(self) -> nn.Cell:
-        if not self.config.weights:
-            raise InputError(f"{self._verb} needs --weights, such as a run's best.safetensors.")
-        if self.origin and self.origin.task != self.name:
-            raise InputError(
-                f"--weights {self.config.weights}: is a {self.origin.task} model. Run that task."
-            )
-        network = self._network()
-        self._load(network, whole=True)
-        return network
-
-    def _assemble(
-        self, session: Session, loader: Loader, progress: Progress, fresh: bool
-    ) -> tuple[Assembly, nn.Cell]:
-        config, per_step = self.config, loader.stride * self.config.accumulate
-        self.total_steps = progress.total_steps(config, len(loader.sampler), per_step)
-        ms.set_seed(config.seed)
-        network = self._network()
-        if fresh and config.weights:
-            self._load(network, whole=False)
-        elif fresh:
-            load_state(network, self.initial_weights(network))
-        loss = assembly.built("build_loss", self.build_loss(network))
-        assembly.prepare(network, loss, config)
-        rates = np.asarray(self.build_lr(max(1, len(loader.sampler) // per_step)), np.float32)
-        if rates.ndim != 1 or len(rates) < self.total_steps or not rates.max() > 0:
-            raise InputError(
-                f"build_lr: return a rate for each of the {self.total_steps} steps, some above 0."
-            )
-        objectives = self.build_objectives(network, loss, float(rates.max()))
-        return Assembly(network, objectives, rates, config, session.device), loss
-
-    def _validator(
-        self, session: Session, trained_loss: nn.Cell | None = None, network: nn.Cell | None = None
-    ) -> Validator:
-        """Validation runs on a copy of the network: in eval mode, in float32, and with the averaged weights."""
-        copy = self._network() if network is None else network
-        if trained_loss is not None and any(cell is copy for _, cell in cells_of(trained_loss)):
-            raise InputError("build_network: returned the same cell twice. Build a new one at every call.")
-        metric, samples = self.build_metric(), self.samples("val")
-        predictor = self.build_predictor(copy) if metric else validation.LossPredictor(self.build_loss(copy))
-        assembly.speed_up(predictor.network, self.config, session.device)
-
-        def score(weights: Weights) -> Scores:
-            if metric is None and trained_loss is not None:
-                load_state(predictor.network, snapshot(state_of(trained_loss)))
-            load_state(copy, weights)
-            return validation.score(predictor, metric or validation.MeanLoss(), samples, self.ranks)
-
-        return Validator(metric or validation.MeanLoss(), score)

@@ -1,7 +1,7 @@
 """The black box: what is kept, and what is said, when steps stay non-finite."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,16 +11,16 @@ import mindspore as ms
 import numpy as np
 
 from stepcell.runtime.errors import InputError, RunError
-from stepcell.runtime.io import files, folder
+from stepcell.runtime.io import files
+from stepcell.runtime.loader import Loader
 from stepcell.runtime.process.device import uncompiled
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import cells_of, restore
 from stepcell.runtime.weights.checkpoints import Checkpoints
-from stepcell.trainers.configs.layers import dump
 from stepcell.trainers.diagnostics.diagnosis import listed
 from stepcell.trainers.engine.assembly import Assembly
-from stepcell.trainers.engine.run import Run
+from stepcell.trainers.engine.output import Output
 from stepcell.trainers.step import Report, TrainStep
 
 REPORT = "report.json"
@@ -37,48 +37,58 @@ class Skip:
     reports: Sequence[Report]
     """One for each batch of the step."""
 
-    def positions(self, run: Run) -> list[int]:
-        return [self.consumed + number * run.loader.stride for number in range(len(self.reports))]
 
+@attrs.frozen
+class BlackBox:
+    assembly: Assembly
+    loader: Loader
+    output: Output
+    keep: Callable[[Path, int], None]
+    """Writes the run's state, settings and model into a folder, for a step."""
+    command: Callable[..., str]
 
-def non_finite_inputs(run: Run, skip: Skip) -> list[str]:
-    """The sources, on any rank, of the step's samples that are not finite. The batches are made again."""
-    found = []
-    for position in skip.positions(run):
-        batch = run.loader.batch(position)
-        sources = enumerate(run.loader.sources(position))
-        found += [source for row, source in sources if not is_finite([array[row] for array in batch])]
-    return list(dict.fromkeys(s for sources in run.session.device.ranks.gather(found) for s in sources))
+    def non_finite_inputs(self, skip: Skip) -> list[str]:
+        """The sources, on any rank, of the step's samples that are not finite. The batches are made again."""
+        found = []
+        for position in self._positions(skip):
+            batch = self.loader.batch(position)
+            sources = enumerate(self.loader.sources(position))
+            found += [source for row, source in sources if not is_finite([array[row] for array in batch])]
+        return list(dict.fromkeys(s for sources in self.loader.ranks.gather(found) for s in sources))
 
+    def stop(self, skip: Skip, streak: int) -> NoReturn:
+        """End the run. The weights are still those that `skip`, the first of the streak, began with."""
+        loader, ranks, box = self.loader, self.loader.ranks, self.output.path / "blackbox"
+        if inputs := self.non_finite_inputs(skip):
+            cause = f"the input {listed(inputs)} holds NaN or infinity"
+        else:
+            cause = _cause(self.assembly.steps[skip.objective], skip.reports, ranks)
+        self.keep(box, skip.step)
+        positions = self._positions(skip)
+        arrays = {f"{n}/{i}": x for n, at in enumerate(positions) for i, x in enumerate(loader.batch(at))}
+        shares = ranks.gather((arrays, [source for at in positions for source in loader.sources(at)]))
+        if ranks.is_main:
+            with files.replacing(box / "batch.npz") as partial:
+                np.savez(
+                    partial, **{f"{r}/{k}": v for r, (own, _) in enumerate(shares) for k, v in own.items()}
+                )
+            facts = {
+                "step": skip.step,
+                "objective": skip.objective,
+                "loss_scale": skip.reports[-1].loss_scale,
+            }
+            sources = [source for _, own in shares for source in own]
+            files.write_text(box / REPORT, files.to_json({**facts, "cause": cause, "sources": sources}, 2))
+        self.output.upload()
+        ranks.part()
+        raise RunError(
+            f"Stopped after {streak} non-finite steps in a row. At step {skip.step}, the first of them, {cause}.\n"
+            f"The batch, its sources and the last sound weights are in {box}. To repeat that step uncompiled:\n"
+            + self.command("replay", "--input", box, "--mode", "pynative")
+        )
 
-def stop(run: Run, skip: Skip, streak: int) -> NoReturn:
-    """End the run. The weights are still those that `skip`, the first of the streak, began with."""
-    session, ranks, box = run.session, run.session.device.ranks, run.session.out / "blackbox"
-    if inputs := non_finite_inputs(run, skip):
-        cause = f"the input {listed(inputs)} holds NaN or infinity"
-    else:
-        cause = _cause(run.assembly.steps[skip.objective], skip.reports, ranks)
-    Checkpoints(box, ranks).save(skip.step, run.assembly.state, run.notes(), keep=1)
-    positions = skip.positions(run)
-    arrays = {
-        f"{n}/{i}": array for n, at in enumerate(positions) for i, array in enumerate(run.loader.batch(at))
-    }
-    shares = ranks.gather((arrays, [source for at in positions for source in run.loader.sources(at)]))
-    if ranks.is_main:
-        with files.replacing(box / "batch.npz") as partial:
-            np.savez(partial, **{f"{r}/{k}": v for r, (own, _) in enumerate(shares) for k, v in own.items()})
-        facts = {"step": skip.step, "objective": skip.objective, "loss_scale": skip.reports[-1].loss_scale}
-        sources = [source for _, own in shares for source in own]
-        files.write_text(box / REPORT, files.to_json({**facts, "cause": cause, "sources": sources}, 2))
-        files.write_text(box / folder.CONFIG, dump(session.config))
-        attrs.evolve(run.model, step=skip.step - 1).write(box / folder.MODEL, run.assembly.weights())
-    session.upload()
-    ranks.part()
-    raise RunError(
-        f"Stopped after {streak} non-finite steps in a row. At step {skip.step}, the first of them, {cause}.\n"
-        f"The batch, its sources and the last sound weights are in {box}. To repeat that step uncompiled:\n"
-        + run.command("replay", "--input", box, "--mode", "pynative")
-    )
+    def _positions(self, skip: Skip) -> list[int]:
+        return [skip.consumed + number * self.loader.stride for number in range(len(skip.reports))]
 
 
 def replay(assembly: Assembly, box: Path, ranks: Ranks) -> dict[str, str]:

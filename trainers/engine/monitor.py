@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stepcell.runtime.events import Logged
-from stepcell.trainers.diagnostics import blackbox
+from stepcell.runtime.events import Listener, Logged
+from stepcell.runtime.loader import Loader
+from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.diagnostics.blackbox import BlackBox, Skip
 from stepcell.trainers.diagnostics.diagnosis import listed
-from stepcell.trainers.engine.run import Run
 from stepcell.trainers.step import Report
 
 log = logging.getLogger(__name__)
@@ -25,20 +26,19 @@ _AHEAD_SECONDS = 1.0
 class Monitor:
     """Keeps the steps' outputs on the device until they are asked for. Reading them is collective."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.config, self.steps = run, run.session.config, run.assembly.steps
-        self.per_step = run.loader.stride * self.config.accumulate
+    def __init__(
+        self, config: TrainConfig, loader: Loader, total: int, emit: Listener, box: BlackBox
+    ) -> None:
+        self.config, self.loader, self.total, self.emit, self.box = config, loader, total, emit, box
+        self.steps, self.per_step = box.assembly.steps, loader.stride * config.accumulate
+        self.step = self.epoch = 0
         self.unread: list[tuple[int, int, Outputs]] = []
         self.latest: list[list[Report]] = []  # by objective, then by batch
-        self.first_skips: dict[str, blackbox.Skip] = {}
+        self.first_skips: dict[str, Skip] = {}
         self.idle = {name: np.ones(len(step.weights), bool) for name, step in self.steps.items()}
         self.seen = self.applied = 0
         self.timings: deque[tuple[float, int]] = deque(maxlen=_TIMINGS)  # seconds, and the steps in them
         self.start_clock()
-
-    @property
-    def epoch(self) -> int:
-        return (self.run.progress.consumed - self.per_step) // len(self.run.loader.sampler) + 1
 
     @property
     def seconds_a_step(self) -> float:
@@ -49,8 +49,10 @@ class Monitor:
         """Call after a validation or a save, which are no part of a step's time."""
         self.started, self.in_flight = time.perf_counter(), 0
 
-    def add(self, outputs: Outputs) -> None:
-        self.unread.append((self.run.progress.step, self.run.progress.consumed - self.per_step, outputs))
+    def add(self, step: int, consumed: int, outputs: Outputs) -> None:
+        """A step, with the loader's position at its start."""
+        self.step, self.epoch = step, consumed // len(self.loader.sampler) + 1
+        self.unread.append((step, consumed, outputs))
         self.seen += 1
         self.in_flight += 1
         # Steps are only queued. On a CPU, queueing a second one spins on a core that the first one needs.
@@ -76,7 +78,7 @@ class Monitor:
                     self.first_skips.pop(name, None)
                     self.idle[name] &= reports[-1].squares == 0
                 else:
-                    self._skipped(blackbox.Skip(name, step, consumed, reports))
+                    self._skipped(Skip(name, step, consumed, reports))
             if not self.first_skips:
                 self.applied += 1
                 if self.applied == _GRADIENT_STEPS:
@@ -93,13 +95,13 @@ class Monitor:
         means = [
             np.mean([list(report.terms.values()) for report in reports], axis=0) for reports in self.latest
         ]
-        ranks = self.run.session.device.ranks
+        ranks = self.loader.ranks
         values = ranks.sum(np.concatenate(means)).asnumpy() / ranks.size
-        main, step, seconds = self.latest[0][-1], self.run.progress.step, self.seconds_a_step
-        self.run.session.emit(
+        main, step, seconds = self.latest[0][-1], self.step, self.seconds_a_step
+        self.emit(
             Logged(
                 step=step,
-                total=self.run.total,
+                total=self.total,
                 epoch=self.epoch,
                 loss=float(values[: len(main.terms)].sum()),
                 terms=dict(zip(names, values.tolist(), strict=True)),
@@ -107,7 +109,7 @@ class Monitor:
                 loss_scale=main.loss_scale,
                 skipped=sum(reports[-1].skipped for reports in self.latest),
                 samples_per_second=self.per_step / seconds if self.seen > 1 else None,
-                seconds_left=(self.run.total - step) * seconds if self.seen > 1 else None,
+                seconds_left=(self.total - step) * seconds if self.seen > 1 else None,
             )
         )
 
@@ -115,18 +117,18 @@ class Monitor:
         """Say what a run too short for the usual checks would leave unsaid."""
         for skip in self.first_skips.values():
             if skip.step == 1 and not self.steps[skip.objective].scale.dynamic:
-                blackbox.stop(self.run, skip, self.seen)
+                self.box.stop(skip, self.seen)
         if self.seen and not self.applied:
             log.warning("Every step was skipped, since its gradient overflowed. Lower --loss_scale.value.")
         if _GRADIENT_STEPS // 4 <= self.applied < _GRADIENT_STEPS:
             self._warn_of_idle_weights()
 
-    def _skipped(self, skip: blackbox.Skip) -> None:
+    def _skipped(self, skip: Skip) -> None:
         first = self.first_skips.setdefault(skip.objective, skip)
-        for source in blackbox.non_finite_inputs(self.run, skip):
+        for source in self.box.non_finite_inputs(skip):
             log.warning("%s holds NaN or infinity. Steps that draw it are skipped: fix or remove it.", source)
         if skip.reports[-1].streak >= self.config.max_skips:
-            blackbox.stop(self.run, first, skip.reports[-1].streak)
+            self.box.stop(first, skip.reports[-1].streak)
 
     def _warn_of_idle_weights(self) -> None:
         idle = [s.weights[i].name for name, s in self.steps.items() for i in np.flatnonzero(self.idle[name])]

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import mindspore as ms
 import numpy as np
+from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
@@ -14,6 +15,7 @@ from stepcell.runtime.metric import Metric, Scores
 from stepcell.runtime.predictor import Outputs, Predictor
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Sample, Samples, narrowed
+from stepcell.runtime.state import Weights, load_state, snapshot, state_of
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,23 @@ DRAWN = 4
 def validation_sample(samples: Samples, index: int) -> Sample:
     """The same at every validation, and under every seed, so that scores compare."""
     return samples.sample(index, np.random.default_rng(index))
+
+
+@attrs.frozen
+class Validator:
+    network: nn.Cell
+    predictor: Predictor
+    metric: Metric
+    samples: Samples
+    ranks: Ranks
+    trained_loss: nn.Cell | None = None
+    """Where the predictor runs a loss: the one in training, which may have weights of its own."""
+
+    def score(self, weights: Weights) -> Scores:
+        if self.trained_loss is not None:
+            load_state(self.predictor.network, snapshot(state_of(self.trained_loss)))
+        load_state(self.network, weights)
+        return score(self.predictor, self.metric, self.samples, self.ranks)
 
 
 def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) -> Scores:

@@ -1,0 +1,116 @@
+"""The folder that a verb writes to, its remote copy, and the files that end a verb."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import attrs
+
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.events import Finished, Listener, Result
+from stepcell.runtime.io import files, folder
+from stepcell.runtime.io.mirror import Mirror
+from stepcell.runtime.io.remote import is_local, redact
+from stepcell.runtime.metric import Scores
+from stepcell.runtime.pictures import save_grid
+from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.reporting.records import SAMPLES
+from stepcell.trainers.configs.base import TrainConfig
+
+log = logging.getLogger(__name__)
+
+
+@attrs.define
+class Output:
+    """Only rank 0 writes; the other ranks pass through the same calls."""
+
+    task: str
+    _verb: str
+    _config: TrainConfig
+    ranks: Ranks
+    _emit: Listener
+    stack: ExitStack
+    """What is open in the folder until the verb ends."""
+    written: list[Path] = attrs.field(factory=list)
+    _path: Path | None = None
+    _mirror: Mirror | None = None
+
+    @property
+    def named(self) -> Path | None:
+        """The folder that the user chose, if any."""
+        url = self._config.train_url
+        name = self._config.out or (url if url and is_local(url) else None)
+        return _local(name) if name else None
+
+    @property
+    def path(self) -> Path:
+        """The folder, made on first use: bad input leaves none behind."""
+        if self._path is None:
+            self._path = self.ranks.share(self._open() if self.ranks.is_main else Path())
+        return self._path
+
+    def refuse_overwriting(self) -> None:
+        """`predict` and `export` may add their files to a run's folder."""
+        out, url = self.named, self._config.train_url
+        if self._verb in ("predict", "export") or (self._verb == "train" and self._config.resume):
+            return
+        fix = "Pick another" + (", or go on with that run by --resume." if self._verb == "train" else ".")
+        if out is not None and folder.holds_run(out):
+            raise InputError(f"--out {out}: holds another run. {fix}")
+        if url and (folder.holds_run(_local(url)) if is_local(url) else Mirror(url, Path()).holds_run()):
+            raise InputError(f"--train_url {redact(url)}: holds another run. {fix}")
+
+    def draw(self, scores: Scores, title: str = "") -> None:
+        if scores.pictures:
+            with files.replacing(self.path / SAMPLES) as partial:
+                save_grid(scores.pictures, partial, title or scores.protocol)
+            self.written.append(self.path / SAMPLES)
+
+    def upload(self) -> bool:
+        return self._mirror is None or self._mirror.push()
+
+    def deliver(self, paths: Iterable[Path]) -> list[Path]:
+        """End a verb that only writes files."""
+        self.written += paths
+        self.finish()
+        return self.written
+
+    def report(self, scores: Scores, steps: int, title: str = "", errors: Sequence[str] = ()) -> Result:
+        """End a verb that only scores. Its files are written even if it found `errors`."""
+        result = Result.of(self.task, steps, scores, self.path)
+        self.draw(scores, title)
+        if errors:
+            self._write(result)
+            raise InputError("\n".join([*errors, f"The files of this check are in {self.path}."]))
+        self.finish(result)
+        return result
+
+    def finish(self, result: Result | None = None) -> None:
+        if result and result.complete:
+            self._write(result)
+        if not self.upload():
+            log.warning("The copy at --train_url is not complete. Keep %s until it is copied.", self.path)
+        self._emit(Finished(result, list(dict.fromkeys(self.written))))
+
+    def _write(self, result: Result) -> None:
+        if self.ranks.is_main:
+            text = files.to_json(result.as_json(), 2)
+            self.written.append(files.write_text(self.path / "result.json", text))
+
+    def _open(self) -> Path:
+        out = self.named or folder.default_folder(self.task)
+        if self._verb in ("predict", "export"):
+            folder.mark(out)
+        else:
+            self.stack.enter_context(folder.claim(out))
+            self.refuse_overwriting()  # Another process may have run there while we read the data.
+        if self._config.train_url:
+            self._mirror = Mirror(self._config.train_url, out)
+            if self._config.resume:
+                self._mirror.pull()
+        return out
+
+
+def _local(url: str) -> Path:
+    return Path(url.removeprefix("file://")).expanduser()

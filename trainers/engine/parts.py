@@ -1,0 +1,114 @@
+"""From a trainer's hooks to the parts that the verbs work with."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.loader import Loader
+from stepcell.runtime.metric import Metric
+from stepcell.runtime.predictor import Predictor
+from stepcell.runtime.process.device import Device
+from stepcell.runtime.samples import Facts, Sampler, Samples, Split
+from stepcell.runtime.state import Weights, cells_of, load_state
+from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.engine import assembly
+from stepcell.trainers.engine.assembly import Assembly, Objective
+from stepcell.trainers.engine.resuming import Progress
+from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
+from stepcell.trainers.weights import starting
+
+
+class Hooks(Protocol):
+    """What the engine asks of a `Trainer`, where each is documented."""
+
+    config: TrainConfig
+    total_steps: int
+
+    @property
+    def facts(self) -> Facts: ...
+    @property
+    def origin(self) -> ModelFile | None: ...
+    def samples(self, split: Split) -> Samples: ...
+    def build_network(self) -> nn.Cell: ...
+    def build_loss(self, network: nn.Cell) -> nn.Cell: ...
+    def build_lr(self, steps_per_epoch: int) -> Any: ...
+    def build_objectives(self, network: nn.Cell, loss: nn.Cell, lr: float) -> list[Objective]: ...
+    def build_metric(self) -> Metric | None: ...
+    def build_predictor(self, network: nn.Cell) -> Predictor: ...
+    def build_sampler(self, samples: Samples) -> Sampler: ...
+    def initial_weights(self, network: nn.Cell) -> Mapping[str, Any]: ...
+    def adapt_weights(self, weights: Weights, network: nn.Cell) -> Mapping[str, Any]: ...
+
+
+@attrs.frozen
+class Parts:
+    task: str
+    hooks: Hooks
+    split: Callable[[Split], Samples | None]
+    """As `hooks.samples`, but None for a split that the task does not have."""
+    device: Device
+
+    def loader(self) -> Loader:
+        samples, config = self.hooks.samples("train"), self.hooks.config
+        sampler = self.hooks.build_sampler(samples)
+        return Loader(samples, sampler, config.batch_size, config.seed, self.device.ranks)
+
+    def network(self) -> nn.Cell:
+        return assembly.built("build_network", self.hooks.build_network())
+
+    def trained(self, verb: str) -> nn.Cell:
+        """The network with `--weights` in it."""
+        weights, origin = self.hooks.config.weights, self.hooks.origin
+        if not weights:
+            raise InputError(f"{verb} needs --weights, such as a run's best.safetensors.")
+        if origin and origin.task != self.task:
+            raise InputError(f"--weights {weights}: is a {origin.task} model. Run that task.")
+        return self._loaded(self.network(), weights, whole=True)
+
+    def predictor(self) -> Predictor:
+        network = assembly.speed_up(self.trained("predict"), self.hooks.config, self.device)
+        return self.hooks.build_predictor(network)
+
+    def assemble(self, loader: Loader, progress: Progress, fresh: bool) -> tuple[Assembly, nn.Cell]:
+        """The train steps and the main loss. Unless `fresh`, a checkpoint will bring the weights."""
+        hooks, config = self.hooks, self.hooks.config
+        per_step = loader.stride * config.accumulate
+        hooks.total_steps = total = progress.total_steps(config, len(loader.sampler), per_step)
+        ms.set_seed(config.seed)
+        network = self.network()
+        if fresh and config.weights:
+            self._loaded(network, config.weights, whole=False)
+        elif fresh:
+            load_state(network, hooks.initial_weights(network))
+        loss = assembly.built("build_loss", hooks.build_loss(network))
+        assembly.prepare(network, loss, config)
+        rates = np.asarray(hooks.build_lr(max(1, len(loader.sampler) // per_step)), np.float32)
+        if rates.ndim != 1 or len(rates) < total or not rates.max() > 0:
+            raise InputError(f"build_lr: return a rate for each of the {total} steps, some above 0.")
+        objectives = hooks.build_objectives(network, loss, float(rates.max()))
+        return Assembly(network, objectives, rates, config, self.device), loss
+
+    def validator(self, network: nn.Cell, trained_loss: nn.Cell | None = None) -> Validator:
+        """`network` is not the one in training: it stays in eval mode and float32, and gets the averaged weights."""
+        hooks, config = self.hooks, self.hooks.config
+        if trained_loss is not None and any(cell is network for _, cell in cells_of(trained_loss)):
+            raise InputError("build_network: returned the same cell twice. Build a new one at every call.")
+        metric, samples = hooks.build_metric(), hooks.samples("val")
+        if metric:
+            predictor, trained_loss = hooks.build_predictor(network), None
+        else:
+            predictor = LossPredictor(hooks.build_loss(network), config.batch_size)
+        assembly.speed_up(predictor.network, config, self.device)
+        return Validator(network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss)
+
+    def _loaded(self, network: nn.Cell, weights: str, whole: bool) -> nn.Cell:
+        path = Path(weights).expanduser()
+        starting.install(network, self.hooks.adapt_weights(starting.read(path), network), path, whole)
+        return network

@@ -1,0 +1,97 @@
+"""What each verb does, from top to bottom."""
+
+import time
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.events import Busy, Listing, Result, Validated
+from stepcell.runtime.export.formats import export_model
+from stepcell.runtime.locate import spec_of
+from stepcell.runtime.process import signals
+from stepcell.runtime.samples import Split
+from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.trainers.configs.layers import storable
+from stepcell.trainers.diagnostics import blackbox
+from stepcell.trainers.diagnostics import check as checks
+from stepcell.trainers.engine import validation
+from stepcell.trainers.engine.loop import Loop, Poll
+from stepcell.trainers.engine.monitor import Monitor
+from stepcell.trainers.engine.parts import Parts
+from stepcell.trainers.engine.resuming import Progress
+from stepcell.trainers.engine.run import Run, find_checkpoint, header
+from stepcell.trainers.engine.session import Session
+
+
+def fit(parts: Parts, session: Session) -> Result:
+    began, hooks, config = time.monotonic(), parts.hooks, parts.hooks.config
+    output, emit = session.output, session.emit
+    loader, val = parts.loader(), parts.split("val")
+    checkpoint = find_checkpoint(output) if config.resume else None
+    progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
+    assembly, loss = parts.assemble(loader, progress, fresh=checkpoint is None)
+    validator = None if val is None else parts.validator(parts.network(), loss)
+    model = ModelFile(parts.task, spec_of(type(hooks)), storable(config), hooks.facts, 0)
+    run = Run(config, output, emit, assembly, validator, model, progress, len(loader.sampler))
+    run.begin(checkpoint)
+    rows = header(config, parts.device, assembly, loader, val, hooks.total_steps)
+    emit(Listing(parts.task, rows | {"out": str(output.path)}))
+    output.upload()
+    box = blackbox.BlackBox(assembly, loader, output, run.keep_apart, run.command)
+    monitor = Monitor(config, loader, hooks.total_steps, emit, box)
+    loop = Loop(config, assembly, loader, progress, hooks.total_steps, monitor, emit)
+    with signals.deferred() as stops:
+        poll = Poll(config, output.ranks, stops, began)
+        return (
+            run.finish() if loop.train(poll, run.validate, run.save) else run.pause(poll.signal, loop.total)
+        )
+
+
+def evaluate(parts: Parts, session: Session) -> Result:
+    config, network, origin = parts.hooks.config, parts.trained("eval"), parts.hooks.origin
+    if not (config.data or config.data_url or config.val_data or origin):
+        raise InputError("eval: the weights name no validation data. Give --val_data or --data.")
+    validator = parts.validator(network)
+    session.emit(Listing(parts.task, {"device": str(parts.device), "val": validator.samples.describe()}))
+    session.emit(Busy("Evaluating"))
+    scores = validator.score({})
+    session.emit(Validated(0, scores, best=False))
+    validation.warn_if_beaten(validator.metric, scores)
+    return session.output.report(scores, origin.step if origin else 0)
+
+
+def export(parts: Parts, session: Session) -> list[Path]:
+    hooks, network = parts.hooks, parts.trained("export")
+    predictor = hooks.build_predictor(network)
+    samples = parts.split("val") or hooks.samples("train")
+    example = predictor.example(validation.validation_sample(samples, 0))
+    about = {"task": parts.task, **hooks.facts, **predictor.describe()}
+    session.emit(Busy("Exporting"))
+    arguments = (network, example, hooks.config.format, session.output.path, about, parts.network)
+    exported = export_model(*arguments, difference=predictor.difference)
+    session.emit(Listing("export", {"largest difference from the network": f"{exported.difference:.2g}"}))
+    return session.output.deliver(exported.files)
+
+
+def check(parts: Parts, session: Session) -> Result:
+    splits = {name: found for name in typing.get_args(Split) if (found := parts.split(name)) is not None}
+    session.emit(Busy("Reading the data"))
+    checks.refuse(checks.audit(splits, session.emit))
+    loader, metric = parts.loader(), parts.hooks.build_metric() if "val" in splits else None
+    predictor = parts.hooks.build_predictor(parts.network())
+    scores, errors = checks.ideal_scores(predictor, metric, splits.get("val"))
+    session.emit(Busy("Taking gradients"))
+    assembly, _ = parts.assemble(loader, Progress(), fresh=True)
+    errors += checks.gradients(assembly, loader.batch(0), session.emit)
+    scores = attrs.evolve(scores, pictures=checks.augmented(loader))
+    return session.output.report(scores, 0, "training samples, as the network gets them", errors)
+
+
+def replay(parts: Parts, session: Session) -> Mapping[str, str]:
+    assembly, _ = parts.assemble(parts.loader(), Progress(), fresh=False)
+    findings = blackbox.replay(assembly, session.input(), parts.device.ranks)
+    session.emit(Listing("replay", findings))
+    return findings
