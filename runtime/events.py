@@ -80,6 +80,16 @@ class Stepped(Event):
 
 
 @attrs.frozen
+class Progressed(Event):
+    """`predict` has done one more of its images or frames."""
+
+    done: int
+    total: int
+    unit: str
+    seconds_left: float | None
+
+
+@attrs.frozen
 class Logged(Event):
     """The numbers of one step, averaged over its batches and the ranks."""
 

@@ -26,13 +26,26 @@ class Scores:
     protocol: str = ""
     """How the scores were measured, in a line. It calls synthetic data synthetic."""
     baseline: Baseline | None = None
-    """The trainer warns when the main score is worse than the baseline's."""
+    """The trainer warns when the main score is no better than the baseline's."""
     details: Mapping[str, Mapping[str, float]] = attrs.field(factory=dict)
     """A further table, by row and column: scores for each class or joint."""
     facts: Facts = attrs.field(factory=dict)
     """What was learnt here and is saved with the weights, such as a threshold."""
     pictures: Sequence[Row] = ()
     """The rows of `samples.png`. Without any, the predictor draws a few validation samples."""
+
+
+@attrs.frozen
+class Breakdown:
+    """What `eval` writes beside the scores, to show where a model goes wrong."""
+
+    samples: Mapping[str, Sequence[float]] = attrs.field(factory=dict)
+    """The columns of `scores.csv`, with a value for each sample.
+
+    The first column picks the samples of `worst.png`. It runs the same way as the main score; NaN is not ranked.
+    """
+    files: Mapping[str, Any] = attrs.field(factory=dict)
+    """By file name: rows of pictures for .png, a table by row and column for .csv, JSON values for .json."""
 
 
 class Metric(ABC):
@@ -49,6 +62,10 @@ class Metric(ABC):
     @abstractmethod
     def summarise(self, records: Sequence[Any]) -> Scores:
         """The scores, from the records of all samples in the order of their indices."""
+
+    def breakdown(self, records: Sequence[Any]) -> Breakdown:
+        """A score for each sample, and any further plots and tables. Only `eval` asks, with the same records."""
+        return Breakdown()
 
 
 class Accuracy(Metric):
@@ -68,3 +85,8 @@ class Accuracy(Metric):
             f"top-1, {len(records):,} samples",
             Baseline("commonest class", {"accuracy": commonest / len(records)}),
         )
+
+    def breakdown(self, records: Sequence[tuple[int, int]]) -> Breakdown:
+        labels, guesses = zip(*records, strict=True)
+        right = [int(label == guess) for label, guess in records]
+        return Breakdown({"right": right, "label": labels, "predicted": guesses})

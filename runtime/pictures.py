@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 CELL_INCHES = 3.0
+MOST_NAMED = 100  # rows of a matrix
 
 
 @attrs.frozen(eq=False)
@@ -48,7 +49,33 @@ class Plot:
             axes.legend(fontsize=8)
 
 
-Row = Sequence[Panel | Plot]
+@attrs.frozen(eq=False)
+class Matrix:
+    """A titled table of counts, such as a confusion matrix, shaded by each cell's share of its row."""
+
+    title: str
+    values: NDArray[Any]
+    rows: Sequence[str]
+    columns: Sequence[str]
+    x_label: str = ""
+    y_label: str = ""
+
+    def draw(self, axes: "Axes") -> None:
+        values, size = np.asarray(self.values), 8 if len(self.rows) <= 12 else 6
+        shares = values / np.maximum(values.sum(1, keepdims=True), 1e-12)
+        axes.set_axis_on()
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        axes.set(xlabel=self.x_label, ylabel=self.y_label)
+        if len(self.rows) <= MOST_NAMED:
+            axes.set_xticks(range(len(self.columns)), self.columns, rotation=90, fontsize=size)
+            axes.set_yticks(range(len(self.rows)), self.rows, fontsize=size)
+            for row, column in np.argwhere(values):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                count = f"{values[row, column]:g}"
+                axes.text(column, row, count, ha="center", va="center", color=colour, fontsize=size)
+
+
+Row = Sequence[Panel | Plot | Matrix]
 
 
 def save_grid(rows: Sequence[Row], path: Path, title: str = "") -> None:
@@ -60,8 +87,10 @@ def save_grid(rows: Sequence[Row], path: Path, title: str = "") -> None:
     if all(len(row) == 1 for row in rows):
         rows = [[row[0] for row in rows[start : start + 4]] for start in range(0, len(rows), 4)]
     columns = max(map(len, rows))
+    tables = [min(len(p.rows), MOST_NAMED) for row in rows for p in row if isinstance(p, Matrix)]
+    inches = max([CELL_INCHES, *(3 + 0.2 * count for count in tables)])
     with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):
-        figure = Figure(figsize=(CELL_INCHES * columns + 0.5, CELL_INCHES * len(rows)), layout="constrained")
+        figure = Figure(figsize=(inches * columns + 0.5, inches * len(rows)), layout="constrained")
         figure.suptitle(title, fontsize=10, wrap=True)
         grid = figure.subplots(len(rows), columns, squeeze=False)
         for axes in grid.flat:

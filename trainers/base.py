@@ -177,6 +177,7 @@ class Trainer(ABC):
         """Run `config.weights` on `config.input`, and return the files written."""
         with self._open("predict") as (parts, session):
             source, predictor = session.input(), parts.predictor()
+            predictor.listener = session.emit
             session.emit(Busy("Predicting"))
             return session.output.deliver(predictor.predict(source, session.output.path))
 

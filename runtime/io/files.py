@@ -1,10 +1,11 @@
 """Writing files so that a crash or a full disk leaves the old one whole."""
 
+import csv
 import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"{path} could not be written: {error.strerror or error}. Earlier checkpoints are whole: "
+            f"{path} could not be written: {error.strerror or error}. What was written before is whole: "
             "free some space or fix the cause, and go on with --resume."
         ) from error
 
@@ -55,6 +56,15 @@ def write_text(path: Path, text: str) -> Path:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
     return path
+
+
+def write_table(path: Path, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
+    """Named rows as CSV, in the UTF-8 that spreadsheets recognise."""
+    table = [{"name": name, **_plain(row)} for name, row in rows]
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(column for row in table for column in row)))
+        writer.writeheader()
+        writer.writerows(table)
 
 
 def write_tensors(

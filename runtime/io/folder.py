@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,13 @@ from pathlib import Path
 from stepcell.runtime.errors import InputError
 
 MARKER = ".stepcell"
-"""Readers of data pass over a folder that holds this file, so `--out` may lie inside the data."""
-CONFIG, MODEL, BEST = "config.yaml", "model.safetensors", "best.safetensors"
-CHECKPOINTS, MANIFEST = "checkpoints", "manifest.json"
+"""The list of what was written into a folder: see `written.py`."""
+CONFIG, MODEL, BEST, RESULT = "config.yaml", "model.safetensors", "best.safetensors", "result.json"
+CHECKPOINTS, MANIFEST, LOCK = "checkpoints", "manifest.json", ".lock"
+RUN_FILES = (
+    *(CONFIG, MODEL, BEST, RESULT, CHECKPOINTS, "train.log", "metrics.jsonl", "validation.jsonl"),
+    *("samples.png", "curves.png", "details.csv", "tensorboard", "profile", "blackbox"),
+)
 
 _held: set[Path] = set()  # A process is never refused its own lock by the system.
 
@@ -33,25 +38,33 @@ def holds_run(path: Path) -> bool:
     """Whether training here would overwrite something. A start that failed before its first step does not count."""
     made = any(path.glob(f"{CHECKPOINTS}/*step-*")) or (path / MODEL).exists()
     logged = (path / "metrics.jsonl").is_file() and (path / "metrics.jsonl").stat().st_size > 0
-    foreign = not (path / MARKER).exists() and any((path / name).exists() for name in (CONFIG, "result.json"))
-    return made or logged or foreign
+    return made or logged
+
+
+def make(path: Path) -> None:
+    with _as_input_error(path):
+        path.mkdir(parents=True, exist_ok=True)
+    if not os.access(path, os.W_OK):
+        raise InputError(f"--out {path}: is read-only. Pick a folder that you can write to.")
 
 
 def mark(path: Path) -> None:
-    with _as_input_error(path):
-        path.mkdir(parents=True, exist_ok=True)
-        (path / MARKER).touch()
+    """Have readers of data pass over a whole folder, with a warning."""
+    make(path)
+    (path / MARKER).touch()
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[None]:
+def claim(path: Path, flag: str = "--out") -> Iterator[None]:
     """Hold the folder against other processes. The system lets go when this one ends, however it ends."""
-    mark(path)
-    busy = InputError(f"--out {path}: another process is running there. Wait for it, or pick another folder.")
+    make(path)
+    busy = InputError(
+        f"{flag} {path}: another process is running there. Wait for it, or pick another folder."
+    )
     if (key := path.resolve()) in _held:
         raise busy
     with _as_input_error(path):
-        lock = (path / ".lock").open("w")
+        lock = (path / LOCK).open("a")
     with lock:
         try:
             # Unlike `flock`, this kind is not inherited by data workers, which can outlive a killed run.

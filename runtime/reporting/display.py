@@ -22,6 +22,7 @@ from stepcell.runtime.events import (
     Listing,
     Logged,
     Notice,
+    Progressed,
     Stepped,
     Validated,
 )
@@ -60,6 +61,10 @@ class _Terminal:
                 self.live.update(Spinner("dots", text(event.text)), refresh=True)
             case Stepped():
                 self.live.update(self._progress(event))
+            case Progressed():
+                row, count = Table.grid(padding=(0, 2)), f"{event.done:,}/{event.total:,} {event.unit}"
+                row.add_row(ProgressBar(event.total, event.done, width=30), count, lines.time_left(event))
+                self.live.update(row)
             case Logged():
                 self.logged = event
             case Validated():
@@ -90,7 +95,7 @@ def _scores(event: Validated) -> Table:
     scores = event.scores
     rows = [("model" + " (best)" * event.best, scores.metrics, "bold")]
     rows += [(scores.baseline.name, scores.baseline.metrics, "dim")] if scores.baseline else []
-    rows += [(f"  {name}", values, "") for name, values in scores.details.items()]
+    rows += [(f"  {name}", values, "") for name, values in lines.details(event).items()]
     columns = list(dict.fromkeys(name for _, values, _ in rows for name in values))
     table = Table(f"step {event.step}" if event.step else "", box=box.SIMPLE_HEAD, show_edge=False)
     for column in columns:

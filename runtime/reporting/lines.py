@@ -1,23 +1,41 @@
 """Events as plain lines, for `train.log` and for output that is no terminal."""
 
 import datetime
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from stepcell.runtime.errors import printable
-from stepcell.runtime.events import Busy, Event, Finished, Listing, Logged, Notice, Saved, Validated
+from stepcell.runtime.events import (
+    Busy,
+    Event,
+    Finished,
+    Listing,
+    Logged,
+    Notice,
+    Progressed,
+    Saved,
+    Validated,
+)
 
+DETAILS, MOST_DETAILS = "details.csv", 12
+"""A longer table of scores is in that file, and not in the log."""
 _MOST_FILES = 12
+_PROGRESS_SECONDS = 10
 
 
 class PlainLog:
     """A listener that writes flushed lines."""
 
     def __init__(self, file: TextIO) -> None:
-        self.file = file
+        self.file, self._progressed = file, time.monotonic()
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, Progressed):
+            if time.monotonic() < self._progressed + _PROGRESS_SECONDS:
+                return
+            self._progressed = time.monotonic()
         for line in _lines(event):
             print(printable(line), file=self.file, flush=True)
 
@@ -26,10 +44,14 @@ def numbers(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.5g}" for name, value in values.items())
 
 
-def time_left(event: Logged | None) -> str:
+def time_left(event: Logged | Progressed | None) -> str:
     if event is None or event.seconds_left is None:
         return ""
     return f"{datetime.timedelta(seconds=round(event.seconds_left))} left"
+
+
+def details(event: Validated) -> Mapping[str, Mapping[str, float]]:
+    return event.scores.details if len(event.scores.details) <= MOST_DETAILS else {}
 
 
 def losses(event: Logged) -> str:
@@ -73,6 +95,8 @@ def _lines(event: Event) -> Iterator[str]:
             yield from (f"  {name}: {value}" for name, value in event.rows.items())
         case Busy():
             yield f"{event.text}..."
+        case Progressed():
+            yield f"{event.done:,}/{event.total:,} {event.unit}  {time_left(event)}".rstrip()
         case Logged():
             where = f"epoch {event.epoch}  step {event.step}/{event.total}"
             yield f"{where}  {losses(event)}  {pace(event)}  {time_left(event)}".rstrip()
@@ -80,7 +104,7 @@ def _lines(event: Event) -> Iterator[str]:
             yield (
                 f"validation at step {event.step}: {numbers(event.scores.metrics)}" + "  (best)" * event.best
             )
-            yield from (f"  {name}: {numbers(row)}" for name, row in event.scores.details.items())
+            yield from (f"  {name}: {numbers(row)}" for name, row in details(event).items())
         case Saved():
             yield f"saved {event.path}"
         case Finished():

@@ -1,20 +1,24 @@
 """The folder that a verb writes to, its remote copy, and the files that end a verb."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import attrs
 
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.events import Finished, Listener, Result
 from stepcell.runtime.io import files, folder
 from stepcell.runtime.io.mirror import Mirror
 from stepcell.runtime.io.remote import is_local, redact
+from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.pictures import save_grid
 from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.reporting.lines import DETAILS, MOST_DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.trainers.configs.base import TrainConfig
 
@@ -61,11 +65,39 @@ class Output:
         if url and (folder.holds_run(_local(url)) if is_local(url) else Mirror(url, Path()).holds_run()):
             raise InputError(f"--train_url {redact(url)}: holds another run. {fix}")
 
+    def reserve(self, names: Iterable[str]) -> None:
+        """Refuse, before the work, to replace a file that is the user's."""
+        if self.ranks.is_main and (out := self._path or self.named):
+            with about("--out"):
+                OutputFolder(out).reserve(names)
+
     def draw(self, scores: Scores, title: str = "") -> None:
         if scores.pictures:
-            with files.replacing(self.path / SAMPLES) as partial:
-                save_grid(scores.pictures, partial, title or scores.protocol)
-            self.written.append(self.path / SAMPLES)
+            self.write(SAMPLES, scores.pictures, title or scores.protocol)
+
+    def write(self, name: str, content: Any, title: str = "") -> None:
+        """Rows of pictures as .png, a table by row and column as .csv, and anything else as JSON."""
+        if not self.ranks.is_main:
+            return
+        with about("--out"), OutputFolder(self.path).writing(name) as partial:
+            if name.endswith(".png"):
+                save_grid(content, partial, title)
+            elif name.endswith(".csv"):
+                files.write_table(partial, content.items() if isinstance(content, Mapping) else content)
+            else:
+                partial.write_text(files.to_json(content, 2), encoding="utf-8")
+        self.written.append(self.path / name)
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A folder for a writer that names its files itself. They are moved here once all are whole."""
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as staged:
+            yield Path(staged)
+            made, out = sorted(Path(staged).iterdir()), OutputFolder(self.path)
+            self.reserve(file.name for file in made)
+            for file in made:
+                with out.writing(file.name) as partial:
+                    file.replace(partial)
 
     def upload(self) -> bool:
         return self._mirror is None or self._mirror.push()
@@ -73,13 +105,23 @@ class Output:
     def deliver(self, paths: Iterable[Path]) -> list[Path]:
         """End a verb that only writes files."""
         self.written += paths
+        OutputFolder(self.path).adopt(self.written)
         self.finish()
         return self.written
 
-    def report(self, scores: Scores, steps: int, title: str = "", errors: Sequence[str] = ()) -> Result:
+    def report(
+        self,
+        scores: Scores,
+        steps: int,
+        title: str = "",
+        errors: Sequence[str] = (),
+        files: Mapping[str, Any] | None = None,
+    ) -> Result:
         """End a verb that only scores. Its files are written even if it found `errors`."""
         result = Result.of(self.task, steps, scores, self.path)
         self.draw(scores, title)
+        for name, content in (files or {}).items():
+            self.write(name, content)
         if errors:
             self._write(result)
             raise InputError("\n".join([*errors, f"The files of this check are in {self.path}."]))
@@ -94,22 +136,32 @@ class Output:
         self._emit(Finished(result, list(dict.fromkeys(self.written))))
 
     def _write(self, result: Result) -> None:
-        if self.ranks.is_main:
-            text = files.to_json(result.as_json(), 2)
-            self.written.append(files.write_text(self.path / "result.json", text))
+        if len(result.details) > MOST_DETAILS:
+            self.write(DETAILS, result.details)
+        self.write(folder.RESULT, result.as_json())
 
     def _open(self) -> Path:
+        url, is_new = self._config.train_url, self.named is None or not self.named.exists()
         out = self.named or folder.default_folder(self.task)
         if self._verb in ("predict", "export"):
-            folder.mark(out)
+            folder.make(out)
         else:
             self.stack.enter_context(folder.claim(out))
             self.refuse_overwriting()  # Another process may have run there while we read the data.
-        if self._config.train_url:
-            self._mirror = Mirror(self._config.train_url, out)
+        if is_new:
+            self.stack.callback(_remove_if_unused, out)
+        if url:
+            self._mirror = Mirror(url, out)
             if self._config.resume:
                 self._mirror.pull()
         return out
+
+
+def _remove_if_unused(out: Path) -> None:
+    with suppress(OSError):
+        if [path.name for path in out.iterdir()] == [folder.LOCK]:
+            (out / folder.LOCK).unlink()
+        out.rmdir()
 
 
 def _local(url: str) -> Path:

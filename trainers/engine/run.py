@@ -11,7 +11,8 @@ import attrs
 from stepcell.runtime.errors import InputError, Interrupted
 from stepcell.runtime.events import Busy, Emitter, Result, Saved, Validated
 from stepcell.runtime.io import files
-from stepcell.runtime.io.folder import BEST, CHECKPOINTS, CONFIG, MODEL
+from stepcell.runtime.io.folder import BEST, CHECKPOINTS, CONFIG, MODEL, RUN_FILES
+from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.process import environment
@@ -86,12 +87,14 @@ class Run:
         if ranks.size > 1 and any(map(is_sharded, state.values())):
             Checkpoints(out / CHECKPOINTS, ranks).require_shared()
         if checkpoint is None:
+            output.reserve(RUN_FILES)
             ranks.broadcast(state)
         else:
             check_fit(checkpoint, state, config, self._model.facts, self._epoch)
             checkpoint.load(state, ranks)
             log.info("Resuming from %s.", checkpoint.path)
         if ranks.is_main:
+            OutputFolder(out).claim(RUN_FILES)
             output.written += [files.write_text(out / CONFIG, dump(config))]
             output.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
             self._emit.add(output.stack.enter_context(records.recording(out, self._progress.step)))

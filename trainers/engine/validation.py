@@ -11,7 +11,8 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.metric import Metric, Scores
+from stepcell.runtime.metric import Breakdown, Metric, Scores
+from stepcell.runtime.pictures import Row
 from stepcell.runtime.predictor import Outputs, Predictor
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Sample, Samples, narrowed
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 DRAWN = 4
 """The validation samples in `samples.png`."""
+SCORES, WORST, WORST_DRAWN = "scores.csv", "worst.png", 8
 
 
 def validation_sample(samples: Samples, index: int) -> Sample:
@@ -44,9 +46,41 @@ class Validator:
         load_state(self.network, weights)
         return score(self.predictor, self.metric, self.samples, self.ranks)
 
+    def examine(self) -> tuple[Scores, dict[str, Any]]:
+        """The network's scores and, on rank 0, the files that show where it goes wrong."""
+        scores, records = _scored(self.predictor, self.metric, self.samples, self.ranks)
+        found = self.metric.breakdown(records) if self.ranks.is_main else Breakdown()
+        if any(len(column) != len(records) for column in found.samples.values()):
+            raise InputError(f"build_metric: breakdown must give {len(records):,} values in each column.")
+        if not found.samples:
+            return scores, dict(found.files)
+        table = [
+            (self.samples.source(index), {name: column[index] for name, column in found.samples.items()})
+            for index in range(len(records))
+        ]
+        worst = self._worst(*next(iter(found.samples.items())))
+        return scores, {SCORES: table, **({WORST: worst} if worst else {}), **found.files}
+
+    def _worst(self, name: str, column: Sequence[float]) -> list[Row]:
+        values = np.asarray(column, float) * (1 if self.metric.higher_is_better else -1)
+        indices = [int(i) for i in np.argsort(values, kind="stable") if not np.isnan(values[i])][:WORST_DRAWN]
+        rows = []
+        for index in indices:
+            sample, row = validation_sample(self.samples, index), None
+            if not isinstance(self.metric, MeanLoss):  # A loss may wait for the other ranks.
+                row = self.predictor.draw(*next(self.predictor.infer([sample])))
+            if row := row or self.samples.draw(sample):
+                title = f"{self.samples.source(index)[-36:]}: {name} {column[index]:.4g}\n{row[0].title}"
+                rows.append([attrs.evolve(row[0], title=title.strip()), *row[1:]])
+        return list(rows)
+
 
 def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) -> Scores:
     """The same scores on every rank; pictures on rank 0 alone."""
+    return _scored(predictor, metric, samples, ranks)[0]
+
+
+def _scored(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) -> tuple[Scores, list[Any]]:
     count = len(samples)
     # A loss may hold collective operators, so each rank then takes every sample.
     share = Ranks() if isinstance(metric, MeanLoss) else ranks
@@ -59,9 +93,9 @@ def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) 
         if index in drawn and (row := predictor.draw(sample, prediction)):
             rows.append(row)
     gathered = share.gather((records, rows))
-    scores = Scores({})
+    scores, records = Scores({}), [record for records, _ in gathered for record in records]
     if ranks.is_main:
-        scores = metric.summarise([record for records, _ in gathered for record in records])
+        scores = metric.summarise(records)
         if metric.main not in scores.metrics:
             raise InputError(
                 f"build_metric: the main score {metric.main} is not among {list(scores.metrics)}."
@@ -70,7 +104,7 @@ def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) 
         rows = rows or [row for i in sorted(drawn) if (row := samples.draw(validation_sample(samples, i)))]
         metrics = {name: float(value) for name, value in scores.metrics.items()}
         scores = attrs.evolve(scores, metrics=metrics, pictures=())
-    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ())
+    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ()), records
 
 
 def beats(metric: Metric, value: float, other: float | None) -> bool:
@@ -81,9 +115,10 @@ def beats(metric: Metric, value: float, other: float | None) -> bool:
 
 def warn_if_beaten(metric: Metric, scores: Scores) -> None:
     ours = scores.metrics[metric.main]
-    if scores.baseline and beats(metric, theirs := scores.baseline.metrics.get(metric.main, ours), ours):
+    theirs = scores.baseline.metrics.get(metric.main) if scores.baseline else None
+    if scores.baseline and theirs is not None and not beats(metric, ours, theirs):
         log.warning(
-            "The model loses to its baseline, %s: %s %.5g against %.5g. Train longer, or check the data.",
+            "The model does not beat its baseline, %s: %s %.5g against %.5g. Train longer, or check the data.",
             *(scores.baseline.name, metric.main, ours, theirs),
         )
 
@@ -108,3 +143,6 @@ class MeanLoss(Metric):
 
     def summarise(self, records: Sequence[float]) -> Scores:
         return Scores({"loss": float(np.mean(records))}, f"mean validation loss, {len(records):,} samples")
+
+    def breakdown(self, records: Sequence[float]) -> Breakdown:
+        return Breakdown({"loss of its batch": records})

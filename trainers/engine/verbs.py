@@ -10,8 +10,11 @@ import attrs
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Busy, Listing, Result, Validated
 from stepcell.runtime.export.formats import export_model
+from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.locate import spec_of
 from stepcell.runtime.process import signals
+from stepcell.runtime.reporting.lines import DETAILS
+from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.runtime.samples import Split
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.layers import storable
@@ -29,6 +32,8 @@ from stepcell.trainers.engine.session import Session
 def fit(parts: Parts, session: Session) -> Result:
     began, hooks, config = time.monotonic(), parts.hooks, parts.hooks.config
     output, emit = session.output, session.emit
+    if not config.resume:
+        output.reserve(RUN_FILES)
     loader, val = parts.loader(), parts.split("val")
     checkpoint = find_checkpoint(output) if config.resume else None
     progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
@@ -54,29 +59,33 @@ def evaluate(parts: Parts, session: Session) -> Result:
     config, network, origin = parts.hooks.config, parts.trained("eval"), parts.hooks.origin
     if not (config.data or config.data_url or config.val_data or origin):
         raise InputError("eval: the weights name no validation data. Give --val_data or --data.")
+    session.output.reserve([RESULT, SAMPLES, DETAILS, validation.SCORES, validation.WORST])
     validator = parts.validator(network)
     session.emit(Listing(parts.task, {"device": str(parts.device), "val": validator.samples.describe()}))
     session.emit(Busy("Evaluating"))
-    scores = validator.score({})
+    scores, files = validator.examine()
     session.emit(Validated(0, scores, best=False))
     validation.warn_if_beaten(validator.metric, scores)
-    return session.output.report(scores, origin.step if origin else 0)
+    return session.output.report(scores, origin.step if origin else 0, files=files)
 
 
 def export(parts: Parts, session: Session) -> list[Path]:
     hooks, network = parts.hooks, parts.trained("export")
+    session.output.reserve([f"model.{hooks.config.format}", "model.json"])
     predictor = hooks.build_predictor(network)
     samples = parts.split("val") or hooks.samples("train")
     example = predictor.example(validation.validation_sample(samples, 0))
     about = {"task": parts.task, **hooks.facts, **predictor.describe()}
     session.emit(Busy("Exporting"))
-    arguments = (network, example, hooks.config.format, session.output.path, about, parts.network)
-    exported = export_model(*arguments, difference=predictor.difference)
+    with session.output.staging() as folder:
+        arguments = (network, example, hooks.config.format, folder, about, parts.network)
+        exported = export_model(*arguments, difference=predictor.difference)
     session.emit(Listing("export", {"largest difference from the network": f"{exported.difference:.2g}"}))
-    return session.output.deliver(exported.files)
+    return session.output.deliver(session.output.path / file.name for file in exported.files)
 
 
 def check(parts: Parts, session: Session) -> Result:
+    session.output.reserve([RESULT, SAMPLES, DETAILS])
     splits = {name: found for name in typing.get_args(Split) if (found := parts.split(name)) is not None}
     session.emit(Busy("Reading the data"))
     checks.refuse(checks.audit(splits, session.emit))
