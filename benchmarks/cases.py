@@ -25,8 +25,9 @@ def data_of(task: str) -> str | None:
 def make_trainer(task: str, listeners: Any = (), **settings: Any) -> Any:
     """A trainer that neither validates nor downloads a backbone, and whose run outlasts the benchmark."""
     from stepcell.runtime.locate import locate
+    from stepcell.trainers.tasks import trainer_spec
 
-    class Timed(locate(f"stepcell.trainers.{task}.trainer:{task.title()}Trainer")):  # type: ignore[misc]
+    class Timed(locate(trainer_spec(task))):  # type: ignore[misc]
         def build_dataset(self, split: str) -> Any:
             return super().build_dataset(split) if split == "train" else None
 

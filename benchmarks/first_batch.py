@@ -19,8 +19,9 @@ def cost(task: str, data: Path) -> str:
 def main(task: str, data: str) -> None:
     from stepcell.runtime.loader import Loader
     from stepcell.runtime.locate import locate
+    from stepcell.trainers.tasks import trainer_spec
 
-    kind = locate(f"stepcell.trainers.{task}.trainer:{task.title()}Trainer")
+    kind = locate(trainer_spec(task))
     trainer = kind(kind.config_class()(data=data))
     samples, _ = trainer.samples("train"), trainer.samples("val")
     loader = Loader(samples, trainer.build_sampler(samples), trainer.config.batch_size, 0, trainer.ranks)

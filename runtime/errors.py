@@ -1,7 +1,7 @@
 """The failures that a user is told about in a sentence, each with its exit code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -39,6 +39,10 @@ def about(flag: str, advice: str = "") -> Iterator[None]:
     except InputError as error:
         error.args = (f"{flag} {error} {advice}".strip(),)
         raise
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""`stepcell.load`: a predictor from a model file."""
+"""`stepcell.load`: a predictor from a model's name or file."""
 
 import sys
 from pathlib import Path
@@ -7,40 +7,39 @@ from typing import Any
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.locate import locate, spec_of
 from stepcell.runtime.predictor import Predictor
-from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.tasks import TASKS, trainer_spec
+from stepcell.trainers.weights.origin import Origin, open_weights
 
 
 def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any) -> Predictor:
-    """The predictor of a saved model: call it on an input, or use its `predict(source, out)` for files.
+    """The predictor of a model: call it on an input, or use its `predict(source, out)` for files.
 
     Args:
-        path: A run's `model.safetensors` or `best.safetensors`.
+        path: A published model's name or file, a run's `best.safetensors`, a URL, or `hf://owner/repo/file`.
         trainer: The model's task, where that is a class of yours that has moved or lies outside this folder.
         settings: They override the model's own, as flags would.
     """
-    model = ModelFile.read(Path(path).expanduser())
-    if trainer is None:
-        if model is None:
-            raise InputError(f"{path}: is not a stepcell model. Pass trainer=, and the network's settings.")
-        trainer = _find(model.trainer, path)
+    trainer = trainer or _trainer_of(open_weights(str(path)))
     config = resolve(trainer.config_class(), {**settings, "weights": str(path)}, "predict")
     return trainer(config, quiet=True).predictor()
 
 
-def _find(spec: str, path: str | Path) -> type[Trainer]:
-    """A model file is data: it gets only such code run as `import` could reach anyway."""
+def _trainer_of(origin: Origin) -> type[Trainer]:
+    """A model file gets only such code run as `import` could reach anyway."""
+    if origin.model is None:
+        raise InputError(f"{origin.label}: is no model that stepcell knows. Pass trainer=, and the network's settings.")
+    spec, task = origin.model.trainer, origin.model.task
+    if task in TASKS and spec.replace(".trainer:", ":") == trainer_spec(task).replace(".trainer:", ":"):
+        return locate(trainer_spec(task))
     known = [Trainer]
     for cls in known:
         known += cls.__subclasses__()
     if found := [cls for cls in known if cls.__module__ in sys.modules and spec_of(cls) == spec]:
         return found[-1]
-    file = Path(spec.rpartition(":")[0])
-    if file.suffix != ".py" or any(
-        file.resolve().is_relative_to(Path(p).resolve()) for p in ("", sys.path[0])
-    ):
-        cls = locate(spec, f"{path}: its task")
-        if isinstance(cls, type) and issubclass(cls, Trainer):
-            return cls
-    raise InputError(f"{path}: was trained by {spec}. Import that class first, or pass it as trainer=.")
+    file, fix = Path(spec.rpartition(":")[0]), "Import that class first, or pass it as trainer=."
+    near = any(file.resolve().is_relative_to(Path(folder).resolve()) for folder in ("", sys.path[0]))
+    if file.suffix == ".py" and not near:
+        raise InputError(f"{origin.label}: was trained by {spec}. {fix}")
+    return origin.imported(spec, ["stepcell.trainers.base:Trainer"], fix)

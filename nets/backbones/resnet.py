@@ -1,10 +1,12 @@
 """ResNet backbones (He et al. 2016) as torchvision and timm build them, so that their weights fit."""
 
+import re
 from typing import Any
 
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import HeNormal, initializer
 
+from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.blocks import conv_bn
 
 BLOCKS_PER_STAGE = {
@@ -115,3 +117,71 @@ def freeze(network: nn.Cell) -> None:
     freeze_norm(network)
     for parameter in network.get_parameters():
         parameter.requires_grad = False
+
+
+# One pattern for timm, torchvision, mindcv and the MindSpore model zoo.
+_FOREIGN_NAME = re.compile(
+    r"(?:layer(?P<stage>\d)\.(?P<block>\d+)\.)?"
+    r"(?:(?P<kind>conv|bn)(?P<run>\d)d?|(?:downsample|down_sample|down_sample_layer)\.(?P<part>[01])"
+    r"|(?P<shortcut>conv|bn)_down_sample)\.(?P<leaf>\w+)"
+)
+_NORM_LEAVES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
+_KINDS = ("conv", "bn")
+
+torchvision_name = by_rules(
+    {
+        r"stem\.(\d)": lambda part: f"{_KINDS[part]}1",
+        r"stages\.(\d)\.(\d+)\.branch\.(\d)\.(\d)": lambda s, b, run, part: f"layer{s + 1}.{b}.{_KINDS[part]}{run + 1}",
+        r"stages\.(\d)\.(\d+)\.shortcut": lambda stage, block: f"layer{stage + 1}.{block}.downsample",
+    }
+)
+
+
+def backbone_path(name: str) -> str | None:
+    """The attribute path in `ResNet` for another library's name, or None for what is no part of a backbone."""
+    match = _FOREIGN_NAME.fullmatch(name)
+    if not match or name.endswith("num_batches_tracked"):
+        return None
+    is_norm = "bn" in (match["kind"], match["shortcut"]) or match["part"] == "1"
+    leaf = f"1.{_NORM_LEAVES.get(match['leaf'], match['leaf'])}" if is_norm else f"0.{match['leaf']}"
+    if match["stage"] is None:
+        return f"stem.{leaf}" if match["run"] == "1" else None
+    run = f"branch.{int(match['run']) - 1}" if match["run"] else "shortcut"
+    return f"stages.{int(match['stage']) - 1}.{match['block']}.{run}.{leaf}"
+
+
+def resnet_settings(shapes: Shapes, prefix: str = "") -> Settings:
+    """The depth and width of the ResNet that a file holds under `prefix`, in torchvision's names."""
+    blocks = tuple(count(shapes, rf"{re.escape(prefix)}layer{stage}\.(\d+)\.") for stage in range(1, 5))
+    narrowed = f"{prefix}layer1.0.conv3.weight" in shapes
+    # A backbone may have been saved without its last stages.
+    fitting = [
+        depth
+        for depth, known in BLOCKS_PER_STAGE.items()
+        if (depth >= 50) == narrowed and all(found in (0, due) for found, due in zip(blocks, known, strict=True))
+    ]
+    return {"backbone.depth": fitting[0], "backbone.width": shapes[f"{prefix}conv1.weight"][0]}
+
+
+def _in_torchvision_names(arrays: Arrays, network: nn.Cell) -> Arrays:
+    leaves = {ours: theirs for theirs, ours in _NORM_LEAVES.items()}
+    renamed = {}
+    for name, array in arrays.items():
+        layer, _, leaf = (backbone_path(name) or "").rpartition(".")
+        renamed[torchvision_name(f"{layer}.{leaves.get(leaf, leaf)}", network) or name] = array
+    return renamed
+
+
+ARCHITECTURE = Architecture(
+    cell=ResNet,
+    published=[
+        Published(
+            title="a ResNet backbone",
+            landmarks=("layer1.0.conv1.weight", "layer1.0.conv2.weight", "conv1.weight"),
+            detect=resnet_settings,
+            name=torchvision_name,
+            imported=_in_torchvision_names,
+        )
+    ],
+    pretrained="timm/resnet{depth}.a1_in1k",
+)

@@ -4,6 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.detection.boxes import clip, decode
 from stepcell.nets.detection.rpn import Proposals
 
@@ -61,3 +62,6 @@ class FasterRCNN(nn.Cell):
         scores = ops.softmax(logits, -1)[:, 1:].reshape(batch, count, -1) * filled.reshape(batch, count, 1)
         boxes = decode(deltas.reshape(batch, count, -1, 4) * self.delta_std, rois.reshape(batch, count, 1, 4))
         return clip(boxes, self.proposals.limits) / self.proposals.limits, scores
+
+
+ARCHITECTURE = Architecture(cell=FasterRCNN)

@@ -7,6 +7,7 @@ import attrs
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal, Uniform, initializer
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.blocks import conv_bn
 from stepcell.runtime.randomness import Dropout
 
@@ -154,3 +155,6 @@ class FaceNet(nn.Cell):
         return ["stem", *(f"{block}.{part}" for block in blocks for part in ("branch", "shortcut"))]
 
     trunk_paths = backbone_paths  # its released name
+
+
+ARCHITECTURE = Architecture(cell=FaceNet)

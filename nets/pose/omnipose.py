@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.backbones.resnet import Residual, bottleneck
 from stepcell.nets.blocks import conv, conv_bn
 from stepcell.nets.pose.pose_resnet import heat_map_layer
@@ -173,3 +174,6 @@ class OmniPose(nn.Cell):
             branches = stage(branches, source)
             source = branches[-1]
         return self.maps(self.waterfall(branches[0], stem))
+
+
+ARCHITECTURE = Architecture(cell=OmniPose)

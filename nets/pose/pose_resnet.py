@@ -3,6 +3,7 @@
 from mindspore import Tensor, nn
 from mindspore.common.initializer import Normal
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.backbones.resnet import ResNet
 from stepcell.nets.blocks import conv
 
@@ -31,3 +32,6 @@ class PoseResNet(nn.Cell):
 def _doubling(cin: int, cout: int) -> nn.SequentialCell:
     up = nn.Conv2dTranspose(cin, cout, 4, 2, pad_mode="pad", padding=1, weight_init=Normal(INIT_STD))
     return nn.SequentialCell([up, nn.BatchNorm2d(cout), nn.ReLU()])
+
+
+ARCHITECTURE = Architecture(cell=PoseResNet)

@@ -2,6 +2,7 @@
 
 from mindspore import Tensor, nn, ops
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.restoration.enlarge import Bicubic, enlargement_steps
 from stepcell.nets.restoration.parts import he_conv, last_conv
 from stepcell.nets.restoration.spynet import SPyNet, warp
@@ -93,3 +94,6 @@ class BasicVSR(nn.Cell):
         """From (T * N, C, H, W): the T - 1 flows that fetch the next frame, then those for the previous."""
         earlier, later = frames[:-n], frames[n:]
         return ops.split(self.flow(ops.concat((earlier, later)), ops.concat((later, earlier))), n)
+
+
+ARCHITECTURE = Architecture(cell=BasicVSR)

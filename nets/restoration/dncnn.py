@@ -5,6 +5,7 @@ import math
 from mindspore import Tensor, nn
 from mindspore.common.initializer import Orthogonal
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.blocks import conv
 
 
@@ -42,3 +43,6 @@ class DnCNN(nn.Cell):
 
     def construct(self, noisy: Tensor) -> Tensor:
         return noisy - self.noise(noisy)
+
+
+ARCHITECTURE = Architecture(cell=DnCNN)

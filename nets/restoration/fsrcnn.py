@@ -3,6 +3,7 @@
 from mindspore import Tensor, nn
 from mindspore.common.initializer import Normal
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import he_conv
 
@@ -51,3 +52,6 @@ class FSRCNN(nn.Cell):
         if self.bicubic is None:
             return self.enlarge(self.body(x))
         return self.bicubic(x) + self.enlarge(self.body(x - 0.5))
+
+
+ARCHITECTURE = Architecture(cell=FSRCNN)

@@ -3,6 +3,7 @@
 import numpy as np
 from mindspore import Parameter, Tensor, float32, nn, ops
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import last_conv
@@ -125,3 +126,6 @@ class NAFNet(nn.Cell):
         if self.scale > 1:
             correction = ops.pixel_shuffle(correction, self.scale)
         return self.bicubic(x) + correction
+
+
+ARCHITECTURE = Architecture(cell=NAFNet)

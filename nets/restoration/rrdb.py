@@ -2,6 +2,7 @@
 
 from mindspore import Tensor, nn, ops
 
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.restoration.enlarge import Bicubic, Nearest, enlargement_steps
 from stepcell.nets.restoration.parts import he_conv, last_conv
 
@@ -71,3 +72,6 @@ class RRDB(nn.Cell):
         features = self.stem(x if self.bicubic is None else x - 0.5)
         out = self.head(features + self.body(features))
         return out if self.bicubic is None else out + self.bicubic(x)
+
+
+ARCHITECTURE = Architecture(cell=RRDB)

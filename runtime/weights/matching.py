@@ -71,7 +71,7 @@ def match_weights(found: Arrays, wanted: Shapes, source: str) -> Match:
     Names decide, whatever prefix a wrapper added and whichever framework named the roles. Where names
     leave a gap, layers of the same roles and shapes pair up in the natural order of the file's names.
     """
-    have = {name: found[name].shape for name in found if name in wanted or not _TRAINING_STATE.search(name)}
+    have = {name: found[name].shape for name in found if name in wanted or not is_training_state(name)}
     pairs: Pairs = {}
     doubts = []
     for strategy in (_by_name, _by_order):
@@ -83,7 +83,7 @@ def match_weights(found: Arrays, wanted: Shapes, source: str) -> Match:
             break
     if not pairs:
         cause = doubts[0] if doubts else f"it holds {_summary(have)}, and the network {_summary(wanted)}"
-        raise InputError(f"{source}: does not fit the network: {cause}. Check --preset and the --net flags.")
+        raise InputError(f"{source}: does not fit the network: {cause}.")
     for name in pairs.values():
         if found[name].dtype.kind not in "fiub" or not np.isfinite(found[name]).all():
             raise InputError(f"{source}: {name} holds values that are not finite numbers.")
@@ -93,6 +93,11 @@ def match_weights(found: Arrays, wanted: Shapes, source: str) -> Match:
         left_out=tuple(sorted((name for name in have if name not in used), key=_tokens)),
         missing=tuple(name for name in wanted if name not in pairs),
     )
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a tensor is an optimizer's, or a counter."""
+    return bool(_TRAINING_STATE.search(name))
 
 
 class _Ambiguous(Exception):

@@ -129,7 +129,7 @@ NAMES = {
     "trainers.configs.backbone": {"TrunkConfig": "BackboneConfig"},
     "trainers.weights.backbones": {
         "build_trunk": "build_backbone",
-        "trunk_path": "backbone_path",
+        "trunk_path": "nets.backbones.resnet:backbone_path",
         "trunk_weights": "backbone_weights",
     },
 }

@@ -1,30 +1,40 @@
-"""The settings of a ResNet backbone, shared by the tasks that have one."""
+"""The settings of a backbone, shared by the tasks that have one."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from attrs import field, frozen, validators
 
-from stepcell.trainers.configs.base import PATH, TrainConfig
+from stepcell.trainers.configs.base import CODE, PATH, TrainConfig
+from stepcell.trainers.configs.network import NamedNetwork
 
 
 @frozen(kw_only=True)
-class BackboneConfig:
-    """A ResNet backbone.
+class BackboneConfig(NamedNetwork):
+    """The backbone.
 
     Args:
+        name: resnet, mobilenetv3_large, mobilenetv3_small, or your own `module:Class`, which returns feature
+            maps and reports their `strides` and `channels`.
         depth: Layers of the ResNet.
         width: Channels of its stem. Published weights have 64.
         pretrained: Where its first weights come from: `imagenet` (timm's, from the Hugging Face hub),
-            a hub name, a file (.safetensors, .npz or .ckpt), or `none` to train from scratch.
+            a hub name, a file of any format that `--weights` takes, or `none` to train from scratch.
         frozen_norm: Keep BatchNorm's statistics, scale and shift as they were loaded. For small batches.
         frozen_stages: How many parts, of the stem and the four stages in order, do not train.
     """
 
+    TASK: ClassVar[str] = "backbone"
+
+    name: str = field(default="resnet", metadata=CODE)
     depth: Literal[18, 34, 50, 101, 152] = 18
     width: int = field(default=64, validator=validators.ge(1))
     pretrained: str = field(default="imagenet", metadata=PATH)
     frozen_norm: bool = False
     frozen_stages: int = field(default=0, validator=[validators.ge(0), validators.le(5)])
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.pretrained.lower() in ("none", "false", "")
 
 
 @frozen(kw_only=True)

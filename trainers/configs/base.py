@@ -11,6 +11,7 @@ from attrs.validators import ge, gt, le, lt, optional
 
 Settings = Mapping[str, Any]
 
+SOURCES = ("data", "data_url", "val_data")
 RUN_ONLY = {"run_only": True}
 """Metadata for a task's field that belongs to one command, so that a model file does not bring it along."""
 PATH = {"path": True}
@@ -105,9 +106,11 @@ class TrainConfig:
         bit_depth: The bits in use in 16-bit images, such as a scientific camera's 12.
         skip_bad: Go on without files that cannot be read.
         out: The folder to write to. By default runs/<task>/<time>.
-        weights: The model to start from, evaluate, predict with or export.
+        weights: The model to start from, evaluate, predict with or export: a name that `models` lists, a file
+            of ours or of PyTorch's, a URL, or hf://owner/repository/file.
         input: For `predict`: a file or folder.
-        format: For `export`.
+        format: For `export`: mindir, onnx, ckpt or pth. For labels from `predict` and `convert`: coco, yolo or voc.
+        dynamic: For `export` as ONNX: leave the batch size free, and the image's size where the network allows.
         preset: `quick` takes minutes on a CPU; `paper` is the published recipe.
         steps: The run's length in updates.
         epochs: The run's length in passes over the data, in place of `--steps`.
@@ -139,6 +142,8 @@ class TrainConfig:
         train_url: A local path or an fsspec URL that the run folder is copied to as it is written.
     """
 
+    TASK: ClassVar[str | None] = None
+    """The built-in task whose published models these settings can describe."""
     PRESETS: ClassVar[Mapping[str, Settings]] = {"quick": {}}
     """Settings by preset, nested or with dotted keys. `quick` is the class's own defaults."""
     DEMO: ClassVar[Settings] = {}
@@ -154,7 +159,8 @@ class TrainConfig:
     out: str | None = None
     weights: str | None = None
     input: str | None = None
-    format: Literal["mindir", "onnx", "ckpt"] = "mindir"
+    format: Literal["mindir", "onnx", "ckpt", "pth", "coco", "yolo", "voc"] = "mindir"
+    dynamic: bool = False
     preset: str = "quick"
 
     steps: int | None = 1000
@@ -212,6 +218,11 @@ def settings_of(cls: type) -> list["attrs.Attribute[Any]"]:
 def old_names(cls: type) -> dict[str, str]:
     """Today's name of each setting that was released under another."""
     return {str(own.alias): own.metadata["now"] for own in attrs.fields(cls) if "now" in own.metadata}
+
+
+def renamed(cls: type, stored: Settings) -> dict[str, Any]:
+    names = old_names(cls)
+    return {names.get(name, name): value for name, value in stored.items()}
 
 
 def _normalise(config: Any) -> None:

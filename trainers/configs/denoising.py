@@ -8,6 +8,7 @@ from attrs import field
 from attrs.validators import ge, gt
 
 from stepcell.trainers.configs.base import CODE, ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.network import NamedNetwork
 
 _PAPER: Settings = {
     "net": {"depth": 17, "width": 64},
@@ -23,7 +24,7 @@ _PAPER: Settings = {
 
 
 @attrs.frozen(kw_only=True)
-class DenoiserConfig:
+class DenoiserConfig(NamedNetwork):
     """The network.
 
     Args:
@@ -33,6 +34,8 @@ class DenoiserConfig:
         batch_norm: Without it every convolution has a bias, as in the authors' released weights.
         first_bias: With BatchNorm, give the first convolution a bias, as the authors' PyTorch code does.
     """
+
+    TASK: ClassVar[str] = "denoising"
 
     name: str = field(default="dncnn", metadata=CODE)
     depth: int = field(default=12, validator=ge(2))
@@ -55,6 +58,7 @@ class DenoisingConfig(TrainConfig):
         tile: Larger images are restored in tiles of this side. It bounds the memory, not the result.
     """
 
+    TASK: ClassVar[str | None] = "denoising"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
         "quick": {},
         "paper": _PAPER,

@@ -103,6 +103,7 @@ class DetectionConfig(WithBackbone):
         max_detections: The most detections in an image.
     """
 
+    TASK: ClassVar[str | None] = "detection"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
         "quick": {},
         "paper": {

@@ -9,12 +9,14 @@ from attrs.validators import ge, gt, le, lt, optional
 
 from stepcell.trainers.configs.backbone import WithBackbone
 from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.nets.architectures import ARCHITECTURES, names_for
 
-NETWORKS = ("fsrcnn", "rrdb", "nafnet", "basicvsr")
+NETWORKS = tuple(names_for("editing"))
 
 
 @attrs.frozen(kw_only=True)
-class NetConfig:
+class NetConfig(NamedNetwork):
     """The network. A size that is not given is the published one.
 
     Args:
@@ -27,16 +29,14 @@ class NetConfig:
         residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet always does.
     """
 
+    TASK: ClassVar[str] = "editing"
+
     name: str = field(default="fsrcnn", metadata=CODE)
     width: int | None = field(default=None, validator=optional(ge(1)))
     depth: int | None = field(default=None, validator=optional(ge(1)))
     levels: int | None = field(default=None, validator=optional([ge(1), le(8)]))
     flow_width: int | None = field(default=None, validator=optional(ge(1)))
     residual: bool = True
-
-    def __attrs_post_init__(self) -> None:
-        if self.name not in NETWORKS and ":" not in self.name:
-            raise ValueError(f"'name' must be {', '.join(NETWORKS)} or module:Class: {self.name}")
 
 
 @attrs.frozen(kw_only=True)
@@ -195,6 +195,7 @@ class EditingConfig(WithBackbone):
         tile_frames: Longer clips are restored in overlapping parts of this length.
     """
 
+    TASK: ClassVar[str | None] = "editing"
     PRESETS: ClassVar[Mapping[str, Settings]] = _PRESETS
     DEMO: ClassVar[Settings] = {"steps": 1000}
 
@@ -233,7 +234,7 @@ class EditingConfig(WithBackbone):
             raise ValueError("'scale' 1 enlarges nothing. For pairs of one size, pass --job restore")
         if self.job in ("restore", "inpaint") and self.zoom != 1:
             raise ValueError(f"'scale' must be 1 with --job {self.job}: {self.scale}")
-        if self.net.name in NETWORKS and (self.job == "video") != (self.net.name == "basicvsr"):
+        if self.net.name in NETWORKS and (self.job == "video") != ARCHITECTURES[self.net.name].clips:
             raise ValueError("'job' video and --net.name basicvsr go together. --preset basicvsr sets both")
         if self.flow_weights and self.net.name != "basicvsr":
             raise ValueError("'flow_weights' is for --net.name basicvsr")

@@ -112,6 +112,7 @@ class FaceConfig(TrainConfig):
         threshold: For `predict`: the cosine that a match must exceed. By default the validated one.
     """
 
+    TASK: ClassVar[str | None] = "face"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
         "quick": {},
         "paper": {

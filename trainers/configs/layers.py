@@ -11,7 +11,7 @@ import yaml
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import CONFIG
 from stepcell.runtime.io.yamlfile import read_yaml
-from stepcell.trainers.configs.base import Settings, TrainConfig, old_names, settings_of
+from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig, renamed
 from stepcell.trainers.configs.flags import Flags, build, flags_of
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -19,7 +19,6 @@ Config = TypeVar("Config", bound=TrainConfig)
 FORMAT = 1
 DEMO_LIMITS = {"steps": 20, "batch_size": 4}
 """What a full-length preset is cut to without data: enough to prove its network, in minutes on a CPU."""
-_SOURCES = ("data", "data_url", "val_data")
 
 
 def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Config:
@@ -32,19 +31,26 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
         # Its values would hide a changed preset, which is a change like any other.
         changed = _merge(given).get("preset", stored.get("preset")) != stored.get("preset")
         given[:0] = [stored, *(_preset(cls, flags, _merge(given), verb) if changed else [])]
-    elif weights := _merge(given).get("weights"):
-        given.insert(0, _model_settings(cls, flags, Path(weights).expanduser(), _merge(given), verb))
+    else:
+        from stepcell.trainers.weights.settings import brought  # NumPy would slow down --help.
+
+        model = brought(cls, flags, _merge(given), verb)
+        given = [model.defaults, *given, model.final]
+        if model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
+            demo = DEMO_LIMITS if _is_demo(_merge(given), verb) else {}
+            return build(cls, _merge([*_preset(cls, flags, _merge(given), "eval"), given[0], demo, *given[1:]]))
     return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
 
 
 def storable(config: TrainConfig) -> dict[str, Any]:
     """All settings, such that they mean the same from any folder and hold no credentials."""
     from stepcell.runtime.io.remote import is_local, redact  # fsspec would slow down --help.
+    from stepcell.trainers.weights.sources import is_name
 
     settings: dict[str, Any] = attrs.asdict(config, filter=lambda own, _: "now" not in own.metadata)
     settings |= {"out": None, "resume": False, "input": None}
-    for name in (*_SOURCES, "weights", "train_url"):
-        if value := settings[name]:
+    for name in (*SOURCES, "weights", "train_url"):
+        if (value := settings[name]) and not (name == "weights" and is_name(value)):
             local = is_local(value) and not value.startswith("file://")
             settings[name] = str(Path(value).expanduser().absolute()) if local else redact(value)
     for flag in flags_of(type(config)):
@@ -57,7 +63,7 @@ def storable(config: TrainConfig) -> dict[str, Any]:
 def upgraded(config: TrainConfig, stored: Settings) -> dict[str, Any]:
     """Settings that any release stored, by today's dotted names. Those it did not have take their defaults."""
     defaults = {flag.name: flag.default for flag in flags_of(type(config))}
-    return dotted(defaults) | dotted(_renamed(type(config), stored))
+    return dotted(defaults) | dotted(renamed(type(config), stored))
 
 
 def dump(config: TrainConfig) -> str:
@@ -80,11 +86,6 @@ def _anchored(value: str, code: bool) -> str:
     return str(path.absolute()) if (".py:" in value if code else path.exists()) else value
 
 
-def _renamed(cls: type[TrainConfig], stored: Settings) -> dict[str, Any]:
-    names = old_names(cls)
-    return {names.get(name, name): value for name, value in stored.items()}
-
-
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
@@ -99,7 +100,8 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _read(flags: Flags, path: Path) -> dict[str, Any]:
-    settings = read_yaml(path)
+    if not (settings := read_yaml(path)):
+        raise InputError(f"{path}: is empty. Write settings into it, such as `data: photos`, or leave it out.")
     if (version := settings.pop("format_version", FORMAT)) != FORMAT:
         raise InputError(f"{path}: has format_version {version}; this stepcell reads {FORMAT}. Upgrade it.")
     return flags.check(settings, str(path))
@@ -110,7 +112,7 @@ def _preset(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
     if name not in cls.PRESETS:
         raise InputError(f"--preset {name}: is not one of {', '.join(cls.PRESETS)}.")
     layers = [flags.check(cls.PRESETS[name], f"{cls.__name__}'s presets")]
-    if verb in ("train", "check") and not (given.get("data") or given.get("data_url")):
+    if _is_demo(given, verb):
         if name == "quick":
             layers.append(flags.check(cls.DEMO, f"{cls.__name__}'s presets"))
         elif "steps" in cls.DEMO and _is_long(layers[0], flags):
@@ -119,6 +121,10 @@ def _preset(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
             )
             layers.append(DEMO_LIMITS | {"batch_size": batch, "val_every": None})
     return layers
+
+
+def _is_demo(given: Settings, verb: str) -> bool:
+    return verb in ("train", "check") and not (given.get("data") or given.get("data_url"))
 
 
 def _is_long(preset: Settings, flags: Flags) -> bool:
@@ -131,7 +137,7 @@ def _stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
         if not given.get("input"):
             raise InputError("replay needs --input, the `blackbox` folder of a run that stopped on NaN.")
         return _read(flags, Path(given["input"], CONFIG))
-    if not given.get("resume"):
+    if not given.get("resume") or verb == "predict":
         return {}
     out, url = given.get("out"), given.get("train_url")
     if out and (path := Path(out, CONFIG).expanduser()).is_file():
@@ -144,24 +150,3 @@ def _stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
     from stepcell.runtime.io.storage import fetch
 
     return _read(flags, fetch(f"{url.rstrip('/')}/{CONFIG}")) if Mirror(url, Path()).holds_run() else {}
-
-
-def _model_settings(
-    cls: type[TrainConfig], flags: Flags, path: Path, given: Settings, verb: str
-) -> dict[str, Any]:
-    """What one of our own model files brings: its task's settings and, if none is given, its validation data."""
-    from stepcell.runtime.weights.model_file import ModelFile  # NumPy would slow down --help.
-
-    if (model := ModelFile.read(path)) is None:
-        return {}
-    shared = attrs.fields_dict(TrainConfig)
-    names = [f.name for f in settings_of(cls) if f.name not in shared and not f.metadata.get("run_only")]
-    names.append("bit_depth")
-    if verb != "train":
-        names += ["seed", "fast_kernels"]  # The seed picks the hold-out.
-    stored = [model.settings[name] for name in _SOURCES if model.settings.get(name)]
-    at_hand = verb == "eval" or (verb == "export" and all(Path(source).exists() for source in stored))
-    if at_hand and not any(given.get(name) for name in _SOURCES):
-        names += [*_SOURCES, "train_split", "val_split", "data_format", "skip_bad"]
-    brought = {name: value for name, value in _renamed(cls, model.settings).items() if name in names}
-    return flags.check(brought, f"--weights {path}, a {model.task} model")

@@ -92,6 +92,7 @@ class PoseConfig(WithBackbone):
         nms_threshold: Of two poses with a higher similarity (OKS), only the better stays.
     """
 
+    TASK: ClassVar[str | None] = "pose"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
         "quick": {},
         "paper": {

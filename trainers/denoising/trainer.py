@@ -13,6 +13,8 @@ from stepcell.runtime.locate import locate
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Sampler, Samples, Split
+from stepcell.nets.architectures import ARCHITECTURES
+from stepcell.trainers.networks import build_named
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.denoising import DenoisingConfig
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
@@ -37,9 +39,9 @@ class DenoisingTrainer(Trainer):
 
     def build_network(self) -> nn.Cell:
         channels, net = self.config.channels, self.config.net
-        if net.name == "dncnn":
-            return DnCNN(channels, net.depth, net.width, net.batch_norm, net.first_bias)
-        return locate(net.name, "--net.name")(channels)
+        if net.name in ARCHITECTURES:
+            return build_named(net, channels=channels, in_channels=channels, out_channels=channels, scale=1)
+        return locate(net.name, "--net.name")(channels, **net.options)
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
         return DenoisingLoss(network)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepcell.runtime.state import Weights
-from stepcell.trainers.weights.backbones import backbone_path
+from stepcell.nets.backbones.resnet import backbone_path
 
 log = logging.getLogger(__name__)
 

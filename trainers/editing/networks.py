@@ -10,33 +10,17 @@ from stepcell.nets.restoration.fsrcnn import FSRCNN
 from stepcell.nets.restoration.nafnet import NAFNet
 from stepcell.nets.restoration.parts import Inpainter
 from stepcell.nets.restoration.rrdb import RRDB
+from stepcell.nets.architectures import ARCHITECTURES
+from stepcell.trainers.networks import build_named
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.locate import locate
 from stepcell.trainers.configs.editing import EditingConfig
 
-_BUILT_IN = {"fsrcnn": FSRCNN, "rrdb": RRDB, "nafnet": NAFNet, "basicvsr": BasicVSR}
-
-
 def make_network(config: EditingConfig) -> nn.Cell:
     """The class gets those of the settings that its constructor names."""
-    net, inpaints = config.net, config.job == "inpaint"
-    kind = _BUILT_IN.get(net.name) or locate(net.name, "--net.name")
-    if not (isinstance(kind, type) and issubclass(kind, nn.Cell)):
-        raise InputError(f"--net.name {net.name}: is not a subclass of mindspore.nn.Cell.")
-    signature = inspect.signature(kind.__init__)  # type: ignore[misc]
-    sizes = {"width": net.width, "depth": net.depth, "levels": net.levels, "flow_width": net.flow_width}
-    offered = {name: size for name, size in sizes.items() if size is not None}
-    if unknown := [name for name in offered if name not in signature.parameters]:
-        raise InputError(f"--net.{unknown[0]}: {net.name} has no such setting. Pass --net.{unknown[0]} null.")
-    offered |= {"in_channels": config.colours + inpaints, "out_channels": config.colours}
-    offered |= {"scale": config.zoom, "residual": net.residual}
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters}
-    try:
-        signature.bind(None, **arguments)
-    except TypeError as error:
-        raise InputError(f"--net.name {net.name}: {error}. It can be given {', '.join(offered)}.") from None
-    network = kind(**arguments)
-    if net.name not in _BUILT_IN:
+    colours, inpaints = config.colours, config.job == "inpaint"
+    network = build_named(config.net, in_channels=colours + inpaints, out_channels=colours, scale=config.zoom)
+    if config.net.name not in ARCHITECTURES:
         _check_output(network, config)
     return Inpainter(network) if inpaints else network
 

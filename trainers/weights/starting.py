@@ -1,43 +1,107 @@
-"""`--weights`: reading a file of any origin, putting its tensors into a network, and saying what fitted."""
+"""`--weights`: putting the tensors of a file of any origin into a network, and saying what fitted."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.runtime.errors import InputError
+from stepcell.nets.architectures import architecture
+from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import Weights, restore, state_of
-from stepcell.runtime.weights.matching import match_weights, read_foreign
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
-from stepcell.trainers.diagnostics.diagnosis import listed
+from stepcell.runtime.weights.matching import Match, match_weights
+from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.weights import sources
+from stepcell.trainers.weights.origin import Origin, open_weights
+from stepcell.trainers.weights.published import disagreements, translated
+from stepcell.trainers.weights.recognition import nearest
 
 log = logging.getLogger(__name__)
 
+Adapter = Callable[[Weights, nn.Cell], Mapping[str, NDArray[Any]]]
+
+
+def origin_of(config: TrainConfig) -> ModelFile | None:
+    """What `--weights` says of itself. Published architectures mean nothing to a task that builds none."""
+    if not config.weights:
+        return None
+    if config.resume and not (sources.is_downloaded(config.weights) or Path(config.weights).expanduser().exists()):
+        return None  # A checkpoint does not need the run's first weights.
+    origin = open_weights(config.weights)
+    return origin.model if config.TASK or not origin.recognised else None
+
+
+def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> None:
+    """Write `--weights` into `network`. With `whole`, no tensor of it may be left with its random start."""
+    origin = open_weights(str(config.weights))
+    found = origin.recognised
+    if found and origin.model and config.TASK and isinstance(network, architecture(found.name).cell):
+        match = _by_published_names(origin, network, config, adapt)
+    else:
+        match = _by_guessing(origin, network, adapt)
+    _install(network, match, origin.label, whole)
+
 
 def read(path: Path) -> Weights:
-    return read_weights(path) if ModelFile.read(path) else read_foreign(path)
+    return open_weights(str(path)).tensors()
 
 
 def install(network: nn.Cell, found: Mapping[str, NDArray[Any]], path: Path, whole: bool) -> None:
-    """With `whole`, no tensor of the network may be left with its random start."""
-    state = state_of(network)
-    match = match_weights(dict(found), {name: tuple(p.shape) for name, p in state.items()}, str(path))
+    _install(network, match_weights(dict(found), _shapes(network), str(path)), str(path), whole)
+
+
+def _by_published_names(origin: Origin, network: nn.Cell, config: TrainConfig, adapt: Adapter) -> Match:
+    found = origin.recognised
+    assert found is not None
+    said = f"--weights {origin.label}: is {found.published.title}"
+    # Another scale or input size shows in the shapes. These could change the function without a trace.
+    if differences := list(disagreements(found.needs, config, ("net.", "backbone."))):
+        raise InputError(f"{said}, which needs {differences[0]}. Leave that setting to the file.")
+    own = translated(found, origin.tensors(), network)
+    if own.lacking or own.surplus:
+        faults = (("lacks", own.lacking), ("also has", own.surplus))
+        differs = " and ".join(f"{verb} {listed(names)}" for verb, names in faults if names)
+        raise InputError(f"{said} by its look, but it {differs}. This variant is not built in.")
+    weights, shapes = adapt(own.weights, network), _shapes(network)
+    loaded = {path: array for path, array in weights.items() if array.shape == shapes.get(path)}
+    # What has no published name, such as a fixed filter, is right as it was built.
+    missing = [path for path in own.weights if path not in loaded]
+    return Match(loaded, tuple(f"{path} {weights[path].shape}" for path in weights if path not in loaded), tuple(missing))
+
+
+def _by_guessing(origin: Origin, network: nn.Cell, adapt: Adapter) -> Match:
+    tensors = origin.tensors()
+    try:
+        with about("--weights", "Check --preset and the --net flags."):
+            return match_weights(dict(adapt(tensors, network)), _shapes(network), origin.label)
+    except InputError as error:
+        if origin.recognised:
+            hint = f"It is {origin.recognised.published.title}: without those flags, it builds its own network."
+        else:
+            hint = "" if origin.model else nearest({name: array.shape for name, array in tensors.items()})
+        raise InputError(f"{error} {hint}".strip()) from None
+
+
+def _install(network: nn.Cell, match: Match, label: str, whole: bool) -> None:
     if whole and match.missing:
         raise InputError(
-            f"--weights {path}: has nothing for {listed(match.missing)}. "
+            f"--weights {label}: has nothing for {listed(match.missing)}. "
             "Give the settings of the network that it was trained as."
         )
     if non_finite := [name for name, array in match.loaded.items() if not is_finite([array])]:
-        raise InputError(
-            f"--weights {path}: {listed(non_finite)} holds NaN or infinity. Take an earlier file."
-        )
-    restore(state, match.loaded)
-    log.info("Loaded %d of the network's %d tensors from %s.", len(match.loaded), len(state), path)
+        raise InputError(f"--weights {label}: {listed(non_finite)} holds NaN or infinity. Take an earlier file.")
+    restore(state_of(network), match.loaded)
+    count = len(match.loaded) + len(match.missing)
+    log.info("Loaded %d of the network's %d tensors from %s.", len(match.loaded), count, label)
     if match.left_out:
-        log.warning("Left out of %s: %s.", path.name, listed(match.left_out))
+        log.warning("Left out of %s: %s.", Path(label).name, listed(match.left_out))
     if match.missing:
-        log.warning("Not in %s, and trained from their start: %s.", path.name, listed(match.missing))
+        log.warning("Not in %s, and trained from their start: %s.", Path(label).name, listed(match.missing))
+
+
+def _shapes(network: nn.Cell) -> dict[str, tuple[int, ...]]:
+    return {path: tuple(parameter.shape) for path, parameter in state_of(network).items()}

@@ -1,0 +1,125 @@
+"""The table of networks. To add one, write its file with an `Architecture`, and give it a row here.
+
+A row is imported on use, so that the settings can list the names without MindSpore.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+
+from stepcell.runtime.locate import locate
+
+Shapes = Mapping[str, tuple[int, ...]]
+Settings = Mapping[str, Any]
+Arrays = dict[str, Any]
+
+
+class Row(NamedTuple):
+    task: str
+    """The task whose `--net.name` takes it, or "backbone"."""
+    home: str
+    """The module below `nets` whose `ARCHITECTURE` it is."""
+    clips: bool = False
+    """Whether it takes (N, T, C, H, W)."""
+
+
+ARCHITECTURES = {
+    "dncnn": Row("denoising", "restoration.dncnn"),
+    "fsrcnn": Row("editing", "restoration.fsrcnn"),
+    "rrdb": Row("editing", "restoration.rrdb"),
+    "nafnet": Row("editing", "restoration.nafnet"),
+    "basicvsr": Row("editing", "restoration.basicvsr", clips=True),
+    "imdn": Row("editing", "restoration.imdn"),
+    "srvgg": Row("editing", "restoration.srvgg"),
+    "poseresnet": Row("pose", "pose.pose_resnet"),
+    "omnipose": Row("pose", "pose.omnipose"),
+    "hrnet": Row("pose", "pose.hrnet"),
+    **{f"r{depth}": Row("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
+    **{f"ir{depth}": Row("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
+    "mobilefacenet": Row("face", "face.mobilefacenet"),
+    "fasterrcnn": Row("detection", "detection.faster_rcnn"),
+    "detr": Row("detection", "detection.detr"),
+    "resnet": Row("backbone", "backbones.resnet"),
+    "mobilenetv3_large": Row("backbone", "backbones.mobilenet"),
+    "mobilenetv3_small": Row("backbone", "backbones.mobilenet"),
+}
+_HERE = Path(__file__).parent
+ARCHITECTURES = {n: row for n, row in ARCHITECTURES.items() if (_HERE / f"{row.home.replace('.', '/')}.py").exists()}
+
+
+def unchanged(arrays: Arrays, network: Any) -> Arrays:
+    return arrays
+
+
+@attrs.frozen(kw_only=True)
+class Published:
+    """How another code base saves a network: what tells its files, and where their tensors belong."""
+
+    title: str
+    """Such as "ESRGAN (BasicSR)"."""
+    landmarks: Sequence[str]
+    """A few tensor names that each of its files has, and no other architecture's."""
+    detect: Callable[[Shapes], Settings]
+    """From a file's shapes, the dotted settings without which its weights would compute something else."""
+    name: Callable[[str, Any], str | None]
+    """From a tensor's path in the network, and the network: its name in the file, or None if it has none.
+
+    The paths of stock layers' tensors end as in PyTorch: `weight`, `bias`, `running_mean`, `running_var`.
+    """
+    defaults: Settings = attrs.field(factory=dict)
+    """The authors' preprocessing, and other settings that a user may change."""
+    facts: Callable[[Shapes], dict[str, Any]] = lambda shapes: {}
+    """What is known of the data, as a model file of the task would hold it."""
+    ignored: str = "$^"
+    """A pattern for the names of tensors that the network rightly has no place for."""
+    imported: Callable[[Arrays, Any], Arrays] = unchanged
+    """Rearranges the file's tensors, by the file's names, into the network's layout."""
+    exported: Callable[[Arrays, Any], Arrays] = unchanged
+    """The inverse of `imported`."""
+
+
+@attrs.frozen(kw_only=True)
+class Architecture:
+    """A network's cell, and what is published of it."""
+
+    cell: type
+    build: Callable[..., Any] | None = None
+    """By default `cell`. It gets those of `name`, the `net` settings and the task's needs that it names."""
+    published: Sequence[Published] = ()
+    """`export --format pth` writes the first that can hold the network."""
+    fine_tuning: Settings = attrs.field(factory=dict)
+    """The settings under which a run from published weights does them no harm."""
+    pretrained: str = ""
+    """A backbone's ImageNet weights on the Hugging Face hub, with its settings in braces."""
+
+
+def names_for(task: str) -> list[str]:
+    return [name for name, row in ARCHITECTURES.items() if row.task == task]
+
+
+def architecture(name: str) -> Architecture:
+    return locate(f"stepcell.nets.{ARCHITECTURES[name].home}:ARCHITECTURE")
+
+
+def by_rules(rules: Mapping[str, str | Callable[..., str]]) -> Callable[[str, Any], str | None]:
+    """A `Published.name` from patterns for the start of a path. The first that matches is replaced.
+
+    A replacement is a template, or a function of the pattern's groups, of which numbers come as `int`.
+    """
+
+    def name(path: str, network: Any = None) -> str | None:
+        for pattern, theirs in rules.items():
+            if match := re.match(rf"(?:{pattern})(?=\.|$)", path):
+                groups = [int(group) if group and group.isdigit() else group for group in match.groups()]
+                return (match.expand(theirs) if isinstance(theirs, str) else theirs(*groups)) + path[match.end() :]
+        return None
+
+    return name
+
+
+def count(shapes: Shapes, pattern: str) -> int:
+    """How many different texts the pattern's group takes among the names: the length of a list of layers."""
+    return len({match[1] for name in shapes if (match := re.match(pattern, name))})

@@ -1,0 +1,62 @@
+"""The network that `--net.name` or `--backbone.name` names: a row of the table, or the user's own class."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+from mindspore import nn
+
+from stepcell.nets.architectures import ARCHITECTURES, architecture
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.locate import locate
+
+
+def build_named(group: Any, flag: str = "--net", **needs: Any) -> nn.Cell:
+    """The constructor gets the `options` of a group of settings, and whatever else of it and of `needs` it names.
+
+    Args:
+        group: A config with `name` and `options`. Its fields that are None are left to the constructor.
+        flag: The group's flag, for messages.
+        needs: What the task requires, such as `in_channels` or `joints`.
+    """
+    make = _constructor(group.name, flag)
+    parameters = inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
+    own = {name: value for name, value in attrs.asdict(group, recurse=False).items() if value is not None}
+    options = own.pop("options")
+    for field in attrs.fields(type(group)):
+        if field.default is None and field.name in own and field.name not in {*parameters, *needs}:
+            raise InputError(
+                f"{flag}.{field.name}: {group.name} has no such setting. Pass {flag}.{field.name} null."
+            )
+    offered = own | needs
+    arguments = {name: value for name, value in offered.items() if name in parameters} | options
+    _require_fit(make, arguments, f"{flag}.name {group.name}", offered)
+    network = make(**arguments)
+    if not isinstance(network, nn.Cell):
+        raise InputError(f"{flag}.name {group.name}: is not a subclass of mindspore.nn.Cell.")
+    return network
+
+
+def is_backbone(network: nn.Cell) -> bool:
+    """A backbone returns a feature map for each of its `strides`, with as many `channels` as it reports."""
+    return hasattr(network, "strides") and hasattr(network, "channels")
+
+
+def _constructor(name: str, flag: str) -> Callable[..., Any]:
+    if name in ARCHITECTURES:
+        return architecture(name).build or architecture(name).cell
+    make = locate(name, f"{flag}.name")
+    if not (issubclass(make, nn.Cell) if isinstance(make, type) else inspect.isfunction(make)):
+        raise InputError(f"{flag}.name {name}: is not a subclass of mindspore.nn.Cell.")
+    return make
+
+
+def _require_fit(make: Any, arguments: Mapping[str, Any], said: str, offered: Mapping[str, Any]) -> None:
+    try:
+        if isinstance(make, type):  # The signature of a cell's class is that of its metaclass.
+            inspect.signature(make.__init__).bind(None, **arguments)  # type: ignore[misc]
+        else:
+            inspect.signature(make).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"{said}: {error}. It can be given {', '.join(offered)}, and its options.") from None

@@ -1,0 +1,86 @@
+"""What `--weights` says of itself. A published file, once recognised, says it as one of our model files would."""
+
+import logging
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from stepcell.nets.architectures import architecture
+from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.io.files import sha256
+from stepcell.runtime.io.remote import redact
+from stepcell.runtime.locate import locate
+from stepcell.runtime.weights.matching import Arrays, read_foreign
+from stepcell.runtime.weights.model_file import ModelFile, read_weights
+from stepcell.trainers.tasks import trainer_spec
+from stepcell.trainers.weights import sources
+from stepcell.trainers.weights.catalog import MODELS
+from stepcell.trainers.weights.recognition import Recognised, recognise
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen(eq=False)
+class Origin:
+    label: str
+    """How the user named it."""
+    path: Path
+    downloaded: bool
+    model: ModelFile | None
+    """None for a backbone, and for tensors of no known architecture."""
+    recognised: Recognised | None = None
+
+    def tensors(self) -> Arrays:
+        """By the file's own names."""
+        with about("--weights"):
+            return read_weights(self.path) if self.model and not self.recognised else read_foreign(self.path)
+
+    @property
+    def fine_tuning(self) -> dict[str, Any]:
+        return dict(architecture(self.recognised.name).fine_tuning) if self.recognised else {}
+
+    def imported(self, spec: str, bases: Iterable[str], fix: str) -> Any:
+        """The class that the file names. A file is data until its owner has put it on this machine."""
+        if self.downloaded:
+            raise InputError(f"--weights {self.label}: names the code {spec}, and a download never imports any. {fix}")
+        log.warning("%s names code: importing %s.", self.label, spec)
+        found = locate(spec, f"--weights {self.label}: its class")
+        if not (isinstance(found, type) and issubclass(found, tuple(map(locate, bases)))):
+            raise InputError(f"--weights {self.label}: names {spec}, which is no cell or trainer. {fix}")
+        return found
+
+
+def open_weights(spec: str, flag: str = "--weights") -> Origin:
+    """A path, a URL, `hf://owner/repository/file`, or the name of a published model."""
+    with about(flag):
+        path = sources.find(spec)
+        status = path.stat()
+        model, recognised = _identified(path.absolute(), status.st_size, status.st_mtime_ns)
+    return Origin(redact(spec), path, sources.is_downloaded(spec), model, recognised)
+
+
+@lru_cache(maxsize=8)
+def _identified(path: Path, *version: int) -> tuple[ModelFile | None, Recognised | None]:
+    if model := ModelFile.read(path):
+        return model, None
+    shapes = {name: array.shape for name, array in read_foreign(path).items()}
+    found = recognise(shapes)
+    if found is None or found.task == "backbone":
+        return None, found
+    settings = {**found.published.defaults, **found.needs}
+    facts = found.published.facts({name.removeprefix(found.prefix): shape for name, shape in shapes.items()})
+    checksum = sha256(path)
+    for known in (known for known in MODELS.values() if known.sha256 == checksum):
+        settings, facts = {**settings, **known.settings}, {**facts, **known.facts}
+    return ModelFile(found.task, trainer_spec(found.task), _nested(settings), facts, 0), found
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in settings.items():
+        group, dot, rest = name.partition(".")
+        nested[group] = nested.get(group, {}) | {rest: value} if dot else value
+    return nested

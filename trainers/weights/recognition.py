@@ -1,0 +1,70 @@
+"""Which published architecture a file of tensors holds, from their names and shapes."""
+
+import difflib
+from collections.abc import Collection, Iterator
+
+import attrs
+
+from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, Shapes, architecture
+
+
+@attrs.frozen
+class Recognised:
+    name: str
+    """Its row in the table of architectures."""
+    published: Published
+    needs: Settings
+    """The dotted settings that the weights fix."""
+    prefix: str
+    """What a wrapper put before every name."""
+
+    @property
+    def task(self) -> str:
+        return ARCHITECTURES[self.name].task
+
+
+def recognise(shapes: Shapes, among: Collection[str] = ARCHITECTURES) -> Recognised | None:
+    """Whole networks go before backbones, which they hold too."""
+    for name, published in _all_published(among):
+        for prefix in _prefixes(shapes, published):
+            own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+            try:
+                needs = published.detect(own)
+            except (LookupError, ValueError):  # It has the landmarks, but not the layers or ranks between them.
+                continue
+            group = "backbone" if ARCHITECTURES[name].task == "backbone" else "net"
+            needs = {f"{group}.name": name, **needs}
+            return Recognised(needs[f"{group}.name"], published, needs, prefix)
+    return None
+
+
+def nearest(shapes: Shapes) -> str:
+    """A sentence on the architecture whose names an unknown file comes closest to, and on how it differs."""
+
+    def closest(landmark: str) -> tuple[float, str]:
+        [found] = [landmark] if landmark in shapes else difflib.get_close_matches(landmark, shapes, 1, 0)
+        return difflib.SequenceMatcher(None, landmark, found).ratio(), found
+
+    if not shapes:
+        return ""
+    fits = [(published, [closest(name) for name in published.landmarks]) for _, published in _all_published(ARCHITECTURES)]
+    published, found = max(fits, key=lambda fit: sum(ratio for ratio, _ in fit[1]) / len(fit[1]))
+    pairs = zip(published.landmarks, found, strict=True)
+    lacking = [f"{ours} (it has {theirs})" for ours, (_, theirs) in pairs if ours != theirs]
+    sizes = ", ".join(f"{name} is {shapes[name]}" for name in published.landmarks if name in shapes)
+    differs = f"lacks {', '.join(lacking[:3])}" if lacking else f"has other layers or sizes: {sizes}"
+    return f"The nearest known architecture is {published.title}, but the file {differs}."
+
+
+def _all_published(among: Collection[str]) -> Iterator[tuple[str, Published]]:
+    """Rows that share a file come once: its `detect` tells which of them it is."""
+    for name in {ARCHITECTURES[name].home: name for name in among}.values():
+        for published in architecture(name).published:
+            yield name, published
+
+
+def _prefixes(shapes: Shapes, published: Published) -> list[str]:
+    """The shortest comes first: an optimizer's moments and an average add their own prefix to the network's."""
+    first = published.landmarks[0]
+    found = [name.removesuffix(first) for name in shapes if f".{name}".endswith(f".{first}")]
+    return sorted((p for p in found if all(p + name in shapes for name in published.landmarks)), key=len)
