@@ -47,7 +47,9 @@ ARCHITECTURES = {
     "mobilenetv3_small": Row("backbone", "backbones.mobilenet"),
 }
 _HERE = Path(__file__).parent
-ARCHITECTURES = {n: row for n, row in ARCHITECTURES.items() if (_HERE / f"{row.home.replace('.', '/')}.py").exists()}
+ARCHITECTURES = {
+    n: row for n, row in ARCHITECTURES.items() if (_HERE / f"{row.home.replace('.', '/')}.py").exists()
+}
 
 
 def unchanged(arrays: Arrays, network: Any) -> Arrays:
@@ -114,7 +116,9 @@ def by_rules(rules: Mapping[str, str | Callable[..., str]]) -> Callable[[str, An
         for pattern, theirs in rules.items():
             if match := re.match(rf"(?:{pattern})(?=\.|$)", path):
                 groups = [int(group) if group and group.isdigit() else group for group in match.groups()]
-                return (match.expand(theirs) if isinstance(theirs, str) else theirs(*groups)) + path[match.end() :]
+                return (match.expand(theirs) if isinstance(theirs, str) else theirs(*groups)) + path[
+                    match.end() :
+                ]
         return None
 
     return name

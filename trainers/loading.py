@@ -29,7 +29,9 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
 def _trainer_of(origin: Origin) -> type[Trainer]:
     """A model file gets only such code run as `import` could reach anyway."""
     if origin.model is None:
-        raise InputError(f"{origin.label}: is no model that stepcell knows. Pass trainer=, and the network's settings.")
+        raise InputError(
+            f"{origin.label}: is no model that stepcell knows. Pass trainer=, and the network's settings."
+        )
     spec, task = origin.model.trainer, origin.model.task
     if task in TASKS and spec.replace(".trainer:", ":") == trainer_spec(task).replace(".trainer:", ":"):
         return locate(trainer_spec(task))

@@ -125,13 +125,20 @@ _FOREIGN_NAME = re.compile(
     r"(?:(?P<kind>conv|bn)(?P<run>\d)d?|(?:downsample|down_sample|down_sample_layer)\.(?P<part>[01])"
     r"|(?P<shortcut>conv|bn)_down_sample)\.(?P<leaf>\w+)"
 )
-_NORM_LEAVES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
+_NORM_LEAVES = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "moving_mean",
+    "running_var": "moving_variance",
+}
 _KINDS = ("conv", "bn")
 
 torchvision_name = by_rules(
     {
         r"stem\.(\d)": lambda part: f"{_KINDS[part]}1",
-        r"stages\.(\d)\.(\d+)\.branch\.(\d)\.(\d)": lambda s, b, run, part: f"layer{s + 1}.{b}.{_KINDS[part]}{run + 1}",
+        r"stages\.(\d)\.(\d+)\.branch\.(\d)\.(\d)": lambda s, b, run, part: (
+            f"layer{s + 1}.{b}.{_KINDS[part]}{run + 1}"
+        ),
         r"stages\.(\d)\.(\d+)\.shortcut": lambda stage, block: f"layer{stage + 1}.{block}.downsample",
     }
 )
@@ -158,7 +165,8 @@ def resnet_settings(shapes: Shapes, prefix: str = "") -> Settings:
     fitting = [
         depth
         for depth, known in BLOCKS_PER_STAGE.items()
-        if (depth >= 50) == narrowed and all(found in (0, due) for found, due in zip(blocks, known, strict=True))
+        if (depth >= 50) == narrowed
+        and all(found in (0, due) for found, due in zip(blocks, known, strict=True))
     ]
     return {"backbone.depth": fitting[0], "backbone.width": shapes[f"{prefix}conv1.weight"][0]}
 

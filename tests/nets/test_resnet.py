@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stepcell.nets.backbones.resnet import ResNet
+from stepcell.nets.backbones.resnet import ResNet, backbone_path
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.weights.backbones import backbone_weights, build_backbone
-from stepcell.nets.backbones.resnet import backbone_path
 
 # Of each stage's output in PyTorch 2.13: the mean, the mean of the top right pixel, and the maximum.
 PYTORCH_FEATURES = {

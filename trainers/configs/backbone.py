@@ -49,7 +49,7 @@ class WithBackbone(TrainConfig):
         annotations = vars(cls).get("__annotations__", {})
         if "trunk" in annotations:
             annotations["backbone"] = annotations.pop("trunk")
-            cls.backbone = vars(cls)["trunk"]  # type: ignore[misc]
+            cls.backbone = vars(cls)["trunk"]
             del cls.trunk
 
     @property

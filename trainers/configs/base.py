@@ -236,7 +236,7 @@ def _normalise(config: Any) -> None:
         if isinstance(value, os.PathLike) and "str" in str(own.type):
             value = os.fspath(value)
         elif group and isinstance(value, Mapping):
-            value = attrs.evolve(own.default, **value)
+            value = attrs.evolve(own.default, **value)  # type: ignore[misc]
         elif group and value is not None and not attrs.has(type(value)):
             raise TypeError(f"'{own.name}' must be a {type(own.default).__name__} or a dict: {value!r}")
         if attrs.has(type(value)):

@@ -7,10 +7,10 @@ import attrs
 from attrs import field
 from attrs.validators import ge, gt, le, lt, optional
 
+from stepcell.nets.architectures import ARCHITECTURES, names_for
 from stepcell.trainers.configs.backbone import WithBackbone
 from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
 from stepcell.trainers.configs.network import NamedNetwork
-from stepcell.nets.architectures import ARCHITECTURES, names_for
 
 NETWORKS = tuple(names_for("editing"))
 

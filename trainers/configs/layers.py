@@ -38,7 +38,9 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
         given = [model.defaults, *given, model.final]
         if model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
             demo = DEMO_LIMITS if _is_demo(_merge(given), verb) else {}
-            return build(cls, _merge([*_preset(cls, flags, _merge(given), "eval"), given[0], demo, *given[1:]]))
+            return build(
+                cls, _merge([*_preset(cls, flags, _merge(given), "eval"), given[0], demo, *given[1:]])
+            )
     return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
 
 
@@ -101,7 +103,9 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _read(flags: Flags, path: Path) -> dict[str, Any]:
     if not (settings := read_yaml(path)):
-        raise InputError(f"{path}: is empty. Write settings into it, such as `data: photos`, or leave it out.")
+        raise InputError(
+            f"{path}: is empty. Write settings into it, such as `data: photos`, or leave it out."
+        )
     if (version := settings.pop("format_version", FORMAT)) != FORMAT:
         raise InputError(f"{path}: has format_version {version}; this stepcell reads {FORMAT}. Upgrade it.")
     return flags.check(settings, str(path))

@@ -8,16 +8,15 @@ from stepcell.datasets.denoising.clean_images import CleanImages
 from stepcell.datasets.denoising.samples import NoisyImages, NoisyPatches, PatchOrder
 from stepcell.losses.denoising import DenoisingLoss
 from stepcell.metrics.denoising import DenoisingMetric
-from stepcell.nets.restoration.dncnn import DnCNN
+from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.locate import locate
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Sampler, Samples, Split
-from stepcell.nets.architectures import ARCHITECTURES
-from stepcell.trainers.networks import build_named
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.denoising import DenoisingConfig
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
+from stepcell.trainers.networks import build_named
 
 
 class DenoisingTrainer(Trainer):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepcell.runtime.state import Weights
 from stepcell.nets.backbones.resnet import backbone_path
+from stepcell.runtime.state import Weights
 
 log = logging.getLogger(__name__)
 

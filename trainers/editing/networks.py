@@ -1,20 +1,14 @@
 """The restoration network that the settings name, built in or the user's own."""
 
-import inspect
-
 import numpy as np
 from mindspore import Tensor, nn
 
-from stepcell.nets.restoration.basicvsr import BasicVSR
-from stepcell.nets.restoration.fsrcnn import FSRCNN
-from stepcell.nets.restoration.nafnet import NAFNet
-from stepcell.nets.restoration.parts import Inpainter
-from stepcell.nets.restoration.rrdb import RRDB
 from stepcell.nets.architectures import ARCHITECTURES
-from stepcell.trainers.networks import build_named
+from stepcell.nets.restoration.parts import Inpainter
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.locate import locate
 from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.networks import build_named
+
 
 def make_network(config: EditingConfig) -> nn.Cell:
     """The class gets those of the settings that its constructor names."""

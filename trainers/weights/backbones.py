@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.ckpt)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.safetensors)")
+_HUB_NAME = re.compile(
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.ckpt)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.safetensors)"
+)
 
 
 def build_backbone(config: BackboneConfig, stages: int = 4) -> nn.Cell:
@@ -89,10 +91,14 @@ def _source(config: BackboneConfig, flag: str) -> str | None:
 
 def _file(source: str) -> Path:
     path = Path(source).expanduser()
-    if path.is_dir():
-        return sources.find(str(path / "model.safetensors"))
-    on_hub = not path.exists() and _HUB_NAME.fullmatch(source)
-    return sources.find(f"hf://{source}/model.safetensors" if on_hub else source)
+    if not path.exists() and _HUB_NAME.fullmatch(source):
+        source = f"hf://{source}/model.safetensors"
+    if "://" in source:
+        return sources.find(source)
+    path = path / "model.safetensors" if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(f"{source}: there is no file {path}.")
+    return path
 
 
 def _placed(arrays: Weights, backbone: nn.Cell, name: str, source: str) -> tuple[Weights, list[str]]:

@@ -132,5 +132,10 @@ MODELS = {
         terms="see torchvision",
     ),
 }
-DEFAULTS = {"denoising": "dncnn-color", "editing": "imdn-x4", "face": "mobilefacenet", "detection": "detr-r50"}
+DEFAULTS = {
+    "denoising": "dncnn-color",
+    "editing": "imdn-x4",
+    "face": "mobilefacenet",
+    "detection": "detr-r50",
+}
 """What `predict` takes without `--weights`."""

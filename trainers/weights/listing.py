@@ -26,7 +26,9 @@ def models(arguments: Sequence[str]) -> None:
         task = model.task + "\n(default)" * (name in DEFAULTS.values())
         facts = "; ".join(filter(None, (model.score, f"terms: {model.terms}")))
         source = "/".join(address(model.url).split("/")[:5]).replace("raw.githubusercontent", "github")
-        table.add_row(f"[bold]{name}", task, f"{model.megabytes:g}", f"{model.summary}\n{facts}\n[dim]{source}")
+        table.add_row(
+            f"[bold]{name}", task, f"{model.megabytes:g}", f"{model.summary}\n{facts}\n[dim]{source}"
+        )
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else 10_000  # Nothing is folded in a pipe.
     console.print(table)

@@ -45,7 +45,9 @@ class Origin:
     def imported(self, spec: str, bases: Iterable[str], fix: str) -> Any:
         """The class that the file names. A file is data until its owner has put it on this machine."""
         if self.downloaded:
-            raise InputError(f"--weights {self.label}: names the code {spec}, and a download never imports any. {fix}")
+            raise InputError(
+                f"--weights {self.label}: names the code {spec}, and a download never imports any. {fix}"
+            )
         log.warning("%s names code: importing %s.", self.label, spec)
         found = locate(spec, f"--weights {self.label}: its class")
         if not (isinstance(found, type) and issubclass(found, tuple(map(locate, bases)))):

@@ -30,7 +30,10 @@ def recognise(shapes: Shapes, among: Collection[str] = ARCHITECTURES) -> Recogni
             own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
             try:
                 needs = published.detect(own)
-            except (LookupError, ValueError):  # It has the landmarks, but not the layers or ranks between them.
+            except (
+                LookupError,
+                ValueError,
+            ):  # It has the landmarks, but not the layers or ranks between them.
                 continue
             group = "backbone" if ARCHITECTURES[name].task == "backbone" else "net"
             needs = {f"{group}.name": name, **needs}
@@ -47,7 +50,10 @@ def nearest(shapes: Shapes) -> str:
 
     if not shapes:
         return ""
-    fits = [(published, [closest(name) for name in published.landmarks]) for _, published in _all_published(ARCHITECTURES)]
+    fits = [
+        (published, [closest(name) for name in published.landmarks])
+        for _, published in _all_published(ARCHITECTURES)
+    ]
     published, found = max(fits, key=lambda fit: sum(ratio for ratio, _ in fit[1]) / len(fit[1]))
     pairs = zip(published.landmarks, found, strict=True)
     lacking = [f"{ours} (it has {theirs})" for ours, (_, theirs) in pairs if ours != theirs]

@@ -56,7 +56,9 @@ def _backbone_of(source: str | None) -> dict[str, Any]:
     if not source or not Path(source).expanduser().is_file():
         return {}
     found = open_weights(source, "--backbone.pretrained").recognised
-    return {name: value for name, value in found.needs.items() if name.startswith("backbone.")} if found else {}
+    return (
+        {name: value for name, value in found.needs.items() if name.startswith("backbone.")} if found else {}
+    )
 
 
 def _model_settings(
@@ -66,7 +68,9 @@ def _model_settings(
     model = origin.model
     assert model is not None
     shared = attrs.fields_dict(TrainConfig)
-    names = [own.name for own in settings_of(cls) if own.name not in shared and not own.metadata.get("run_only")]
+    names = [
+        own.name for own in settings_of(cls) if own.name not in shared and not own.metadata.get("run_only")
+    ]
     names.append("bit_depth")
     if verb != "train":
         names += ["seed", "fast_kernels"]  # The seed picks the hold-out.
@@ -74,7 +78,11 @@ def _model_settings(
     at_hand = verb == "eval" or (verb == "export" and all(Path(source).exists() for source in stored))
     if at_hand and not origin.downloaded and not any(given.get(name) for name in SOURCES):
         names += [*SOURCES, "train_split", "val_split", "data_format", "skip_bad"]
-    own = {name: value for name, value in renamed(cls, model.settings).items() if name in names or origin.recognised}
+    own = {
+        name: value
+        for name, value in renamed(cls, model.settings).items()
+        if name in names or origin.recognised
+    }
     settings = flags.check(own, f"--weights {origin.label}, a {model.task} model")
     for name in [name for name in settings if name not in given]:
         metadata = flags.flags[name].metadata

@@ -34,7 +34,9 @@ def find(spec: str) -> Path:
         return _named(spec, MODELS[spec])
     if spec.startswith(("hf://", "http://", "https://")):
         folder = cache() / hashlib.sha256(redact(spec).encode()).hexdigest()[:16]
-        return _download(spec, folder / (redact(spec).rpartition("/")[2] or "weights"), None, "Check the address.")
+        return _download(
+            spec, folder / (redact(spec).rpartition("/")[2] or "weights"), None, "Check the address."
+        )
     path = Path(spec.removeprefix("file://")).expanduser() if is_local(spec) else fetch(spec)
     if path.is_dir():
         raise InputError(f"{spec}: is not a file. Name a file in it, such as {path / 'best.safetensors'}.")

@@ -29,7 +29,9 @@ def origin_of(config: TrainConfig) -> ModelFile | None:
     """What `--weights` says of itself. Published architectures mean nothing to a task that builds none."""
     if not config.weights:
         return None
-    if config.resume and not (sources.is_downloaded(config.weights) or Path(config.weights).expanduser().exists()):
+    if config.resume and not (
+        sources.is_downloaded(config.weights) or Path(config.weights).expanduser().exists()
+    ):
         return None  # A checkpoint does not need the run's first weights.
     origin = open_weights(config.weights)
     return origin.model if config.TASK or not origin.recognised else None
@@ -70,7 +72,11 @@ def _by_published_names(origin: Origin, network: nn.Cell, config: TrainConfig, a
     loaded = {path: array for path, array in weights.items() if array.shape == shapes.get(path)}
     # What has no published name, such as a fixed filter, is right as it was built.
     missing = [path for path in own.weights if path not in loaded]
-    return Match(loaded, tuple(f"{path} {weights[path].shape}" for path in weights if path not in loaded), tuple(missing))
+    return Match(
+        loaded,
+        tuple(f"{path} {weights[path].shape}" for path in weights if path not in loaded),
+        tuple(missing),
+    )
 
 
 def _by_guessing(origin: Origin, network: nn.Cell, adapt: Adapter) -> Match:
@@ -80,7 +86,9 @@ def _by_guessing(origin: Origin, network: nn.Cell, adapt: Adapter) -> Match:
             return match_weights(dict(adapt(tensors, network)), _shapes(network), origin.label)
     except InputError as error:
         if origin.recognised:
-            hint = f"It is {origin.recognised.published.title}: without those flags, it builds its own network."
+            hint = (
+                f"It is {origin.recognised.published.title}: without those flags, it builds its own network."
+            )
         else:
             hint = "" if origin.model else nearest({name: array.shape for name, array in tensors.items()})
         raise InputError(f"{error} {hint}".strip()) from None
@@ -93,7 +101,9 @@ def _install(network: nn.Cell, match: Match, label: str, whole: bool) -> None:
             "Give the settings of the network that it was trained as."
         )
     if non_finite := [name for name, array in match.loaded.items() if not is_finite([array])]:
-        raise InputError(f"--weights {label}: {listed(non_finite)} holds NaN or infinity. Take an earlier file.")
+        raise InputError(
+            f"--weights {label}: {listed(non_finite)} holds NaN or infinity. Take an earlier file."
+        )
     restore(state_of(network), match.loaded)
     count = len(match.loaded) + len(match.missing)
     log.info("Loaded %d of the network's %d tensors from %s.", len(match.loaded), count, label)
