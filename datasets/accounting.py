@@ -98,8 +98,8 @@ class Account:
             return []
         real = cache(os.path.realpath)
         for file in chain.from_iterable(self.read):
-            folder, slash, name = str(file).rpartition("/")
-            self._keys.append(hash((real(folder or slash), name)))
+            parent, slash, name = str(file).rpartition("/")
+            self._keys.append(hash((real(parent or slash), name)))
         self.read.clear()
         keys = np.sort(np.append(self._keys, -1))  # no hash is -1
         found = []

@@ -1,8 +1,7 @@
 """The score of denoising."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,12 +13,19 @@ Score = Mapping[str, float]
 MOST_LISTED = 24  # images with a row of their own
 
 
+class Named(Protocol):
+    """A file, a page of one, or a pair of them."""
+
+    @property
+    def name(self) -> str: ...
+
+
 class DenoisingMetric(Metric):
     """PSNR and SSIM of each clipped output, then their means, beside those of the unclipped noisy input."""
 
     main = "psnr"
 
-    def __init__(self, files: Sequence[Path], protocol: str) -> None:
+    def __init__(self, files: Sequence[Named], protocol: str) -> None:
         self.names, self.protocol = [file.name for file in files], protocol
 
     def record(self, index: int, sample: Sample, prediction: Any) -> tuple[Score, Score]:

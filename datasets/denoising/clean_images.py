@@ -1,51 +1,167 @@
-"""Where a set of clean images keeps its files."""
+"""Where a set for denoising keeps its clean images and, if it has them, their real noisy shots."""
 
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
-from stepcell.datasets.accounting import used
-from stepcell.datasets.imaging.images import readable_images, require_images
+import attrs
+
+from stepcell.datasets.accounting import choose_format, used
+from stepcell.datasets.imaging.images import (
+    Frame,
+    file_of,
+    list_folders,
+    pages,
+    readable_images,
+    require_images,
+)
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
+from stepcell.datasets.paired import names
+from stepcell.datasets.paired.layouts import DIRECTIONS, Layout, namesakes
+from stepcell.datasets.paired.matching import match_inputs, match_within
+from stepcell.datasets.paired.parts import Part, find_parts
+from stepcell.datasets.paired.photographs import photographs
 from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE, Indices, Splits, role
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.samples import Split
+from stepcell.runtime.samples import Source, Split
 
+log = logging.getLogger(__name__)
+
+FORMATS = ("pairs", "clean", *DIRECTIONS)
+# Inputs that are worse than their targets in other ways than noise.
+_OTHER_JOBS = frozenset(
+    ("lr", "bicubic", "blur", "blurry", "blurred", "rain", "rainy", "hazy", "haze", "snow")
+)
+
+
+@attrs.frozen
+class RealPair:
+    """A noisy shot, and the same scene without the noise."""
+
+    clean: Frame
+    noisy: Frame
+
+    @property
+    def name(self) -> str:
+        return self.noisy.name
+
+
+Item = Frame | RealPair
 Files = list[Path]
 
 
-class CleanImages(Splits[Files, Files]):
-    """A folder, a folder of splits, one image, or a `.txt` list of images."""
+def clean_of(item: Item) -> Frame:
+    return item.clean if isinstance(item, RealPair) else item
+
+
+class CleanImages(Splits[Files | Part, list[Item]]):
+    """A folder, a folder of splits, one image, a `.txt` list of images, or any layout of pairs."""
 
     most_held_out = 24  # whole images are slow to score, and each has thousands of pixels to average over
     demo_origin = "bundled photographs"
     accounted = True
 
-    def find(self, path: Path, flag: str) -> dict[str, Files]:
+    def __init__(self, source: Source, input_dir: str | None = None, target_dir: str | None = None) -> None:
+        super().__init__(source)
+        if source.data_format not in (None, *FORMATS):
+            raise InputError(f"--data_format {source.data_format}: is not one of {', '.join(FORMATS)}.")
+        self.layout = Layout(
+            input_dir=input_dir,
+            target_dir=target_dir,
+            skip_bad=source.skip_bad,
+            direction=source.data_format if source.data_format in DIRECTIONS else None,
+            bit_depth=source.bit_depth,
+        )
+
+    def find(self, path: Path, flag: str) -> dict[str, Files | Part]:
         if path.suffix.lower() == ".txt":
             return {WHOLE: _listed(path, flag)}
+        files = require_images(path, flag)
+        named = self.layout.input_dir or self.layout.target_dir or self.source.data_format == "pairs"
+        if named or _inputs_among(files, path):
+            return {**find_parts(path)} or {WHOLE: Part(path)}
         asked = filter(None, (self.source.train_split, self.source.val_split))
         roles = {*TRAIN_NAMES, *VAL_NAMES, *map(role, asked)}
         splits: dict[str, Files] = {}
-        for file in require_images(path, flag):
+        for file in files:
             folders = file.parts[len(path.parts) : -1]
             splits.setdefault(folders[0] if folders and role(folders[0]) in roles else WHOLE, []).append(file)
-        return splits
+        if len(splits) == 1 and (both := namesakes(list_folders(path) if path.is_dir() else [])):
+            log.warning("%s Both are taken as clean. For pairs, give --input_dir and --target_dir.", both)
+        return {
+            name: Part(path / name)
+            if name != WHOLE and _inputs_among(group, path)
+            else photographs(group, path)
+            for name, group in splits.items()
+        }
 
-    def read(self, part: Files, split: Split) -> Files:
+    def read(self, part: Files | Part, split: Split) -> list[Item]:
+        source = self.source
+        if isinstance(part, Part):
+            return self._read_pairs(part, split)
         used(part)
-        return readable_images(part, self.source.skip_bad)
+        files = readable_images(part, source.skip_bad, bit_depth=source.bit_depth, stacks=True)
+        return [page for file in files for page in pages(file)]
 
-    def files_of(self, part: Files) -> Files:
-        return part
+    def files_of(self, part: Files | Part) -> Files:
+        return self.layout.files_of(part) if isinstance(part, Part) else part
 
-    def subset(self, items: Files, indices: Indices) -> Files:
+    def subset(self, items: list[Item], indices: Indices) -> list[Item]:
         return [items[index] for index in indices]
 
-    def files(self, items: Files) -> Files:
-        return items
+    def files(self, items: list[Item]) -> Files:
+        return [file_of(clean_of(item)) for item in items]
 
-    def demo(self, split: Split) -> Files:
-        return train_photos() if split == "train" else held_out_photos()
+    def demo(self, split: Split) -> list[Item]:
+        return [*(train_photos() if split == "train" else held_out_photos())]
+
+    def _read_pairs(self, part: Part, split: Split) -> list[Item]:
+        wanted = self.source.data_format
+        marks = _inputs_among(self.layout.files_of(part), part.root)
+        other_job = not (wanted or self.layout.input_dir) and marks and not marks.isdisjoint(_OTHER_JOBS)
+        if other_job:
+            log.info("%s: its inputs are more than noisy, so only its targets are used.", part.root)
+        layout = attrs.evolve(self.layout, targets_only=bool(other_job) or wanted == "clean")
+        clips = layout.read(part, strict=split == "train")
+        if not clips[0].inputs and wanted == "pairs" and split == "train":
+            choose_format(part.root, ["clean"], wanted)
+        if clips[0].inputs and not wanted and split == "train":
+            log.info(
+                "Using the real noise of these pairs. `--data_format clean` adds Gaussian noise instead."
+            )
+        return [RealPair(clip.targets[0], *clip.inputs) if clip.inputs else clip.targets[0] for clip in clips]
+
+
+def _inputs_among(files: Sequence[Path], root: Path) -> set[str]:
+    """If the files are a set of pairs, the words that name its inputs. Folders of photographs have any names."""
+    sides: dict[str | None, list[Path]] = defaultdict(list)
+    role_of, marks = cache(_role_of_folders), set()
+    for file in files:
+        side, name = role_of(file.parts[len(root.parts) : -1])
+        sides[side].append(file)
+        marks |= {name} if side == "input" else set()
+    if 4 * len(sides["input"]) < len(files):  # then only the files' own names can tell
+        pairs, _ = match_within(files, "input") or ([], [])
+        words = {mark for clean, noisy in pairs for mark in _marks(noisy.stem) - _marks(clean.stem)}
+        return words or ({"input"} if pairs else set())
+    words = {mark for name in marks for mark in _marks(name)}
+    if not sides["target"] and names.NOISE_WORDS.isdisjoint(words):
+        return set()
+    targets, inputs = (
+        [*{f.stem: f for f in side}.values()] for side in (sides["target"] or sides[None], sides["input"])
+    )
+    return words if 2 * len(match_inputs(targets, inputs)) > min(len(targets), len(inputs)) else set()
+
+
+def _marks(name: str) -> set[str]:
+    return {*names.tokens(name), *(["lr"] if names.scale_of(name) else [])}
+
+
+def _role_of_folders(folders: Sequence[str]) -> tuple[str | None, str]:
+    return next(((side, name) for name in reversed(folders) if (side := names.likely_role(name))), (None, ""))
 
 
 def _listed(source: Path, flag: str) -> list[Path]:

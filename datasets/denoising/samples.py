@@ -1,46 +1,75 @@
-"""Samples for denoising: clean images, with Gaussian noise that is neither clipped nor rounded."""
+"""Samples for denoising: real pairs, or clean images with Gaussian noise that is neither clipped nor rounded."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import attrs
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.imaging.images import Picture, find_faults, image_size, read_picture
+from stepcell.datasets.denoising.clean_images import Item, RealPair, clean_of
+from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
+from stepcell.datasets.imaging.images import Frame, Picture, file_of, find_faults, image_size, read_picture
+from stepcell.datasets.paired.clips import mismatch
 from stepcell.runtime.pictures import Panel, Row
-from stepcell.runtime.samples import Audit, Sample, Sampler, Samples
+from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
 
 SCALES = (1.0, 0.9, 0.8, 0.7)
-CACHE_BYTES = 1 << 30  # of decoded training images, in each loading process
 MOST_PER_IMAGE, MOST_PER_EPOCH = 1024, 1 << 24  # patches
+
+Floats = NDArray[np.float32]
 
 
 class _Noisy(Samples):
     """(noisy, clean), each (C, H, W), where 1 is white."""
 
-    def __init__(self, files: Sequence[Path], channels: int, sigmas: tuple[float, float]) -> None:
-        self.files, self.channels, self.sigmas = files, channels, sigmas
-        self.sizes = np.array([image_size(file) for file in files])
+    def __init__(
+        self, files: Sequence[Item], channels: int, sigmas: tuple[float, float], bit_depth: int | None = None
+    ) -> None:
+        self.files, self.channels, self.sigmas, self.bit_depth = files, channels, sigmas, bit_depth
+        self.sizes = np.array([image_size(clean_of(file)) for file in files])
+        self.pairs = [file for file in files if isinstance(file, RealPair)]
 
     def describe(self) -> str:
+        count = f"{len(self.files):,} {'pair' if self.pairs else 'image'}{'s' * (len(self.files) != 1)}"
+        return f"{count}, {self.noise()}"
+
+    def noise(self) -> str:
         low, high = self.sigmas
-        count = f"{len(self.files):,} image{'s' * (len(self.files) != 1)}"
-        return f"{count}, sigma {high:g}" if low == high else f"{count}, sigma {low:g} to {high:g}"
+        made = [f"sigma {low:g}" if low == high else f"sigma {low:g} to {high:g}"]
+        return " and ".join(["real noise"] * bool(self.pairs) + made * (len(self.pairs) < len(self.files)))
+
+    def facts(self) -> Facts:
+        return {"real_noise": True} if self.pairs else {}
 
     def audit(self) -> Audit:
         by_area = self.sizes[np.argsort(self.sizes.prod(1))]
         sizes = " to ".join(dict.fromkeys(f"{width}x{height}" for height, width in by_area[[0, -1]]))
-        faults = list(find_faults(self.files).values())
-        return Audit({"images": len(self.files), "sizes": sizes}, errors=faults, files=self.files)
+        clean = list(dict.fromkeys(map(clean_of, self.files)))
+        faults = list(find_faults(clean + [pair.noisy for pair in self.pairs], self.bit_depth).values())
+        counts: dict[str, int | str] = {"images": len(clean), "sizes": sizes}
+        counts |= {"noisy shots": len(self.pairs)} if self.pairs else {}
+        doubts = [] if faults else map(self._doubt, self.pairs)
+        return Audit(counts, list(filter(None, doubts)), faults, list(dict.fromkeys(map(file_of, clean))))
 
     def draw(self, sample: Sample) -> Row:
         return [Panel("noisy", sample[0].transpose(1, 2, 0)), Panel("clean", sample[1].transpose(1, 2, 0))]
 
-    def _with_noise(self, image: NDArray[np.float32], rng: np.random.Generator) -> Sample:
-        clean = np.ascontiguousarray(image.transpose(2, 0, 1))
+    def _doubt(self, pair: RealPair) -> str | None:
+        noisy, clean = self._whole(pair)
+        return mismatch(noisy, clean, pair.noisy, pair.clean)
+
+    def _whole(self, item: Item) -> list[Floats]:
+        return [
+            read_picture(frame, bit_depth=self.bit_depth).to_float(self.channels) for frame in _frames(item)
+        ]
+
+    def _with_noise(self, images: Sequence[Floats], rng: np.random.Generator) -> Sample:
+        """From the (H, W, C) images of `_frames`."""
+        *noisy, clean = (np.ascontiguousarray(image.transpose(2, 0, 1)) for image in images)
+        if noisy:
+            return noisy[0], clean
         deviation = np.float32(rng.uniform(*self.sigmas) / 255)
         return clean + deviation * rng.standard_normal(clean.shape, np.float32), clean
 
@@ -52,68 +81,78 @@ class NoisyImages(_Noisy):
         return len(self.files)
 
     def source(self, index: int) -> str:
-        return str(self.files[index])
+        return str(_frames(self.files[index])[0])
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        return self._with_noise(read_picture(self.files[index]).to_float(self.channels), rng)
+        return self._with_noise(self._whole(self.files[index]), rng)
 
 
 class NoisyPatches(_Noisy):
     """Patches cut on the fly: any place, one of SCALES, and one of the eight flips and turns.
 
-    An epoch has as many as the paper's grid of windows `stride` apart, at all scales.
+    An epoch has as many as the paper's grid of windows `stride` apart, at all scales. Real pairs keep their
+    size, since resizing would change their noise.
     """
 
     def __init__(
-        self, files: Sequence[Path], channels: int, sigmas: tuple[float, float], patch: int, stride: int
+        self,
+        files: Sequence[Item],
+        channels: int,
+        sigmas: tuple[float, float],
+        patch: int,
+        stride: int,
+        bit_depth: int | None = None,
     ) -> None:
-        super().__init__(files, channels, sigmas)
-        self.patch = patch
-        scaled = (self.sizes[:, None] * np.array(SCALES)[:, None]).astype(np.int64)
+        super().__init__(files, channels, sigmas, bit_depth)
+        self.patch, self.scales = patch, SCALES[:1] if self.pairs else SCALES
+        scaled = (self.sizes[:, None] * np.array(self.scales)[:, None]).astype(np.int64)
         windows = np.maximum((scaled - patch) // stride + 1, 0).prod(2).sum(1)
         counts = np.maximum(np.minimum(windows, min(MOST_PER_IMAGE, MOST_PER_EPOCH // len(files))), 1)
         self.starts = np.r_[0, np.cumsum(counts)]
-        self._cache: OrderedDict[int, NDArray[np.generic]] = OrderedDict()
-        self._cached_bytes = 0
+        self._cache = ImageCache(CACHE_BYTES)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def source(self, index: int) -> str:
-        return str(self.files[self._image(index)])
+        return str(_frames(self._item(index))[0])
 
     def audit(self) -> Audit:
-        small = np.flatnonzero(self.sizes.min(1) < self.patch)
+        audit, small = super().audit(), np.flatnonzero(self.sizes.min(1) < self.patch)
         notes = [
-            f"{len(small)} images, such as {self.files[at]}, are mirrored to fill a patch."
+            f"{len(small)} images, such as {clean_of(self.files[at])}, are mirrored to fill a patch."
             for at in small[:1]
         ]
-        return attrs.evolve(super().audit(), warnings=notes)
+        return attrs.evolve(audit, warnings=[*audit.warnings, *notes])
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        pixels = self._pixels(self._image(index))
-        side = min(round(self.patch / SCALES[rng.integers(len(SCALES))]), *pixels.shape[:2])
-        top, left = (rng.integers(length - side + 1) for length in pixels.shape[:2])
-        patch = Picture(pixels[top : top + side, left : left + side]).to_float(self.channels)
-        if side != self.patch:
-            resized = cv2.resize(patch, (self.patch, self.patch), interpolation=cv2.INTER_CUBIC)
-            patch = np.atleast_3d(resized).clip(0, 1)
+        images = [self._pixels(frame) for frame in _frames(self._item(index))]
+        size = images[0].shape[:2]
+        side = min(round(self.patch / self.scales[rng.integers(len(self.scales))]), *size)
+        top, left = (rng.integers(length - side + 1) for length in size)
+        patches = [self._patch(pixels[top : top + side, left : left + side]) for pixels in images]
         turn = int(rng.integers(8))
-        return self._with_noise(np.rot90(patch[::-1] if turn >= 4 else patch, turn), rng)
+        return self._with_noise(
+            [np.rot90(patch[::-1] if turn >= 4 else patch, turn) for patch in patches], rng
+        )
 
-    def _image(self, index: int) -> int:
-        return int(np.searchsorted(self.starts, index, side="right")) - 1
+    def _item(self, index: int) -> Item:
+        return self.files[int(np.searchsorted(self.starts, index, side="right")) - 1]
 
-    def _pixels(self, image: int) -> NDArray[np.generic]:
-        """At least a patch in size, from a cache that drops what was read first."""
-        if (pixels := self._cache.get(image)) is None:
-            pixels = read_picture(self.files[image]).pixels
-            short = [(0, max(self.patch - length, 0)) for length in pixels.shape[:2]]
-            self._cache[image] = pixels = np.pad(pixels, [*short, (0, 0)], "symmetric")
-            self._cached_bytes += pixels.nbytes
-            while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
-                self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return pixels
+    def _pixels(self, frame: Frame) -> NDArray[Any]:
+        """At least a patch in size."""
+        pixels = self._cache.read(frame, self.bit_depth).pixels
+        if min(pixels.shape[:2]) >= self.patch:
+            return pixels
+        short = [(0, max(self.patch - length, 0)) for length in pixels.shape[:2]]
+        return np.pad(pixels, [*short, (0, 0)], "symmetric")
+
+    def _patch(self, pixels: NDArray[Any]) -> Floats:
+        values = Picture(pixels, bit_depth=self.bit_depth).to_float(self.channels)
+        if len(values) == self.patch:
+            return values
+        resized = cv2.resize(values, (self.patch, self.patch), interpolation=cv2.INTER_CUBIC)
+        return np.atleast_3d(resized).clip(0, 1)
 
 
 @attrs.frozen
@@ -131,8 +170,12 @@ class PatchOrder(Sampler):
     def order(self, rng: np.random.Generator) -> NDArray[np.int64]:
         images = rng.permutation(len(self.patches.files))
         groups = np.empty_like(images)
-        groups[images] = np.cumsum(self.patches.sizes.prod(1)[images]) // (
-            CACHE_BYTES // 8
-        )  # 16-bit RGB fits
+        room = CACHE_BYTES // (16 if self.patches.pairs else 8)  # in pixels; 16-bit RGB fits
+        groups[images] = np.cumsum(self.patches.sizes.prod(1)[images]) // room
         shuffled = rng.permutation(len(self))
         return shuffled[np.argsort(np.repeat(groups, np.diff(self.patches.starts))[shuffled], kind="stable")]
+
+
+def _frames(item: Item) -> tuple[Frame, ...]:
+    """The noisy shot, if there is one, and the clean image."""
+    return (item.noisy, item.clean) if isinstance(item, RealPair) else (item,)

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.editing import degradations
 from stepcell.datasets.editing.degradations import Floats
-from stepcell.datasets.editing.pairs import Clip, size_text
-from stepcell.datasets.imaging.images import find_faults, read_picture
+from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
+from stepcell.datasets.imaging.images import Frame, file_of, find_faults
+from stepcell.datasets.imaging.picture import white_of
+from stepcell.datasets.paired.clips import Clip, mismatch, size_text
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.samples import Audit, Sample, Samples
 
-CACHE_BYTES = 1 << 30  # of decoded training images, in each loading process
 PAN_SPEED = 1.5  # the most input pixels by which a clip made from a still moves in a frame
 
 Window = tuple[int, int, int, int]  # top, left, height and width in the target
@@ -34,6 +35,7 @@ class Recipe:
     hole_share: float = 0.15
     hole_width: int = 8
     masks: tuple[Path, ...] = ()  # to draw from, for images without their own
+    bit_depth: int | None = None
 
     def origin(self, clip: Clip) -> str:
         """Where a clip's input comes from, in words."""
@@ -54,8 +56,7 @@ class _Clips(Samples):
 
     def __init__(self, clips: Sequence[Clip], recipe: Recipe, cache_bytes: int = 0) -> None:
         self.clips, self.recipe = clips, recipe
-        self._cache: dict[Path, NDArray[Any]] = {}
-        self._room = cache_bytes
+        self._cache = ImageCache(cache_bytes)
 
     def describe(self) -> str:
         stills = all(len(clip.targets) == 1 for clip in self.clips)
@@ -64,17 +65,20 @@ class _Clips(Samples):
         return f"{len(self.clips):,} {noun}, {' and '.join(origins)}"
 
     def audit(self) -> Audit:
-        files = [file for clip in self.clips for file in clip.files] + list(self.recipe.masks)
+        images = list(dict.fromkeys(file for clip in self.clips for file in clip.targets + clip.inputs))
+        masks = list(dict.fromkeys(mask for clip in self.clips for mask in clip.masks)) + list(
+            self.recipe.masks
+        )
         targets = [file for clip in self.clips for file in clip.targets]
         sizes = sorted({clip.size for clip in self.clips}, key=np.prod)
-        counts: dict[str, int | str] = {"targets": len(targets)}
+        counts: dict[str, int | str] = {"targets": len(set(targets))}
         if self.recipe.frames:
             counts["clips"] = len(self.clips)
         counts |= Counter(self.recipe.origin(clip) for clip in self.clips for _ in clip.targets)
         counts["sizes"] = " to ".join(dict.fromkeys(map(size_text, (sizes[0], sizes[-1]))))
-        errors = list(find_faults(files).values())
+        errors = [*find_faults(images, self.recipe.bit_depth).values(), *find_faults(masks).values()]
         doubts = [] if errors else [doubt for clip in self.clips if (doubt := self._doubt(clip))]
-        return Audit(counts, doubts, errors, targets)
+        return Audit(counts, doubts, errors, list(dict.fromkeys(map(file_of, targets))))
 
     def draw(self, sample: Sample) -> Row:
         given, target = (array if self.recipe.frames else array[None] for array in sample[:2])
@@ -93,11 +97,7 @@ class _Clips(Samples):
             share = float(given[-1].mean())
             return None if 0 < share <= 0.7 else f"{clip.masks[0]}: {share:.0%} is hole. White marks a hole."
         expected = degradations.degrade(target, self.recipe.scale, 0.0)
-        if self.recipe.scale == 1 and np.array_equal(given, target):
-            return f"{clip.inputs[0]} equals its target."
-        if min(given.std(), expected.std()) > 0.02 and np.corrcoef(given.flat, expected.flat)[0, 1] < 0.3:
-            return f"{clip.inputs[0]} does not look like its target {clip.targets[0]}."
-        return None
+        return mismatch(given, expected, clip.inputs[0], clip.targets[0], may_equal=self.recipe.scale > 1)
 
     def _whole(self, clip: Clip) -> Window:
         height, width = (side - side % self.recipe.scale for side in clip.size)
@@ -107,16 +107,18 @@ class _Clips(Samples):
         """The input and the target within a window of frame `t`."""
         recipe = self.recipe
         pixels = self._crop(clip, clip.targets[t], window)
-        target = degradations.to_channels(_floats(pixels), recipe.channels)
+        target = degradations.to_channels(self._floats(pixels), recipe.channels)
         if recipe.inpaint:
             return degradations.with_holes(target, self._holes(clip, window, rng)), target
         if clip.inputs:
-            given = _floats(self._crop(clip, clip.inputs[t], window, recipe.scale))
+            given = self._floats(self._crop(clip, clip.inputs[t], window, recipe.scale))
         else:
-            given = _floats(degradations.degrade(pixels, recipe.scale, recipe.blur))
+            given = self._floats(degradations.degrade(pixels, recipe.scale, recipe.blur))
         if len(given) != len(pixels):  # grey beside colour: both must take the same way to Y
             given = degradations.to_channels(given, 3)
-            target = degradations.to_channels(degradations.to_channels(_floats(pixels), 3), recipe.channels)
+            target = degradations.to_channels(
+                degradations.to_channels(self._floats(pixels), 3), recipe.channels
+            )
         return degradations.to_channels(given, recipe.channels), target
 
     def _holes(self, clip: Clip, window: Window, rng: np.random.Generator) -> Floats:
@@ -124,22 +126,24 @@ class _Clips(Samples):
         if not clip.masks and not recipe.masks:
             return degradations.random_holes(window[2:], recipe.hole_share, recipe.hole_width, rng)
         file = clip.masks[0] if clip.masks else recipe.masks[rng.integers(len(recipe.masks))]
-        return _cut(degradations.holes_of(_floats(self._read(file)), clip.size), window)
+        return _cut(
+            degradations.holes_of(self._cache.read(file).to_float().transpose(2, 0, 1), clip.size), window
+        )
 
-    def _crop(self, clip: Clip, file: Path, window: Window, scale: int = 1) -> NDArray[Any]:
+    def _crop(self, clip: Clip, file: Frame, window: Window, scale: int = 1) -> NDArray[Any]:
         """A window of a file that is `scale` times smaller than the target."""
         # Input and target must end at the same place, or they would be mirrored about different edges.
         bottom, right = (side // scale for side in self._whole(clip)[2:])
         top, left, height, width = (value // scale for value in window)
-        return _cut(self._read(file)[:, :bottom, :right], (top, left, height, width))
+        return np.ascontiguousarray(_cut(self._read(file)[:, :bottom, :right], (top, left, height, width)))
 
-    def _read(self, file: Path) -> NDArray[Any]:
-        if (pixels := self._cache.get(file)) is None:
-            pixels = np.ascontiguousarray(read_picture(file).pixels.transpose(2, 0, 1))
-            if pixels.nbytes <= self._room:
-                self._cache[file] = pixels
-                self._room -= pixels.nbytes
-        return pixels
+    def _read(self, file: Frame) -> NDArray[Any]:
+        return self._cache.read(file, self.recipe.bit_depth).pixels.transpose(2, 0, 1)
+
+    def _floats(self, pixels: NDArray[Any]) -> Floats:
+        white = white_of(pixels.dtype, self.recipe.bit_depth)
+        values = pixels.astype(np.float32) / np.float32(white)
+        return values if white == 1 else np.minimum(values, 1)  # bicubic overshoots a narrowed range
 
     def _stack(self, frames: Sequence[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
         given, target = (np.stack(side) for side in zip(*frames, strict=True))
@@ -253,8 +257,3 @@ def _cut(image: NDArray[Any], window: Window) -> NDArray[Any]:
 
 def _mirrored(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
     return np.minimum(indices % (2 * length), 2 * length - 1 - indices % (2 * length))
-
-
-def _floats(pixels: NDArray[Any]) -> Floats:
-    white = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
-    return pixels.astype(np.float32) / np.float32(white)

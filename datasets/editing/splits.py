@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
-from stepcell.datasets.editing.layouts import Layout, Part, find_parts
-from stepcell.datasets.editing.pairs import Clip, sound_clips
-from stepcell.datasets.imaging.images import require_images
+import attrs
+
+from stepcell.datasets.imaging.images import file_of, require_images
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
+from stepcell.datasets.paired.clips import Clip, sound_clips
+from stepcell.datasets.paired.layouts import DIRECTIONS, Layout
+from stepcell.datasets.paired.parts import Part, find_parts
 from stepcell.datasets.splits import WHOLE, Indices, Splits
+from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
 
 
@@ -15,10 +19,14 @@ class PairSplits(Splits[Part, list[Clip]]):
 
     most_held_out = 24  # whole images are slow to score
     demo_origin = "bundled photographs"
+    accounted = True
 
     def __init__(self, source: Source, layout: Layout, stills: bool = False) -> None:
         super().__init__(source)
-        self.layout, self.stills = layout, stills
+        if source.data_format not in (None, *DIRECTIONS):
+            raise InputError(f"--data_format {source.data_format}: is not one of {', '.join(DIRECTIONS)}.")
+        self.layout = attrs.evolve(layout, direction=source.data_format, bit_depth=source.bit_depth)
+        self.stills = stills
         self.what = "clips" if layout.video else "images"
 
     def find(self, path: Path, flag: str) -> dict[str, Part]:
@@ -31,11 +39,14 @@ class PairSplits(Splits[Part, list[Clip]]):
         # A benchmark that validates has its own folder names, whatever those of the training set are.
         return self.layout.read(part, stills=self.stills and split == "train", strict=split == "train")
 
+    def files_of(self, part: Part) -> list[Path]:
+        return [part.listing] if part.listing else self.layout.files_of(part)
+
     def subset(self, items: list[Clip], indices: Indices) -> list[Clip]:
         return [items[index] for index in indices]
 
     def files(self, items: list[Clip]) -> list[Path]:
-        return [clip.targets[0] for clip in items]
+        return [file_of(clip.targets[0]) for clip in items]
 
     def demo(self, split: Split) -> list[Clip]:
         files = train_photos() if split == "train" else held_out_photos()

@@ -59,9 +59,7 @@ class Picture:
 
     @property
     def white(self) -> int:
-        if self.bit_depth and self.pixels.dtype == np.uint16:
-            return (1 << self.bit_depth) - 1
-        return 1 if self.pixels.dtype.kind == "f" else int(np.iinfo(self.pixels.dtype).max)
+        return white_of(self.pixels.dtype, self.bit_depth)
 
     def stacked(self) -> NDArray[Any]:
         """The pixels, with any alpha as their last channel."""
@@ -88,6 +86,12 @@ class Picture:
             alpha = cv2.resize(alpha, (values.shape[1], values.shape[0]), interpolation=cv2.INTER_LINEAR)
         pixels = _quantise(values, self.pixels.dtype, self.white)
         return Picture(pixels, alpha, self.profile if values.shape[2] == 3 else None, self.bit_depth)
+
+
+def white_of(dtype: np.dtype[Any], bit_depth: int | None = None) -> int:
+    if bit_depth and dtype == np.uint16:
+        return (1 << bit_depth) - 1
+    return 1 if dtype.kind == "f" else int(np.iinfo(dtype).max)
 
 
 def _quantise(values: NDArray[np.float32], dtype: np.dtype[Any], white: int) -> NDArray[Any]:

@@ -29,7 +29,8 @@ class Tiff:
         self.file = file
         # ImageJ describes only the first page of a stack beyond 4 GB. The others follow its pixels.
         self.skipped = index if index and not file.pages.is_multipage else 0
-        self.page: Any = file.pages[index - self.skipped]
+        page: Any = file.pages[index - self.skipped]
+        self.page = page
         self.size = (int(self.page.imagelength), int(self.page.imagewidth))
         self.orientation = self.page.tags.valueof("Orientation", 1)
         self.profile = self.page.iccprofile if self.page.photometric == PHOTOMETRIC.RGB else None

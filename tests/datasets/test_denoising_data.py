@@ -7,6 +7,7 @@ from PIL import Image
 from stepcell.datasets.denoising import samples as denoising
 from stepcell.datasets.denoising.clean_images import CleanImages
 from stepcell.datasets.denoising.samples import NoisyImages, NoisyPatches, PatchOrder
+from stepcell.datasets.imaging import cache
 from stepcell.datasets.imaging.outputs import plan_outputs
 from stepcell.metrics.denoising import DenoisingMetric
 from stepcell.runtime.errors import InputError
@@ -70,15 +71,15 @@ def test_the_noisy_input_scores_the_closed_form(tmp_path, sigma, decibels):
 def test_a_set_beyond_the_cache_is_still_decoded_once_an_epoch(tmp_path, monkeypatch):
     files = save(tmp_path, *(f"{n}.png" for n in range(20)))
     monkeypatch.setattr(denoising, "CACHE_BYTES", 16 * 16 * 8 * 2)
-    reads, read = [], denoising.read_picture
-    monkeypatch.setattr(denoising, "read_picture", lambda file: reads.append(file) or read(file))
+    reads, read = [], cache.read_picture
+    monkeypatch.setattr(cache, "read_picture", lambda file, **_: reads.append(file) or read(file))
     patches, rng = NoisyPatches(files, 1, (25, 25), 8, 4), np.random.default_rng(0)
     order = PatchOrder(patches).order(rng)
     assert sorted(order) == list(range(len(patches)))
     for index in order:
         patches.sample(index, rng)
     assert sorted(reads) == sorted(files)
-    assert len(patches._cache) < len(files)
+    assert len(patches._cache._pictures) < len(files)
 
 
 def images(**flags):

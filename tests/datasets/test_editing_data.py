@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stepcell.datasets.editing import degradations
-from stepcell.datasets.editing.layouts import Layout
-from stepcell.datasets.editing.pairs import Clip
 from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.imaging.bicubic import resize
 from stepcell.datasets.imaging.images import read_image
+from stepcell.datasets.paired.clips import Clip
+from stepcell.datasets.paired.layouts import Layout
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.metrics.restoration import RestorationMetric
 from stepcell.runtime.errors import InputError

@@ -1,0 +1,1 @@
+"""Sets of inputs and their targets, for editing and denoising."""

@@ -1,0 +1,136 @@
+"""Targets with their inputs or masks, and whether they fit together."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from stepcell.datasets.imaging.images import Frame, file_of, image_size, verify_images
+from stepcell.runtime.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MIN_SIDE = 4  # of an input
+_NAMED_FAULTS = 5
+
+
+@attrs.frozen
+class Clip:
+    """Frames in order; a still image is a clip of one. Inputs and masks that are not given are made."""
+
+    targets: tuple[Frame, ...]
+    inputs: tuple[Frame, ...] = ()
+    masks: tuple[Frame, ...] = ()
+    size: tuple[int, int] = (0, 0)  # of the targets, once `sound_clips` has measured it
+
+    @property
+    def files(self) -> tuple[Frame, ...]:
+        return self.targets + self.inputs + self.masks
+
+    def frames(self) -> list["Clip"]:
+        """Each frame as a clip of its own."""
+        return [
+            Clip(self.targets[t : t + 1], self.inputs[t : t + 1], self.masks[t : t + 1], self.size)
+            for t in range(len(self.targets))
+        ]
+
+
+def refuse(faults: Sequence[str], skip_bad: bool) -> None:
+    """Name the faults: as an error, or as warnings if the run goes on without those files."""
+    if faults and not skip_bad:
+        more = [f"... and {len(faults) - _NAMED_FAULTS} more."] if len(faults) > _NAMED_FAULTS else []
+        lines = [*faults[:_NAMED_FAULTS], *more, "Fix the data, or leave these out with --skip_bad true."]
+        raise InputError("\n".join(lines))
+    for fault in faults:
+        log.warning("Skipping: %s", fault)
+
+
+def readable_clips(clips: Sequence[Clip], skip_bad: bool, bit_depth: int | None = None) -> list[Clip]:
+    """The clips whose files can all be read."""
+    bad = set()
+    images = [frame for clip in clips for frame in clip.targets + clip.inputs]
+    for frames, depth in ((images, bit_depth), ([mask for clip in clips for mask in clip.masks], 16)):
+        files = list(dict.fromkeys(map(file_of, frames)))
+        kept = verify_images(files, skip_bad, bit_depth=depth, stacks=True)
+        bad |= {file for file, keep in zip(files, kept, strict=True) if not keep}
+    return [clip for clip in clips if bad.isdisjoint(map(file_of, clip.files))]
+
+
+def opened_up(
+    clips: Sequence[Clip], frames_of: Callable[[Path], Sequence[Frame]], skip_bad: bool
+) -> list[Clip]:
+    """The clips, where each file that holds several frames, such as a stack, has become a clip of its own."""
+    found, faults = [], []
+    for clip in clips:
+        single = []
+        for still in clip.frames():
+            targets, inputs, masks = (
+                tuple(frame for file in side for frame in frames_of(file_of(file)))
+                for side in (still.targets, still.inputs, still.masks)
+            )
+            masks *= len(targets) if len(masks) == 1 else 1
+            if (count := len(inputs or masks or targets)) != len(targets):
+                faults.append(
+                    f"{still.files[1]} has {count} frames, but {still.targets[0]} has {len(targets)}."
+                )
+            elif count > 1:
+                found.append(Clip(targets, inputs, masks))
+            else:
+                single.append(targets + inputs + masks)
+        if single:
+            targets, *rest = zip(*single, strict=True)
+            found.append(Clip(targets, (), *rest) if clip.masks else Clip(targets, *rest))
+    refuse(faults, skip_bad)
+    return found
+
+
+def sound_clips(clips: Sequence[Clip], scale: int, skip_bad: bool) -> list[Clip]:
+    """The clips in which all sizes fit together, each with its size."""
+    measured = [attrs.evolve(clip, size=image_size(clip.targets[0])) for clip in clips]
+    faults = [_size_fault(clip, scale) for clip in measured]
+    refuse([fault for fault in faults if fault], skip_bad)
+    return [clip for clip, fault in zip(measured, faults, strict=True) if not fault]
+
+
+def mismatch(
+    given: NDArray[np.float32],
+    expected: NDArray[np.float32],
+    file: Frame,
+    target: Frame,
+    may_equal: bool = False,
+) -> str | None:
+    """What looks wrong with an input, beside its target at the same size."""
+    if not may_equal and np.array_equal(given, expected):
+        return f"{file} equals its target."
+    if min(given.std(), expected.std()) > 0.02 and np.corrcoef(given.flat, expected.flat)[0, 1] < 0.3:
+        return f"{file} does not look like its target {target}."
+    return None
+
+
+def size_text(size: Sequence[int]) -> str:
+    return f"{size[1]}x{size[0]}"
+
+
+def _size_fault(clip: Clip, scale: int) -> str | None:
+    first, shown = clip.targets[0], size_text(clip.size)
+    if min(clip.size) < MIN_SIDE * scale:
+        return f"{first} is {shown}; a side must have at least {MIN_SIDE * scale} pixels."
+    for file in clip.targets[1:] + clip.masks:
+        if (size := image_size(file)) != clip.size:
+            return f"{file} is {size_text(size)}, but {first} is {shown}."
+    for file in clip.inputs:
+        if not _fits(size := image_size(file), clip.size, scale):
+            fitting = [other for other in (1, 2, 3, 4) if _fits(size, clip.size, other)]
+            flag = "--job restore" if fitting == [1] else f"--scale {fitting[0]}" if fitting else None
+            return f"{file} is {size_text(size)} and its target is {shown}, which is not scale {scale}." + (
+                f" That fits {flag}." if flag else ""
+            )
+    return None
+
+
+def _fits(small: tuple[int, int], large: tuple[int, int], scale: int) -> bool:
+    """Tools round a side that the scale does not divide either way."""
+    return all(abs(low * scale - high) < scale for low, high in zip(small, large, strict=True))
