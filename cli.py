@@ -15,13 +15,11 @@ if __name__ == "__main__":
 from stepcell.runtime.errors import InputError, Interrupted, StepcellError, printable
 from stepcell.runtime.locate import locate
 from stepcell.runtime.process import environment, launch, signals
+from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
 
-TASKS = {
-    "denoising": "Remove Gaussian noise with DnCNN",
-    "editing": "Super-resolve, deblur and inpaint images and video",
-    "pose": "Find keypoints with OmniPose or SimpleBaseline",
-    "face": "Learn face embeddings with a margin softmax",
-    "detection": "Find objects with Faster R-CNN",
+COMMANDS = {
+    "models": ("[TASK]", "stepcell.trainers.weights.listing:models"),
+    "compare": ("RUN...", "stepcell.trainers.diagnostics.compare:compare"),
 }
 VERBS = {
     "train": "fit",
@@ -32,7 +30,7 @@ VERBS = {
     "replay": "replay",
 }
 USAGE = f"""usage: {{program}} <task> [{"|".join(VERBS)}] [flags]
-       {{program}} compare RUN...
+{os.linesep.join(f"       {{program}} {name} {usage}" for name, (usage, _) in COMMANDS.items())}
 
 tasks:
 {os.linesep.join(f"  {name:<15}{summary}" for name, summary in TASKS.items())}
@@ -47,8 +45,8 @@ def dispatch(arguments: Sequence[str]) -> int:
         print(USAGE.format(program=program))
         return 0 if arguments else 2
     task, *rest = arguments
-    if task == "compare":
-        locate("stepcell.trainers.diagnostics.compare:compare")(rest)
+    if task in COMMANDS:
+        locate(COMMANDS[task][1])(rest)
         return 0
     if task not in TASKS and ":" not in task:
         raise InputError(f"{task} is not a task. Choose {', '.join(TASKS)}, or give path/to/file.py:Class.")
@@ -61,8 +59,7 @@ def dispatch(arguments: Sequence[str]) -> int:
 
     # A built-in task's flags are read without its trainer, whose import of MindSpore takes seconds.
     if task in TASKS:
-        trainer = f"stepcell.trainers.{task}.trainer:{task.title()}Trainer"
-        config_class = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
+        trainer, config_class = trainer_spec(task), locate(config_spec(task))
     else:
         trainer, config_class = task, _config_class(task)
     config = resolve(config_class, Flags(config_class, f"{program} {task}").parse(rest), verb)

@@ -28,6 +28,8 @@ class Result:
     """Scores for each class, joint or image."""
     complete: bool = True
     """False when `--max_time` paused the run."""
+    history: Mapping[str, Sequence[Mapping[str, float]]] = attrs.field(factory=dict, repr=False)
+    """From `fit`: under "train" each logged step, and under "val" each validation, resumed parts included."""
 
     def as_json(self) -> dict[str, Any]:
         baseline = {"name": self.baseline.name, **self.baseline.metrics} if self.baseline else None

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, final
 
+import attrs
 import mindspore as ms
 import numpy as np
 from mindspore import nn
@@ -26,9 +27,10 @@ from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine import verbs
 from stepcell.trainers.engine.assembly import Objective
 from stepcell.trainers.engine.optimizers import make_optimizer
-from stepcell.trainers.engine.parts import Parts
+from stepcell.trainers.engine.parts import Fitted, Parts
 from stepcell.trainers.engine.schedules import rate_table
 from stepcell.trainers.engine.session import Session, open_session
+from stepcell.trainers.weights import starting
 
 __all__ = ["Objective", "Trainer"]
 
@@ -57,6 +59,7 @@ class Trainer(ABC):
         self._listeners, self._quiet = list(listeners), quiet
         self._splits: dict[Split, Samples | None] = {}
         self._facts: Facts | None = None
+        self._fitted: Fitted | None = None
 
     def __init_subclass__(cls) -> None:
         cls.name = getattr(cls, "name", cls.__name__.lower())
@@ -131,12 +134,10 @@ class Trainer(ABC):
         names = ("train_split", "val_split", "skip_bad", "seed", "data_format", "bit_depth")
         return Source(data=self.data, val_data=self.val_data, **{n: getattr(self.config, n) for n in names})
 
-    @cached_property
+    @property
     def origin(self) -> ModelFile | None:
-        """What `--weights` says of itself, if it is one of our own files."""
-        path = Path(self.config.weights or "").expanduser()
-        gone = self.config.resume and not path.exists()  # A checkpoint does not need the run's first weights.
-        return ModelFile.read(path) if self.config.weights and not gone else None
+        """What `--weights` says of itself; after `fit`, what the trained model does."""
+        return self._fitted.model if self._fitted and not self.training else self._origin
 
     @property
     def ranks(self) -> Ranks:
@@ -162,9 +163,10 @@ class Trainer(ABC):
 
     @final
     def fit(self) -> Result:
-        """Train, validate and save."""
+        """Train, validate and save. From then on, this trainer's other verbs use the weights that it ended with."""
         with self._open("train", training=True) as (parts, session):
-            return verbs.fit(parts, session)
+            result, self._fitted = verbs.fit(parts, session)
+            return result
 
     @final
     def evaluate(self) -> Result:
@@ -208,8 +210,19 @@ class Trainer(ABC):
     @contextmanager
     def _open(self, verb: str, training: bool = False) -> Iterator[tuple[Parts, Session]]:
         self.training, self._facts = training, None
-        with open_session(self.name, verb, self.config, self._listeners, self._quiet) as session:
-            yield Parts(self.name, self, self._split, session.device), session
+        if self._fitted and self._fitted.config.weights != self.config.weights:
+            self._fitted = None
+        config, fitted = self.config, self._fitted
+        if (
+            fitted and verb == "eval" and config.out == fitted.config.out
+        ):  # The run keeps its own result.json.
+            config = attrs.evolve(config, out=str(fitted.folder / verb), train_url=None)
+        with open_session(self.name, verb, config, self._listeners, self._quiet) as session:
+            yield Parts(self.name, self, self._split, session.device, fitted), session
+
+    @cached_property
+    def _origin(self) -> ModelFile | None:
+        return starting.origin_of(self.config)
 
     def _split(self, split: Split) -> Samples | None:
         if split not in self._splits:

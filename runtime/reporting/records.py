@@ -46,8 +46,12 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def history(folder: Path) -> dict[str, list[dict[str, Any]]]:
+    return {"train": read_lines(folder / STEPS), "val": read_lines(folder / VALIDATIONS)}
+
+
 def draw_curves(folder: Path) -> Path:
-    steps, validations = read_lines(folder / STEPS), read_lines(folder / VALIDATIONS)
+    steps, validations = history(folder).values()
     terms = [name for name in steps[-1] if name not in _NOT_TERMS] if steps else []
     losses = {name: _series(steps, name) for name in (terms if len(terms) > 2 else terms[:1])}
     positive = all(len(y) and (y > 0).all() for _, y in losses.values())

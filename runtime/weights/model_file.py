@@ -42,7 +42,7 @@ class ModelFile:
                 if path.is_dir()
                 else "Check the path"
             )
-            raise InputError(f"--weights {path}: is not a file. {hint}.")
+            raise InputError(f"{path}: is not a file. {hint}.")
         if path.suffix.lower() != ".safetensors":
             return None
         try:
@@ -54,9 +54,7 @@ class ModelFile:
             check_format(path, fields.pop("format"), FORMAT)
             return cls(**fields)
         except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"--weights {path}: is damaged or cut short ({error}). Copy it again."
-            ) from error
+            raise InputError(f"{path}: is damaged or cut short ({error}). Copy it again.") from error
 
 
 def read_weights(path: Path) -> dict[str, NDArray[Any]]:
@@ -64,7 +62,7 @@ def read_weights(path: Path) -> dict[str, NDArray[Any]]:
     with safetensors.safe_open(path, "numpy") as file:
         header, weights = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if header.get("sha256") != _checksum(header[_KEY], weights):
-        raise InputError(f"--weights {path}: is damaged (its checksum is wrong). Copy it again.")
+        raise InputError(f"{path}: is damaged (its checksum is wrong). Copy it again.")
     return weights
 
 

@@ -10,7 +10,7 @@ import attrs
 import mindspore as ms
 import numpy as np
 
-from stepcell.runtime.errors import InputError, RunError
+from stepcell.runtime.errors import InputError, RunError, listed
 from stepcell.runtime.io import files
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.process.device import uncompiled
@@ -18,7 +18,6 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import cells_of, restore
 from stepcell.runtime.weights.checkpoints import Checkpoints
-from stepcell.trainers.diagnostics.diagnosis import listed
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.step import Report, TrainStep

@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.events import Listener, Listing
 from stepcell.runtime.io import files
 from stepcell.runtime.loader import Loader
@@ -22,7 +22,7 @@ from stepcell.runtime.process.device import uncompiled
 from stepcell.runtime.randomness import Uniform
 from stepcell.runtime.samples import Sample, Samples
 from stepcell.runtime.state import cells_of, restore, snapshot
-from stepcell.trainers.diagnostics.diagnosis import check_terms, listed
+from stepcell.trainers.diagnostics.diagnosis import check_terms
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.validation import validation_sample
 from stepcell.trainers.step import TrainStep

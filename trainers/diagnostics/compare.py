@@ -12,11 +12,19 @@ from rich.table import Column, Table
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import CONFIG
 from stepcell.runtime.io.yamlfile import read_yaml
+from stepcell.runtime.process.environment import program
 from stepcell.runtime.reporting.display import text
 from stepcell.trainers.configs.layers import dotted
 
+HELP = (
+    "Show the scores of runs side by side, and the settings in which they differ. A RUN is an --out folder."
+)
+
 
 def compare(arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(f"usage: {program()} compare RUN...\n\n{HELP}")
+        return
     if not arguments or arguments[0].startswith("-"):
         raise InputError("compare takes the folders of runs: compare RUN...")
     results = [_result(Path(run)) for run in arguments]

@@ -55,7 +55,3 @@ def check_terms(loss: ms.nn.Cell, batch: Sequence[ms.Tensor], cause: Exception |
             raise InputError(
                 f"build_loss: the term '{name}' {kind}. Return {{name: scalar tensor}}, each a mean over the batch."
             ) from cause
-
-
-def listed(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from stepcell.runtime.errors import listed
 from stepcell.runtime.events import Listener, Logged
 from stepcell.runtime.loader import Loader
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.diagnostics.blackbox import BlackBox, Skip
-from stepcell.trainers.diagnostics.diagnosis import listed
 from stepcell.trainers.step import Report
 
 log = logging.getLogger(__name__)

@@ -93,11 +93,13 @@ class Output:
         """A folder for a writer that names its files itself. They are moved here once all are whole."""
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as staged:
             yield Path(staged)
-            made, out = sorted(Path(staged).iterdir()), OutputFolder(self.path)
+            made = sorted(Path(staged).iterdir(), key=lambda file: (file.suffix == ".json", file.name))
+            out = OutputFolder(self.path)
             self.reserve(file.name for file in made)
             for file in made:
                 with out.writing(file.name) as partial:
                     file.replace(partial)
+                self.written.append(self.path / file.name)
 
     def upload(self) -> bool:
         return self._mirror is None or self._mirror.push()

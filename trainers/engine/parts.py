@@ -47,6 +47,16 @@ class Hooks(Protocol):
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Mapping[str, Any]: ...
 
 
+@attrs.frozen(eq=False)
+class Fitted:
+    """What `fit` ended with."""
+
+    config: TrainConfig
+    model: ModelFile
+    weights: Weights
+    folder: Path
+
+
 @attrs.frozen
 class Parts:
     task: str
@@ -54,6 +64,7 @@ class Parts:
     split: Callable[[Split], Samples | None]
     """As `hooks.samples`, but None for a split that the task does not have."""
     device: Device
+    fitted: Fitted | None
 
     def loader(self) -> Loader:
         samples, config = self.hooks.samples("train"), self.hooks.config
@@ -64,13 +75,18 @@ class Parts:
         return assembly.built("build_network", self.hooks.build_network())
 
     def trained(self, verb: str) -> nn.Cell:
-        """The network with `--weights` in it."""
-        weights, origin = self.hooks.config.weights, self.hooks.origin
-        if not weights:
+        """The network with the weights of `fit`, or else with `--weights`."""
+        config, origin = self.hooks.config, self.hooks.origin
+        if not (config.weights or self.fitted):
             raise InputError(f"{verb} needs --weights, such as a run's best.safetensors.")
         if origin and origin.task != self.task:
-            raise InputError(f"--weights {weights}: is a {origin.task} model. Run that task.")
-        return self._loaded(self.network(), weights, whole=True)
+            raise InputError(f"--weights {config.weights}: is a {origin.task} model. Run that task.")
+        network = self.network()
+        if self.fitted:
+            load_state(network, self.fitted.weights)
+        else:
+            starting.load(network, config, self.hooks.adapt_weights, whole=True)
+        return network
 
     def predictor(self) -> Predictor:
         network = assembly.speed_up(self.trained("predict"), self.hooks.config, self.device)
@@ -84,7 +100,7 @@ class Parts:
         ms.set_seed(config.seed)
         network = self.network()
         if fresh and config.weights:
-            self._loaded(network, config.weights, whole=False)
+            starting.load(network, config, hooks.adapt_weights, whole=False)
         elif fresh:
             load_state(network, hooks.initial_weights(network))
         loss = assembly.built("build_loss", hooks.build_loss(network))
@@ -107,8 +123,3 @@ class Parts:
             predictor = LossPredictor(hooks.build_loss(network), config.batch_size)
         assembly.speed_up(predictor.network, config, self.device)
         return Validator(network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss)
-
-    def _loaded(self, network: nn.Cell, weights: str, whole: bool) -> nn.Cell:
-        path = Path(weights).expanduser()
-        starting.install(network, self.hooks.adapt_weights(starting.read(path), network), path, whole)
-        return network

@@ -155,6 +155,11 @@ class Run:
         log.warning("--max_time is up. %s", message)
         return self._result(Scores({}), complete=False)
 
+    def model(self) -> ModelFile:
+        """What a model file of this step says, with what the last validation learnt."""
+        facts = self._model.facts | (self._scores.facts if self._scores else {})
+        return attrs.evolve(self._model, facts=facts, step=self._progress.step)
+
     def command(self, *arguments: str | Path) -> str:
         """A command line for this task."""
         built_in = self._model.trainer.startswith("stepcell.")
@@ -168,15 +173,15 @@ class Run:
 
     def _result(self, scores: Scores, complete: bool) -> Result:
         output, progress, out = self._output, self._progress, self._output.path
+        history = output.ranks.share(records.history(out) if output.ranks.is_main else {})
         if output.ranks.is_main:
             output.written += [out / name for name in (MODEL, BEST) if (out / name).exists()]
             output.written.append(records.draw_curves(out))
-        result = Result.of(output.task, progress.step, scores, out, best=progress.best, complete=complete)
+        more = {"best": progress.best, "complete": complete, "history": history}
+        result = Result.of(output.task, progress.step, scores, out, **more)
         output.finish(result)
         return result
 
     def _write_model(self, name: str, weights: Weights) -> None:
         if self._output.ranks.is_main:
-            facts = self._model.facts | (self._scores.facts if self._scores else {})
-            model = attrs.evolve(self._model, facts=facts, step=self._progress.step)
-            model.write(self._output.path / name, weights)
+            self.model().write(self._output.path / name, weights)

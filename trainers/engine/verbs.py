@@ -9,7 +9,8 @@ import attrs
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Busy, Listing, Result, Validated
-from stepcell.runtime.export.formats import export_model
+from stepcell.runtime.export.formats import FORMATS, export_model
+from stepcell.runtime.io.files import to_json, write_text
 from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.locate import spec_of
 from stepcell.runtime.process import signals
@@ -17,19 +18,21 @@ from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.runtime.samples import Split
 from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.runtime.weights.pytorch import write_pytorch
 from stepcell.trainers.configs.layers import storable
 from stepcell.trainers.diagnostics import blackbox
 from stepcell.trainers.diagnostics import check as checks
 from stepcell.trainers.engine import validation
 from stepcell.trainers.engine.loop import Loop, Poll
 from stepcell.trainers.engine.monitor import Monitor
-from stepcell.trainers.engine.parts import Parts
+from stepcell.trainers.engine.parts import Fitted, Parts
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.run import Run, find_checkpoint, header
 from stepcell.trainers.engine.session import Session
+from stepcell.trainers.weights.published import state_dict
 
 
-def fit(parts: Parts, session: Session) -> Result:
+def fit(parts: Parts, session: Session) -> tuple[Result, Fitted]:
     began, hooks, config = time.monotonic(), parts.hooks, parts.hooks.config
     output, emit = session.output, session.emit
     if not config.resume:
@@ -50,9 +53,9 @@ def fit(parts: Parts, session: Session) -> Result:
     loop = Loop(config, assembly, loader, progress, hooks.total_steps, monitor, emit)
     with signals.deferred() as stops:
         poll = Poll(config, output.ranks, stops, began)
-        return (
-            run.finish() if loop.train(poll, run.validate, run.save) else run.pause(poll.signal, loop.total)
-        )
+        complete = loop.train(poll, run.validate, run.save)
+        result = run.finish() if complete else run.pause(poll.signal, loop.total)
+    return result, Fitted(config, run.model(), assembly.weights(), output.path)
 
 
 def evaluate(parts: Parts, session: Session) -> Result:
@@ -70,18 +73,27 @@ def evaluate(parts: Parts, session: Session) -> Result:
 
 
 def export(parts: Parts, session: Session) -> list[Path]:
-    hooks, network = parts.hooks, parts.trained("export")
-    session.output.reserve([f"model.{hooks.config.format}", "model.json"])
+    hooks, config, output = parts.hooks, parts.hooks.config, session.output
+    if config.format not in (*FORMATS, "pth"):
+        raise InputError(f"--format {config.format}: export writes {', '.join(FORMATS)} or pth.")
+    network = parts.trained("export")
+    output.reserve([f"model.{config.format}", "model.json"])
     predictor = hooks.build_predictor(network)
-    samples = parts.split("val") or hooks.samples("train")
-    example = predictor.example(validation.validation_sample(samples, 0))
     about = {"task": parts.task, **hooks.facts, **predictor.describe()}
     session.emit(Busy("Exporting"))
-    with session.output.staging() as folder:
-        arguments = (network, example, hooks.config.format, folder, about, parts.network)
-        exported = export_model(*arguments, difference=predictor.difference)
-    session.emit(Listing("export", {"largest difference from the network": f"{exported.difference:.2g}"}))
-    return session.output.deliver(session.output.path / file.name for file in exported.files)
+    with output.staging() as folder:
+        if config.format == "pth":
+            published, arrays = state_dict(network, config)
+            write_pytorch(folder / "model.pth", arrays)
+            write_text(folder / "model.json", to_json(about, 2))
+            rows = {"tensor names": published.title}
+        else:
+            sample = validation.validation_sample(parts.split("val") or hooks.samples("train"), 0)
+            arguments = (network, predictor.example(sample), config.format, folder, about, parts.network)
+            exported = export_model(*arguments, difference=predictor.difference)
+            rows = {"largest difference from the network": f"{exported.difference:.2g}"}
+    session.emit(Listing("export", rows))
+    return output.deliver([])
 
 
 def check(parts: Parts, session: Session) -> Result:
