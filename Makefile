@@ -5,7 +5,7 @@ OUT ?= bench.json
 CANDIDATES := $(PYTHON) python3 python3.12 python3.11 python3.10
 SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test lint faults bench
+.PHONY: demo test lint faults bench parity docs
 
 demo: $(VENV)/base.done  ## Train a denoiser on the bundled photographs
 	$(BIN)/python cli.py denoising
@@ -25,10 +25,20 @@ faults: $(VENV)/base.done  ## Kill 20 runs at random moments, resume them, and c
 bench: $(VENV)/base.done .venv-bench/torch.done  ## Time each task against PyTorch and stock MindSpore
 	$(BIN)/python -m benchmarks.speed --out $(OUT)
 
+parity: $(VENV)/base.done .venv-bench/references.done  ## Compare each published architecture with its reference
+	$(BIN)/python -m benchmarks.parity
+
+docs: $(VENV)/base.done  ## Write docs/api.md from the docstrings
+	$(BIN)/python docs/api.py
+
+.venv-bench/references.done: .venv-bench/torch.done
+	.venv-bench/bin/pip install --quiet spandrel timm transformers
+	@touch $@
+
 # The PyTorch peers borrow .venv's libraries for their data, so they need the same Python.
 .venv-bench/torch.done: | $(BIN)/pip
 	$(BIN)/python -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet torch==2.13.0
+	.venv-bench/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
 	@touch $@
 
 $(BIN)/pip:

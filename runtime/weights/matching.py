@@ -1,22 +1,17 @@
-"""Weights from elsewhere: reading them without pickle, and finding where each tensor belongs."""
+"""Weights of no known architecture: finding where each tensor belongs, by names or else by order."""
 
 import math
 import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
-import safetensors
-from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.weights.raw import Arrays
 
-Arrays = dict[str, NDArray[Any]]
 Shapes = Mapping[str, tuple[int, ...]]
 Pairs = dict[str, str]  # wanted name -> name in the file
 Layer = dict[str, str]  # role -> tensor name
@@ -35,7 +30,6 @@ _TRAINING_STATE = re.compile(
     r"|learning_rate\w*|(global|cur|state)_step|step(_num)?|epoch(_num)?|beta[12]_power|loss_scale|scale_sense"
     r"|(current|last_overflow)_iterator_step|num_batches_tracked)($|[./])|^stat\."
 )
-_SAFETENSORS_TYPES = {"F": "<f", "I": "<i", "U": "<u"}
 
 
 @attrs.frozen(eq=False)
@@ -45,24 +39,6 @@ class Match:
     loaded: Arrays  # by the network's names
     left_out: tuple[str, ...]  # in the file, but not used; optimizer state is not listed
     missing: tuple[str, ...]  # in the network, but not in the file
-
-
-def read_foreign(path: Path) -> Arrays:
-    """The tensors of a `.safetensors`, `.npz` or MindSpore `.ckpt` file. Nothing in it is executed."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Check the path of the weights.")
-    readers = {".safetensors": _read_safetensors, ".npz": _read_npz, ".ckpt": _read_ckpt}
-    suffix = path.suffix.lower()
-    if suffix not in readers or (suffix == ".ckpt" and zipfile.is_zipfile(path)):
-        raise InputError(
-            f"{path}: weights must be .safetensors, .npz or MindSpore .ckpt. PyTorch's files are pickles, "
-            "which can run code: convert them with safetensors.torch.save_file."
-        )
-    try:
-        return readers[suffix](path)
-    except Exception as error:  # each of the three libraries has its own kinds, and zlib adds more
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"{path}: is damaged, or not a {suffix} file of tensors ({cause}).") from None
 
 
 def match_weights(found: Arrays, wanted: Shapes, source: str) -> Match:
@@ -198,29 +174,3 @@ def _summary(shapes: Shapes) -> str:
         return "no weights"
     largest = max(shapes, key=lambda name: math.prod(shapes[name]))
     return f"{len(shapes)} tensors, such as {_describe(((largest, tuple(shapes[largest])),))}"
-
-
-def _read_safetensors(path: Path) -> Arrays:
-    arrays = {}
-    for name, tensor in safetensors.deserialize(path.read_bytes()):
-        kind, data = tensor["dtype"], tensor["data"]
-        if kind == "BF16":  # NumPy has none; it is the upper half of a float32
-            array = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-        elif kind == "BOOL":
-            array = np.frombuffer(data, bool)
-        else:
-            array = np.frombuffer(data, f"{_SAFETENSORS_TYPES[kind[0]]}{int(kind[1:]) // 8}")
-        arrays[name] = array.reshape(tensor["shape"])
-    return arrays
-
-
-def _read_npz(path: Path) -> Arrays:
-    with np.load(path, allow_pickle=False) as archive:
-        return {name: np.asarray(archive[name]) for name in archive.files}
-
-
-def _read_ckpt(path: Path) -> Arrays:
-    import mindspore as ms  # slow to import, and the other formats do without
-
-    tensors = ms.load_checkpoint(str(path))
-    return {name: value.asnumpy().copy() for name, value in tensors.items() if isinstance(value, ms.Tensor)}

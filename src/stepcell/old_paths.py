@@ -126,6 +126,7 @@ NAMES = {
     "datasets.detection.drawing": {"sheet_picture": "panel_picture"},
     "datasets.pose.drawing": {"sheet_picture": "panel_picture"},
     "runtime.pictures": {"save_sheet": "save_grid"},
+    "runtime.weights.matching": {"read_foreign": "runtime.weights.foreign:read_foreign"},
     "trainers.configs.backbone": {"TrunkConfig": "BackboneConfig"},
     "trainers.weights.backbones": {
         "build_trunk": "build_backbone",

@@ -1,17 +1,12 @@
 """Weights under other names find their place, or are refused."""
 
-import json
-import struct
-import zipfile
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import save_file
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.matching import match_weights, read_foreign
+from stepcell.runtime.weights.matching import match_weights
 
 OURS = ("gamma", "beta", "moving_mean", "moving_variance")
 TORCH = ("weight", "bias", "running_mean", "running_var")
@@ -85,40 +80,3 @@ def renamed(old, new):
 def test_what_is_ambiguous_or_unrelated_is_refused(found, cause):
     with pytest.raises(InputError, match=f"theirs.npz: .*{cause}"):
         match(found)
-
-
-def test_the_three_formats_read_alike(tmp_path):
-    import mindspore as ms
-
-    arrays = {name: array.astype(np.float32) for name, array in network(depth=1).items()}
-    np.savez(tmp_path / "a.npz", **arrays)
-    save_file(arrays, tmp_path / "a.safetensors")
-    ms.save_checkpoint(
-        [{"name": n, "data": ms.Tensor(a)} for n, a in arrays.items()], str(tmp_path / "a.ckpt")
-    )
-    for name in ("a.npz", "a.safetensors", "a.ckpt"):
-        np.testing.assert_equal(read_foreign(tmp_path / name), arrays)
-        cut = tmp_path / f"cut-{name}"
-        cut.write_bytes((tmp_path / name).read_bytes()[:300])
-        with pytest.raises(InputError, match=f"cut-{name}: is damaged"):
-            read_foreign(cut)
-
-
-def test_bfloat16_is_widened(tmp_path):
-    header = json.dumps({"w": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}}).encode()
-    path = tmp_path / "a.safetensors"
-    path.write_bytes(struct.pack("<Q", len(header)) + header + struct.pack("<2H", 0x3F80, 0xC020))
-    assert read_foreign(path)["w"].tolist() == [1.0, -2.5]
-
-
-def test_pickles_and_wrong_paths_are_refused(tmp_path):
-    np.savez(tmp_path / "objects.npz", w=np.array([{}], object))
-    with zipfile.ZipFile(tmp_path / "lightning.ckpt", "w") as archive:
-        archive.writestr("data.pkl", b"")
-    for name, cause in [
-        ("objects.npz", "pickle"),
-        ("lightning.ckpt", "pickles"),
-        ("gone.npz", "no such file"),
-    ]:
-        with pytest.raises(InputError, match=f"{name}: .*{cause}"):
-            read_foreign(tmp_path / name)

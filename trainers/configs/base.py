@@ -148,6 +148,10 @@ class TrainConfig:
     """Settings by preset, nested or with dotted keys. `quick` is the class's own defaults."""
     DEMO: ClassVar[Settings] = {}
     """Settings laid over the `quick` preset when there is no `--data`."""
+    DEMOS: ClassVar[Mapping[str, Settings]] = {}
+    """The same for other presets. A full-length one that is not listed is cut to a few small steps."""
+    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {}
+    """The default preset of each `--net.name` that `quick`'s recipe would not train."""
 
     data: str | None = None
     val_data: str | None = None

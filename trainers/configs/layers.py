@@ -27,21 +27,22 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
     given = [flags.check({key: value for key, value in settings.items() if key != "config"})]
     if settings.get("config"):
         given.insert(0, _read(flags, Path(settings["config"]).expanduser()))
-    if stored := _stored_run(flags, _merge(given), verb):
+    own = _merge(given)
+    if stored := _stored_run(flags, own, verb):
         # Its values would hide a changed preset, which is a change like any other.
-        changed = _merge(given).get("preset", stored.get("preset")) != stored.get("preset")
-        given[:0] = [stored, *(_preset(cls, flags, _merge(given), verb) if changed else [])]
-    else:
-        from stepcell.trainers.weights.settings import brought  # NumPy would slow down --help.
+        changed = own.get("preset", stored.get("preset")) != stored.get("preset")
+        given[:0] = [stored, *(_preset(cls, flags, own, verb) if changed else [])]
+        return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
 
-        model = brought(cls, flags, _merge(given), verb)
-        given = [model.defaults, *given, model.final]
-        if model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
-            demo = DEMO_LIMITS if _is_demo(_merge(given), verb) else {}
-            return build(
-                cls, _merge([*_preset(cls, flags, _merge(given), "eval"), given[0], demo, *given[1:]])
-            )
-    return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
+    from stepcell.trainers.weights.settings import brought  # NumPy would slow down --help.
+
+    model = brought(cls, flags, own, verb)
+    preset, *demo = _preset(cls, flags, model.defaults | own, verb)
+    if model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
+        below = [preset, model.defaults, DEMO_LIMITS if _is_demo(own, verb) else {}]
+    else:
+        below = [preset, *demo, model.defaults]
+    return build(cls, _merge([*below, *given, model.final]))
 
 
 def storable(config: TrainConfig) -> dict[str, Any]:
@@ -112,13 +113,16 @@ def _read(flags: Flags, path: Path) -> dict[str, Any]:
 
 
 def _preset(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> list[dict[str, Any]]:
-    name = given.get("preset", flags.flags["preset"].default)
+    """The preset's settings, and then the demo's, if this is one."""
+    name = given.get("preset") or cls.NETWORK_PRESETS.get(
+        given.get("net.name", ""), flags.flags["preset"].default
+    )
     if name not in cls.PRESETS:
         raise InputError(f"--preset {name}: is not one of {', '.join(cls.PRESETS)}.")
-    layers = [flags.check(cls.PRESETS[name], f"{cls.__name__}'s presets")]
+    layers = [flags.check({**cls.PRESETS[name], "preset": name}, f"{cls.__name__}'s presets")]
     if _is_demo(given, verb):
-        if name == "quick":
-            layers.append(flags.check(cls.DEMO, f"{cls.__name__}'s presets"))
+        if name == "quick" or name in cls.DEMOS:
+            layers.append(flags.check(cls.DEMOS.get(name, cls.DEMO), f"{cls.__name__}'s presets"))
         elif "steps" in cls.DEMO and _is_long(layers[0], flags):
             batch = min(
                 DEMO_LIMITS["batch_size"], layers[0].get("batch_size", flags.flags["batch_size"].default)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from stepcell.nets.architectures import ARCHITECTURES, architecture
 from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.state import Weights, state_of
-from stepcell.runtime.weights.matching import match_weights, read_foreign
+from stepcell.runtime.weights.foreign import read_foreign
+from stepcell.runtime.weights.matching import match_weights
 from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.networks import build_named, is_backbone
 from stepcell.trainers.weights import sources

@@ -13,8 +13,9 @@ from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.files import sha256
 from stepcell.runtime.io.remote import redact
 from stepcell.runtime.locate import locate
-from stepcell.runtime.weights.matching import Arrays, read_foreign
+from stepcell.runtime.weights.foreign import read_foreign
 from stepcell.runtime.weights.model_file import ModelFile, read_weights
+from stepcell.runtime.weights.raw import Arrays
 from stepcell.trainers.tasks import trainer_spec
 from stepcell.trainers.weights import sources
 from stepcell.trainers.weights.catalog import MODELS

@@ -40,15 +40,24 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
     if origin.model is None or (origin.recognised and not cls.TASK):
         return Brought()
     if origin.recognised and origin.model.task != cls.TASK:
-        what = f"{origin.recognised.published.title}, a {origin.model.task} model"
+        what = f"{origin.recognised.published.title}, a model of the task {origin.model.task}"
         raise InputError(f"--weights {origin.label}: is {what}. Run that task.")
     if origin.recognised and given.get("net.name", origin.recognised.name) != origin.recognised.name:
         return Brought()  # The user's own network gets the tensors that fit it.
     settings = _model_settings(cls, flags, origin, given, verb)
-    # Whoever names a preset has a recipe in mind.
-    if verb in ("train", "check") and "preset" not in given:
-        settings = flags.check(origin.fine_tuning) | settings
+    if verb not in ("train", "check"):
+        settings |= flags.check(
+            origin.model.facts.get("settings", {})
+        )  # what validation learnt, such as a threshold
+    elif not _has_recipe(given, origin):
+        settings |= flags.check(origin.fine_tuning)
     return Brought(settings, {"weights": spec}, published=origin.recognised is not None)
+
+
+def _has_recipe(given: Settings, origin: Origin) -> bool:
+    """Whether the command names a preset, or describes the network as files of these kinds once needed it to."""
+    described = any(name.startswith("net.") for name in given)
+    return "preset" in given or (described and origin.path.suffix in (".npz", ".safetensors", ".ckpt"))
 
 
 def _backbone_of(source: str | None) -> dict[str, Any]:

@@ -46,6 +46,10 @@ def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> 
     else:
         match = _by_guessing(origin, network, adapt)
     _install(network, match, origin.label, whole)
+    if not whole and config.lr > 2 * (safe := origin.fine_tuning.get("lr", config.lr)):
+        log.warning(
+            "--lr %g may ruin what %s has learnt. Its fine-tuning rate is %g.", config.lr, origin.label, safe
+        )
 
 
 def read(path: Path) -> Weights:

@@ -1,0 +1,1 @@
+"""Each published architecture against its reference implementation, on seeded weights."""
