@@ -52,14 +52,6 @@ def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> 
         )
 
 
-def read(path: Path) -> Weights:
-    return open_weights(str(path)).tensors()
-
-
-def install(network: nn.Cell, found: Mapping[str, NDArray[Any]], path: Path, whole: bool) -> None:
-    _install(network, match_weights(dict(found), _shapes(network), str(path)), str(path), whole)
-
-
 def _by_published_names(origin: Origin, network: nn.Cell, config: TrainConfig, adapt: Adapter) -> Match:
     found = origin.recognised
     assert found is not None
