@@ -1,5 +1,7 @@
 """Ways to enlarge an image, in operators that every export format has."""
 
+from typing import Literal
+
 import numpy as np
 from mindspore import Tensor, nn, ops
 
@@ -28,14 +30,15 @@ class Bicubic(nn.Cell):
             x = x[:, : self.channels]
         if self.scale == 1:
             return x
-        x = ops.gather(ops.gather(x, _mirrored(x.shape[2]), 2), _mirrored(x.shape[3]), 3)
+        x = ops.gather(x, _padded(x.shape[2], 2, 2, "symmetric"), 2)
+        x = ops.gather(x, _padded(x.shape[3], 2, 2, "symmetric"), 3)
         return ops.pixel_shuffle(self.filter(x, ops.cast(self.kernel, x.dtype)), self.scale)
 
 
 @ops.constexpr
-def _mirrored(length: int) -> Tensor:
-    """The indices that pad a line by two at each end."""
-    return Tensor(np.pad(np.arange(length, dtype=np.int32), 2, "symmetric"))
+def _padded(length: int, before: int, after: int, mode: Literal["symmetric", "reflect"]) -> Tensor:
+    """The indices that pad a line."""
+    return Tensor(np.pad(np.arange(length, dtype=np.int32), (before, after), mode))
 
 
 class Nearest(nn.Cell):
@@ -49,6 +52,23 @@ class Nearest(nn.Cell):
         n, c, h, w = x.shape
         copies = ops.concat((x,) * self.scale**2, 2)
         return ops.pixel_shuffle(copies.reshape(n, c * self.scale**2, h, w), self.scale)
+
+
+class Unshuffle(nn.Cell):
+    """Squares of pixels become channels: (N, C, H, W) -> (N, ssC, H/s, W/s). Mirroring fills the last squares."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def construct(self, x: Tensor) -> Tensor:
+        side = self.side
+        for axis in (2, 3):
+            if x.shape[axis] % side:
+                x = ops.gather(x, _padded(x.shape[axis], 0, -x.shape[axis] % side, "reflect"), axis)
+        n, c, h, w = x.shape
+        squares = x.reshape(n * c, h // side, side, w // side, side).transpose(0, 2, 4, 1, 3)
+        return squares.reshape(n, c * side * side, h // side, w // side)
 
 
 def enlargement_steps(scale: int) -> tuple[int, ...]:

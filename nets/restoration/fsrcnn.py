@@ -24,6 +24,7 @@ class FSRCNN(nn.Cell):
         residual: bool = False,
     ) -> None:
         super().__init__()
+        self.reach = 2 + depth + -(-4 // scale)
         narrow = max(4, width * 12 // 56)
         shapes = [
             (in_channels, width, 5),

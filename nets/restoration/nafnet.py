@@ -1,12 +1,16 @@
 """NAFNet, a U-Net without activation functions (Chen, Chu, Zhang and Sun, 2022)."""
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 from mindspore import Parameter, Tensor, float32, nn, ops
 
-from stepcell.nets.architectures import Architecture
+from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
-from stepcell.nets.restoration.parts import last_conv
+from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
+from stepcell.runtime.errors import InputError
 
 
 class ChannelNorm(nn.Cell):
@@ -79,15 +83,18 @@ def _blocks(width: int, count: int) -> nn.SequentialCell:
 
 
 class Level(nn.Cell):
-    """One resolution of the U, and inside it all the coarser ones. The last encoder has `depth` blocks."""
+    """One resolution of the U, and inside it all the coarser ones. `blocks` is as for `NAFNet`."""
 
-    def __init__(self, width: int, levels: int, depth: int) -> None:
+    def __init__(self, width: int, levels: int, depth: int, blocks: Sequence[int] | None = None) -> None:
         super().__init__()
-        self.encode = _blocks(width, depth if levels == 1 else 1)
+        first, *inner, last = blocks or [*[1] * (levels - 1), depth, *[1] * (levels + 1)]
+        self.encode = _blocks(width, first)
         self.down = conv(width, 2 * width, 2, 2, bias=True)
-        self.inner = _blocks(2 * width, 1) if levels == 1 else Level(2 * width, levels - 1, depth)
+        self.inner = (
+            _blocks(2 * width, inner[0]) if levels == 1 else Level(2 * width, levels - 1, depth, inner)
+        )
         self.up = nn.SequentialCell(conv(2 * width, 4 * width, 1), nn.PixelShuffle(2))
-        self.decode = _blocks(width, 1)
+        self.decode = _blocks(width, last)
 
     def construct(self, x: Tensor) -> Tensor:
         x = self.encode(x)
@@ -97,8 +104,12 @@ class Level(nn.Cell):
 class NAFNet(nn.Cell):
     """(N, in_channels, H, W) -> (N, out_channels, sH, sW), added to the input. The defaults are the paper's.
 
-    Past scale 1, the correction is pixel-shuffled and added to the bicubic enlargement.
+    Past scale 1, the correction is pixel-shuffled and added to the bicubic enlargement. The last encoder
+    has `depth` blocks and every other stage one, unless `blocks` lists them all along the U: the encoders', the
+    middle's and the decoders'.
     """
+
+    reach = None
 
     def __init__(
         self,
@@ -108,11 +119,16 @@ class NAFNet(nn.Cell):
         width: int = 32,
         depth: int = 28,
         levels: int = 4,
+        blocks: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
+        if blocks and len(blocks) != 2 * levels + 1:
+            raise InputError(
+                f"NAFNet with {levels} levels needs {2 * levels + 1} counts of blocks: {blocks}."
+            )
         self.multiple, self.scale = 2**levels, scale
         self.stem = conv(in_channels, width, bias=True)
-        self.body = Level(width, levels, depth)
+        self.body = Level(width, levels, depth, blocks)
         self.head = last_conv(width, out_channels * scale**2)
         self.bicubic = Bicubic(out_channels, scale)
 
@@ -128,4 +144,66 @@ class NAFNet(nn.Cell):
         return self.bicubic(x) + correction
 
 
-ARCHITECTURE = Architecture(cell=NAFNet)
+def _settings(shapes: Shapes) -> Settings:
+    width, channels, _, _ = shapes["intro.weight"]
+    if shapes["ending.weight"][0] != channels:
+        raise ValueError("the authors' network keeps the size")
+    levels = count(shapes, r"downs\.(\d+)")
+    stages = [
+        *(f"encoders.{n}" for n in range(levels)),
+        "middle_blks",
+        *(f"decoders.{n}" for n in range(levels)),
+    ]
+    blocks = [count(shapes, rf"{stage}\.(\d+)") for stage in stages]
+    return {
+        **enlarging(channels, 1),
+        "net.width": width,
+        "net.levels": levels,
+        "net.options": {"blocks": blocks},
+    }
+
+
+_IN_BLOCK = by_rules(
+    {
+        r"(spatial|pointwise)\.0\.(gamma|beta)": lambda branch, role: (
+            f"norm{1 if branch == 'spatial' else 2}.{'weight' if role == 'gamma' else 'bias'}"
+        ),
+        r"spatial\.([12])": r"conv\1",
+        r"spatial\.4\.weigh": "sca.1",
+        r"spatial\.5": "conv3",
+        r"pointwise\.1": "conv4",
+        r"pointwise\.3": "conv5",
+    }
+)
+
+
+def _name(path: str, network: NAFNet) -> str | None:
+    """Their encoders count from the finest level, and their decoders from the coarsest."""
+    level = path.count(".inner")
+    rising = network.multiple.bit_length() - 2 - level
+    rules = {
+        "stem": "intro",
+        "head": "ending",
+        r"body(\.inner)*\.encode": f"encoders.{level}",
+        r"body(\.inner)*\.down": f"downs.{level}",
+        r"body(\.inner)*\.up": f"ups.{rising}",
+        r"body(\.inner)*\.decode": f"decoders.{rising}",
+        r"body(\.inner)+": "middle_blks",
+    }
+    path = re.sub(r"(spatial|pointwise)\..*", lambda layer: str(_IN_BLOCK(layer[0], network)), path)
+    return by_rules(rules)(path, network)
+
+
+_AUTHORS = Published(
+    title="NAFNet",
+    landmarks=("intro.weight", "ending.weight", "downs.0.weight", "ups.0.0.weight"),
+    detect=_settings,
+    name=_name,
+)
+
+# Its attention weighs by a patch's means, so a small patch would teach it other statistics than an image has.
+ARCHITECTURE = Architecture(
+    cell=NAFNet,
+    published=(_AUTHORS,),
+    fine_tuning={**FINE_TUNING, "loss.name": "psnr", "patch": 256, "batch_size": 2, "optimizer.beta2": 0.9},
+)

@@ -1,9 +1,36 @@
-"""What the restoration networks share: their initialisation, and the frame that makes one inpaint."""
+"""What the restoration networks share: initialisation, fine-tuning, and the frame that makes one inpaint.
+
+A network's `reach` is how many input pixels to each side an output pixel sees, or None if it sees the whole image.
+"""
+
+import math
 
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal
 
+from stepcell.nets.architectures import Settings
 from stepcell.nets.blocks import conv
+
+# About the learning rate at which the authors' schedules end. Adam's first steps have the full size whatever the
+# gradient, hence the warm-up.
+GENTLY: Settings = {"steps": 1000, "lr": 1e-5, "schedule.name": "cosine", "schedule.warmup": 0.1}
+# The loss and the patch that IMDN and its like were trained with.
+FINE_TUNING: Settings = {**GENTLY, "loss.name": "l1", "patch": 48, "batch_size": 4}
+
+
+def enlarging(channels: int, scale: int) -> Settings:
+    """The editing task's settings for a published image network."""
+    if channels not in (1, 3):
+        raise ValueError("neither grey nor RGB")
+    return {"job": "sr" if scale > 1 else "restore", "scale": scale, "channels": channels}
+
+
+def shuffled_scale(many: int, channels: int) -> int:
+    """The scale of the pixel shuffle between `many` channels and `channels`."""
+    scale = math.isqrt(many // max(channels, 1))
+    if not scale or channels * scale**2 != many:
+        raise ValueError("no pixel shuffle")
+    return scale
 
 
 def he_conv(cin: int, cout: int, kernel: int = 3, stride: int = 1, *, gain: float = 1.0) -> nn.Conv2d:
@@ -26,6 +53,7 @@ class Inpainter(nn.Cell):
     def __init__(self, body: nn.Cell) -> None:
         super().__init__()
         self.body = body
+        self.reach = getattr(body, "reach", None)
 
     def construct(self, x: Tensor) -> Tensor:
         holes = x[:, -1:]

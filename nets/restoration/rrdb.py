@@ -1,18 +1,22 @@
 """ESRGAN's generator, of residual-in-residual dense blocks (Wang et al., 2018)."""
 
+from collections.abc import Callable
+from typing import Any
+
+import attrs
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.architectures import Architecture
-from stepcell.nets.restoration.enlarge import Bicubic, Nearest, enlargement_steps
-from stepcell.nets.restoration.parts import he_conv, last_conv
+from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
+from stepcell.nets.restoration.enlarge import Bicubic, Nearest, Unshuffle, enlargement_steps
+from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
 
 
 class DenseBlock(nn.Cell):
     """Five convolutions, each of which sees the input and all earlier outputs."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, growth: int | None = None) -> None:
         super().__init__()
-        growth = max(1, width // 2)
+        growth = growth or max(1, width // 2)
         self.grow = nn.CellList(
             [
                 nn.SequentialCell([he_conv(width + i * growth, growth, gain=0.1), nn.LeakyReLU(0.2)])
@@ -31,9 +35,9 @@ class DenseBlock(nn.Cell):
 class NestedBlock(nn.Cell):
     """Three dense blocks with a skip around them."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, growth: int | None = None) -> None:
         super().__init__()
-        self.body = nn.SequentialCell([DenseBlock(width) for _ in range(3)])
+        self.body = nn.SequentialCell([DenseBlock(width, growth) for _ in range(3)])
 
     def construct(self, x: Tensor) -> Tensor:
         return x + 0.2 * self.body(x)
@@ -42,7 +46,9 @@ class NestedBlock(nn.Cell):
 class RRDB(nn.Cell):
     """(N, in_channels, H, W) -> (N, out_channels, sH, sW). The defaults are the paper's.
 
-    With `residual`, it sees a centred input and its output is added to the bicubic enlargement.
+    With `residual`, it sees a centred input and its output is added to the bicubic enlargement. A dense
+    layer adds `growth` channels, by default half the width. With `unshuffle`, squares of that side become
+    channels first, so that Real-ESRGAN's x2 and x1 cost no more for an output pixel than its x4.
     """
 
     def __init__(
@@ -53,15 +59,22 @@ class RRDB(nn.Cell):
         width: int = 64,
         depth: int = 23,
         residual: bool = False,
+        growth: int | None = None,
+        unshuffle: int = 1,
     ) -> None:
         super().__init__()
-        self.stem = he_conv(in_channels, width)
+        self.scale, self.multiple, self.reach = scale, unshuffle, (15 * depth + 5) * unshuffle
+        self.unshuffle = Unshuffle(unshuffle) if unshuffle > 1 else None
+        self.stem = he_conv(in_channels * unshuffle**2, width)
         # Every block multiplies its input by about 1.2 at the start; the gain takes that out again.
         self.body = nn.SequentialCell(
-            [*(NestedBlock(width) for _ in range(depth)), he_conv(width, width, gain=0.5 / 1.2**depth)]
+            [
+                *(NestedBlock(width, growth) for _ in range(depth)),
+                he_conv(width, width, gain=0.5 / 1.2**depth),
+            ]
         )
         head: list[nn.Cell] = []
-        for step in enlargement_steps(scale):
+        for step in enlargement_steps(scale * unshuffle):
             head += [Nearest(step), he_conv(width, width), nn.LeakyReLU(0.2)]
         self.head = nn.SequentialCell(
             [*head, he_conv(width, width), nn.LeakyReLU(0.2), last_conv(width, out_channels)]
@@ -69,9 +82,81 @@ class RRDB(nn.Cell):
         self.bicubic = Bicubic(out_channels, scale) if residual else None
 
     def construct(self, x: Tensor) -> Tensor:
-        features = self.stem(x if self.bicubic is None else x - 0.5)
+        seen = x if self.bicubic is None else x - 0.5
+        features = self.stem(seen if self.unshuffle is None else self.unshuffle(seen))
         out = self.head(features + self.body(features))
+        if self.unshuffle is not None:
+            out = out[:, :, : x.shape[2] * self.scale, : x.shape[3] * self.scale]
         return out if self.bicubic is None else out + self.bicubic(x)
 
 
-ARCHITECTURE = Architecture(cell=RRDB)
+def _published(title: str, stem: str, dense: str, joint: str, head: Callable[[int], list[str]]) -> Published:
+    """One way to name the layers.
+
+    Args:
+        dense: The template of a dense block's convolution, with its `block`, `dense` block and `layer`.
+        joint: That of the convolution after `depth` blocks.
+        head: The convolutions after it, for a count of doublings.
+    """
+    first = dense.format(block=0, dense=1, layer=1)
+
+    def detect(shapes: Shapes) -> Settings:
+        layers = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
+        doublings = [n for n in range(4) if set(head(n)) <= set(layers)][-1]
+        channels, (width, seen, _, _) = layers[head(doublings)[-1]][0], layers[stem]
+        unshuffle = shuffled_scale(seen, channels)
+        if 2**doublings % unshuffle:
+            raise ValueError("it shrinks")
+        return {
+            **enlarging(channels, 2**doublings // unshuffle),
+            "net.width": width,
+            "net.depth": count(shapes, dense.format(block=r"(\d+)", dense=1, layer=1)),
+            "net.residual": False,
+            "net.options": {"growth": layers[first][0], "unshuffle": unshuffle},
+        }
+
+    def name(path: str, network: RRDB) -> str | None:
+        ours = [index for index, layer in enumerate(network.head) if isinstance(layer, nn.Conv2d)]
+        rules: dict[str, Any] = {
+            "stem": stem,
+            r"body\.(\d+)\.body\.(\d)\.(?:grow\.(\d)\.0|merge)": lambda block, inner, layer: dense.format(
+                block=block, dense=inner + 1, layer=5 if layer is None else layer + 1
+            ),
+            r"body\.(\d+)": lambda depth: joint.format(depth=depth),
+            r"head\.(\d+)": lambda index: head(len(ours) - 2)[ours.index(index)],
+        }
+        return by_rules(rules)(path, network)
+
+    return Published(title=title, landmarks=(f"{first}.weight", f"{stem}.weight"), detect=detect, name=name)
+
+
+_BASICSR = _published(
+    "ESRGAN (BasicSR)",
+    "conv_first",
+    "body.{block}.rdb{dense}.conv{layer}",
+    "conv_body",
+    lambda doublings: [*(f"conv_up{n + 1}" for n in range(doublings)), "conv_hr", "conv_last"],
+)
+_OLD = _published(
+    "ESRGAN (old names)",
+    "model.0",
+    "model.1.sub.{block}.RDB{dense}.conv{layer}.0",
+    "model.1.sub.{depth}",
+    lambda doublings: [
+        f"model.{n}" for n in (*range(3, 3 * doublings + 1, 3), 3 * doublings + 2, 3 * doublings + 4)
+    ],
+)
+_NEW = _published(
+    "ESRGAN (new names)",
+    "conv_first",
+    "RRDB_trunk.{block}.RDB{dense}.conv{layer}",
+    "trunk_conv",
+    lambda doublings: [*(f"upconv{n + 1}" for n in range(doublings)), "HRconv", "conv_last"],
+)
+
+ARCHITECTURE = Architecture(
+    cell=RRDB,
+    # BasicSR's code always doubles twice, so other networks are exported under the old names.
+    published=(attrs.evolve(_BASICSR, landmarks=(*_BASICSR.landmarks, "conv_up2.weight")), _OLD, _NEW),
+    fine_tuning={**FINE_TUNING, "patch": 32},
+)
