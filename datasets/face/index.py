@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.accounting import set_aside
 from stepcell.datasets.imaging.images import list_folders, list_images, read_image, verify_images
 from stepcell.runtime.errors import InputError
 
@@ -33,6 +35,10 @@ class Images(ABC):
     @abstractmethod
     def source(self, row: int) -> str:
         """Where a picture comes from, for messages."""
+
+    def at_depth(self, bit_depth: int | None) -> "Images":
+        """These pictures, where 16-bit ones have so many bits in use."""
+        return self
 
     def files(self, rows: Indices) -> Sequence[Path]:
         """The pictures' files, if each has its own."""
@@ -55,6 +61,8 @@ class Images(ABC):
 class ImageFiles(Images):
     """Image files. The paths are packed into one string of bytes."""
 
+    bit_depth: int | None = None
+
     def __init__(self, paths: Iterable[str | Path]) -> None:
         self.text, self.ends = bytearray(), array("q", [0])
         for path in paths:
@@ -64,8 +72,16 @@ class ImageFiles(Images):
     def __len__(self) -> int:
         return len(self.ends) - 1
 
+    def __iter__(self) -> Iterator[str]:
+        return (self.text[start:end].decode(errors="surrogateescape") for start, end in pairwise(self.ends))
+
     def read(self, row: int) -> NDArray[np.uint8]:
-        return read_image(Path(self.source(row)))
+        return read_image(Path(self.source(row)), bit_depth=self.bit_depth)
+
+    def at_depth(self, bit_depth: int | None) -> Images:
+        images = copy(self)
+        images.bit_depth = bit_depth
+        return images
 
     def source(self, row: int) -> str:
         return os.fsdecode(bytes(self.text[self.ends[row] : self.ends[row + 1]]))
@@ -74,7 +90,7 @@ class ImageFiles(Images):
         return _Paths(self, rows)
 
     def readable(self, rows: Indices, skip_bad: bool) -> NDArray[np.bool_]:
-        return verify_images(self.files(rows), skip_bad)
+        return verify_images(self.files(rows), skip_bad, bit_depth=self.bit_depth)
 
     def also_in(self, paths: Iterable[Path]) -> NDArray[np.bool_]:
         """The mask of the files that are among `paths`. Only likely ones are resolved, which is slow."""
@@ -186,12 +202,18 @@ def numbered(entries: Iterable[tuple[str | Path, str]]) -> Faces:
 def read_folders(root: Path) -> Faces:
     """`root/<identity>/<any image>`, at any depth below the identity. Folders without images do not count."""
     faces = numbered((file, folder.name) for folder in list_folders(root) for file in list_images(folder))
-    loose = len(list_images(root, recursive=False))
+    set_aside(beside := list_images(root, recursive=False))
+    loose = len(beside)
     if not len(faces):
         cause = f"its {loose:,} images lie in no identity's folder" if loose else "holds no images"
         raise InputError(f"{root}: {cause}. Put each person's faces in a folder of their own.")
     if loose:
-        log.warning("%s: leaving out %d images that lie in no identity's folder.", root, loose)
+        log.warning(
+            "%s: leaving out %d images that lie in no identity's folder, such as %s.",
+            root,
+            loose,
+            beside[0].name,
+        )
     return faces
 
 

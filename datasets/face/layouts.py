@@ -1,11 +1,15 @@
 """What to train on and what to validate on, given `--data` and `--val_data`."""
 
 import logging
-from functools import cached_property
+import re
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
+import attrs
 import numpy as np
 
+from stepcell.datasets.accounting import Account, used
 from stepcell.datasets.face.demo import demo_faces, demo_trial
 from stepcell.datasets.face.index import Faces, ImageFiles, Trial, make_pairs, read_folders
 from stepcell.datasets.face.lists import (
@@ -16,9 +20,19 @@ from stepcell.datasets.face.lists import (
     read_pairs,
 )
 from stepcell.datasets.face.packs import read_pack
+from stepcell.datasets.face.pair_lists import READINGS
 from stepcell.datasets.face.records import read_records
+from stepcell.datasets.face.rows import unwrapped
 from stepcell.datasets.imaging.images import list_folders
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, describe_split, hold_out, pick_split
+from stepcell.datasets.splits import (
+    TRAIN_NAMES,
+    VAL_NAMES,
+    describe_split,
+    hold_out,
+    overlap,
+    pick_split,
+    role,
+)
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source
 
@@ -26,6 +40,10 @@ log = logging.getLogger(__name__)
 
 _LISTS = (".txt", ".csv", ".tsv", ".lst")
 _TRIAL_NAMES = ("pairs", "lfw", *VAL_NAMES, "lists")
+# What InsightFace's and LFW's downloads bring along: other trials, and lists of their people.
+_COMPANIONS = re.compile(r".*\.bin|property|(.*pairs|people|lfw.*names).*\.(txt|csv)", re.IGNORECASE)
+
+Read = TypeVar("Read", Faces, Trial)
 
 
 class FaceSplits:
@@ -35,13 +53,18 @@ class FaceSplits:
     """
 
     def __init__(self, source: Source) -> None:
+        if source.data_format not in (None, *READINGS):
+            raise InputError(f"--data_format {source.data_format}: is not one of {', '.join(READINGS)}.")
         self.source = source
+        self._account = Account()
+        self._is_trial = cache(partial(_is_trial, wanted=source.data_format))
 
     def training(self) -> Faces:
         if self.source.data is None:
             return demo_faces()
         trial = self.trial
         faces = _without(self._faces, trial) if self._trial_path else self._held_out[0]
+        self._report(self.source.data, "--data")
         if len(faces.names) < 2:
             raise InputError(
                 f"{self.source.data}: {len(faces.names)} identities are left to train on, and it takes two. "
@@ -53,7 +76,11 @@ class FaceSplits:
     def trial(self) -> Trial:
         source = self.source
         if path := self._trial_path:
-            return self._read_trial(path).readable(source.skip_bad)
+            with self._account.recording():
+                trial = self._read_trial(path)
+            if source.val_data and not overlap(source.val_data, source.data):
+                self._report(source.val_data, "--val_data")
+            return trial
         if source.data is None:
             return demo_trial()
         held = self._held_out[1]
@@ -64,7 +91,7 @@ class FaceSplits:
     def _trial_path(self) -> Path | None:
         """`--val_data`, or the validation data that a layout brings along."""
         source = self.source
-        if (path := source.val_data or source.data) is None or _is_trial(path):
+        if (path := source.val_data or source.data) is None or self._is_trial(path):
             return path
         # The neighbours of a list may belong to anything, but InsightFace's packs lie beside their records.
         splits = _splits(path.parent if path.suffix.lower() == ".rec" else path)
@@ -74,22 +101,52 @@ class FaceSplits:
 
     def _read_trial(self, path: Path) -> Trial:
         source = self.source
-        if not _is_trial(path):
+        if not self._is_trial(path):
             origin = f"pairs drawn with seed {source.seed} from {describe_split(path.name)}"
-            return make_pairs(_read_faces(path).readable(source.skip_bad), source.seed, origin)
+            trial = make_pairs(self._ready(_read_faces(path), path), source.seed, origin)
+            return trial.readable(source.skip_bad)
         if path.is_dir():
-            return read_identification(path)
+            used(path / name for name in IDENTIFICATION_LISTS)
+            return self._ready(read_identification(path), path)
         if path.suffix.lower() == ".bin":
-            return read_pack(path)
-        return read_pairs(path, [source.data] if source.data else [])
+            return self._ready(read_pack(path), path)
+        return self._ready(read_pairs(path, [source.data] if source.data else []), path)
 
     @cached_property
     def _faces(self) -> Faces:
-        return _read_faces(self._training_path()).readable(self.source.skip_bad)
+        with self._account.recording():
+            path = self._training_path()
+            return self._ready(_read_faces(path), path)
+
+    def _ready(self, found: Read, path: Path) -> Read:
+        """What was read from `path`, accounted for and verified."""
+        used([path])
+        if isinstance(found.images, ImageFiles):
+            used(found.images)
+        else:  # a pack's index, and the list that it was made from
+            used(map(path.with_suffix, (".rec", ".idx", ".lst")))
+        images = found.images.at_depth(self.source.bit_depth)
+        return attrs.evolve(found, images=images).readable(self.source.skip_bad)
+
+    def _report(self, root: Path, flag: str) -> None:
+        """Name the files below `root` that belong to no split. A trial need not use all of its split."""
+        source = self.source
+        spare = {"val", "test"} if self._trial_path else set()
+        if flag == "--val_data":
+            spare = {"train", "test", "val"} - {role(self._trial_path.stem if self._trial_path else "")}
+        splits = _splits(root)
+
+        def rightly(file: Path) -> bool:
+            top = Path(file.parts[0])
+            is_split = top.name in splits or (top == file and top.stem in splits)
+            return (is_split and role(top.stem) in spare) or bool(_COMPANIONS.fullmatch(str(file)))
+
+        chose = source.skip_bad or source.data_format or source.train_split
+        self._account.report(root, flag, rightly=rightly, strict=flag == "--data" and not chose)
 
     def _training_path(self) -> Path:
         data = self.source.data
-        if data is None or _is_trial(data):
+        if data is None or self._is_trial(data):
             raise InputError(
                 f"--data {data}: holds nothing to train on. Give identity folders, a .rec file or a list of "
                 "labelled images; pairs and packs go to --val_data."
@@ -100,7 +157,14 @@ class FaceSplits:
         records = [file for file in splits.values() if file.suffix.lower() == ".rec"]
         # LFW comes as one folder of identities, with pairs.txt beside it.
         folders = [folder for folder in list_folders(data) if folder != self._trial_path] if splits else []
-        return next((found[0] for found in (records, folders) if len(found) == 1), data)
+        lists = []
+        if len(folders) <= 1 and not any(
+            map(list_folders, folders)
+        ):  # no identities, so a list must name them
+            lists = [
+                file for file in splits.values() if file.suffix.lower() in _LISTS and not self._is_trial(file)
+            ]
+        return next((found[0] for found in (records, lists, folders) if len(found) == 1), data)
 
     @cached_property
     def _held_out(self) -> tuple[Faces, Faces]:
@@ -135,18 +199,18 @@ def _splits(root: Path) -> dict[str, Path]:
     return {file.stem: file for file in files} | {folder.name: folder for folder in folders}
 
 
-def _is_trial(path: Path) -> bool:
+def _is_trial(path: Path, wanted: str | None = None) -> bool:
     """Whether this names its own pairs: a pairs file, a pack, or the folder of identification lists."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir():
         return any((path / name).exists() for name in IDENTIFICATION_LISTS)
-    return path.suffix.lower() == ".bin" or (path.suffix.lower() in _LISTS and holds_pairs(path))
+    return path.suffix.lower() == ".bin" or (path.suffix.lower() in _LISTS and holds_pairs(path, wanted))
 
 
 def _read_faces(path: Path) -> Faces:
     if path.is_dir():
-        return read_folders(path)
+        return read_folders(unwrapped(path))
     if path.suffix.lower() in (".rec", ".idx"):
         return read_records(path.with_suffix(".rec") if path.suffix.lower() == ".idx" else path)
     if path.suffix.lower() in _LISTS:
@@ -159,8 +223,8 @@ def _read_faces(path: Path) -> Faces:
 def _without(faces: Faces, trial: Trial) -> Faces:
     """The identities that have no image in the trial."""
     if isinstance(faces.images, ImageFiles):
-        used = faces.images.also_in(trial.images.files(trial.rows))[faces.rows]
-        if len(tested := np.unique(faces.labels[used])):
+        tried = faces.images.also_in(trial.images.files(trial.rows))[faces.rows]
+        if len(tested := np.unique(faces.labels[tried])):
             log.info("Not training on %d identities, whose images are in %s.", len(tested), trial.origin)
             faces = faces.keep(~np.isin(faces.labels, tested))
     # Numbers are left alone: many sets count their identities from 0 in each split.

@@ -1,80 +1,33 @@
-"""Text files about faces, as people save them: `pairs.txt`, lists of labelled files, identification lists."""
+"""Lists of labelled faces, as people and tools save them, and the model zoo's identification lists."""
 
-import csv
-import logging
 import re
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 
-import attrs
 import numpy as np
 
+from stepcell.datasets.face import rows
 from stepcell.datasets.face.index import Faces, ImageFiles, Trial, numbered
-from stepcell.datasets.imaging.images import SUFFIXES, list_folders, list_images
-from stepcell.datasets.splits import VAL_NAMES, describe_split
-from stepcell.datasets.text import read_text
+from stepcell.datasets.face.pair_lists import holds_pairs, read_pairs
+from stepcell.datasets.face.rows import LISTED, PROBES
 from stepcell.runtime.errors import InputError
 
-log = logging.getLogger(__name__)
+__all__ = ["IDENTIFICATION_LISTS", "holds_pairs", "read_identification", "read_list", "read_pairs"]
 
 IDENTIFICATION_LISTS = ("zj_list.txt", "jk_list.txt", "dis_list.txt")
-_PROBES = 20  # lines that are tried, to find the folder that a list's paths start from
-
-# A path ends with an image suffix, which tells the spaces in it from the separator after it.
-_FILE = rf'"?([^"\t]+?(?:{"|".join(map(re.escape, sorted(SUFFIXES)))}))"?'
-_GAP = r"[\s,;|]+"
-_LISTED = re.compile(rf"{_FILE}(?:{_GAP}(.+))?", re.IGNORECASE)
-_FILE_PAIR = re.compile(rf'{_FILE}{_GAP}{_FILE}{_GAP}"?([\w.-]+)"?', re.IGNORECASE)
-_NUMBER = re.compile(r"([0-9]{1,18})(?:\.0+)?")
 _COLUMNS = re.compile(r"[\t,;|]|^-?[0-9.]+ +-?[0-9]")
-_FLAGS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "-1", "false"), False)
+_IDENTITY_COLUMNS = (
+    *("identity", "identityid", "person", "personid", "subject", "subjectid"),
+    *("label", "class", "classid", "name", "id"),
+)
 
-
-@attrs.frozen
-class _Pair:
-    """Each side is a path, or an identity and the number of one of its images."""
-
-    line: int
-    sides: tuple[tuple[str, int | None], tuple[str, int | None]]
-    same: bool
-
-
-def holds_pairs(path: Path) -> bool:
-    """Whether a text file lists pairs, and not one labelled image a line."""
-    lines = [text for _, text in islice(_lines(path), _PROBES)]
-    return any(map(_FILE_PAIR.fullmatch, lines)) or not any(map(_LISTED.fullmatch, lines))
-
-
-def read_pairs(path: Path, elsewhere: Sequence[Path] = ()) -> Trial:
-    """LFW's `name i j` and `name i other j`, or `file file 0|1`. Images are near the file, or `elsewhere`."""
-    pairs = _parse_pairs(path)
-    splits = [folder for folder in list_folders(path.parent) if folder.name.lower() in VAL_NAMES]
-    root = _find_root(path, [pair.sides[0][0] for pair in pairs[:_PROBES]], splits, elsewhere)
-    numbered_images = cache(_numbered_images)
-    places: dict[Path, int] = {}
-    indices = []
-    for pair in pairs:
-        for name, number in pair.sides:
-            file = root / name if number is None else numbered_images(root / name).get(number)
-            if file is None or not file.is_file():
-                wanted = file or root / name / f"{name}_{number:04d}.jpg"
-                raise InputError(
-                    f"{path}, line {pair.line}: names the image {wanted}, which is missing. "
-                    "Add the image, or remove the line."
-                )
-            indices.append(places.setdefault(file, len(places)))
-    origin = path.name if root == path.parent else f"{path.name}, {describe_split(root.name)}"
-    same = np.array([pair.same for pair in pairs])
-    names = {file.parent.name for file in places if file.parent != root}
-    return Trial(
-        ImageFiles(places), np.arange(len(places)), np.reshape(indices, (-1, 2)), same, origin, 0, names
-    )
+Form = Callable[[str], tuple[str, str] | None]  # a line's file, and its identity or ""
 
 
 def read_list(path: Path) -> Faces:
-    """Lines of `file identity`."""
+    """Lines of `file identity`, a table with such columns, or files alone, each in its identity's folder."""
     return numbered(_entries(path, labelled=True))
 
 
@@ -98,113 +51,91 @@ def read_identification(lists: Path) -> Trial:
     )
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Numbered lines without comments or a spreadsheet's empty cells, one at a time: there may be millions."""
-    for number, match in enumerate(re.finditer(r"^.*$", read_text(path), re.MULTILINE), 1):
-        text = match[0].replace("\xa0", " ").strip(" \t,;").replace("\\", "/")
-        if text.strip('" \t,;') and not text.startswith("#"):
-            yield number, text
-
-
 def _entries(path: Path, elsewhere: Sequence[Path] = (), *, labelled: bool) -> Iterator[tuple[str, str]]:
     """A list's files and labels."""
-    lines = _parse_list(path, labelled)
-    firsts = list(islice(lines, _PROBES))
-    if not firsts:
+    lines, header = rows.lines(path), None
+    for line in lines:
+        if rows.names_image(line[1]):
+            break
+        header = line[1]  # a title, or the names of the columns
+    else:
         raise InputError(f"{path}: lists no images. Each line is a path, then a space and the identity.")
-    root = _find_root(path, [file for file, _ in firsts], elsewhere)
+    firsts = [line, *islice(lines, PROBES - 1)]
+    form, root = _choose_form(path, [text for _, text in firsts], header, elsewhere)
     prefix = f"{root}/"
-    for file, label in chain(firsts, lines):
-        yield (file if file.startswith("/") else prefix + file), label
+    for number, text in chain(firsts, lines):
+        if (entry := form(text)) is None or (labelled and not entry[1]):
+            wanted = "an image's path and one identity" if labelled else "an image's path"
+            raise InputError(
+                f"{path}, line {number}: {text[:100]!r} is not {wanted}. Fix or remove the line; "
+                "of several columns, call one `identity` in a header."
+            )
+        yield entry if entry[0].startswith("/") else (prefix + entry[0], entry[1])
 
 
-def _parse_list(path: Path, labelled: bool) -> Iterator[tuple[str, str]]:
+def _choose_form(
+    path: Path, texts: Sequence[str], header: str | None, elsewhere: Sequence[Path]
+) -> tuple[Form, Path]:
+    """The first form that finds its files, and their folder. If none does, the list's own, where errors point."""
     label_of = cache(_label)
-    started = False
-    for number, text in _lines(path):
-        match = _LISTED.fullmatch(text)
-        if match is None and not started and not any(suffix in text.lower() for suffix in SUFFIXES):
-            continue  # a title, or the names of the columns
-        started = True
-        label = label_of(match[2]) if match and match[2] else ""
-        if match is None or (labelled and not label):
-            form = "an image's path and one identity" if labelled else "an image's path"
-            raise InputError(f"{path}, line {number}: {text[:100]!r} is not {form}. Fix or remove the line.")
-        yield match[1], label
+
+    def plain(text: str) -> tuple[str, str] | None:
+        match = LISTED.fullmatch(text)
+        return match and (match[1], label_of(match[2]) if match[2] else "")
+
+    def by_folder(text: str) -> tuple[str, str] | None:
+        match = LISTED.fullmatch(text)
+        return (match[1], match[1].rpartition("/")[0].rpartition("/")[2]) if match and not match[2] else None
+
+    fitting = [
+        form
+        for form in (plain, _table(path, texts, header), by_folder)
+        if form
+        and (entry := form(texts[0]))
+        and entry[1]
+        and (form is not by_folder or all(map(form, texts)))
+    ]
+    for form in fitting or [plain]:
+        if root := rows.find_root(path, [entry[0] for entry in map(form, texts) if entry], elsewhere):
+            return form, root
+    return (fitting or [plain])[0], path.parent
+
+
+def _table(path: Path, texts: Sequence[str], header: str | None) -> Form | None:
+    """The columns are those that the header names, or an index before the two, as in the `.lst` of MXNet."""
+    table = [rows.cells_of(text) for text in texts]
+    count, files = len(table[0]), [place for place, cell in enumerate(table[0]) if rows.is_path(cell)]
+    if len(files) != 1:
+        return None
+    others = [place for place in range(count) if place != files[0]]
+    names = [name for name in _IDENTITY_COLUMNS if rows.column_named(header, count, [name]) != files[0]]
+    label = rows.column_named(header, count, names)
+    counts_rows = [rows.number_in(cells[0]) for cells in table] in (
+        list(range(n, n + len(table))) for n in (0, 1)
+    )
+    if label is None and count == 2 and not (counts_rows and len(table) > 2):
+        label = others[0]
+    elif label is None and count >= 3 and files[0] > 0 and table[0][0].isdecimal():
+        is_index = len({cells[0] for cells in table}) == len(table) and count == 3
+        # InsightFace's starts with a flag, and may have a box and landmarks after the identity.
+        is_flag = files[0] == 1 and (path.suffix.lower() == ".lst" or {cells[0] for cells in table} == {"1"})
+        label = others[1] if is_index or is_flag else None
+    return None if label is None else partial(_cells_at, files[0], label, count)
+
+
+def _cells_at(file: int, label: int, count: int, text: str) -> tuple[str, str] | None:
+    cells = rows.cells_of(text)
+    shifted = label > file + 1 and len(cells) != count
+    if len(cells) <= max(file, label) or shifted or not rows.is_path(cells[file]):
+        return None
+    return cells[file], _identity(cells[label])
 
 
 def _label(text: str) -> str:
-    """An identity, with 7, 007 and 7.0 alike. Empty if the text is several columns."""
-    if not re.fullmatch(r'"[^"]*"', text) and _COLUMNS.search(text):
-        return ""
-    text = text.strip('" ')
-    return text if (number := _number(text)) is None else str(number)
+    """The identity after a path. Empty if the text is several columns."""
+    return "" if not re.fullmatch(r'"[^"]*"', text) and _COLUMNS.search(text) else _identity(text.strip('" '))
 
 
-def _number(text: str) -> int | None:
-    return int(match[1]) if (match := _NUMBER.fullmatch(text)) else None
-
-
-def _parse_pairs(path: Path) -> list[_Pair]:
-    pairs: list[_Pair] = []
-    declared = None
-    for number, text in _lines(path):
-        if pair := _parse_pair(number, text):
-            pairs.append(pair)
-        elif not pairs and (counts := re.fullmatch(rf'"?(?:(\d{{1,9}})"?{_GAP}"?)?(\d{{1,9}})"?', text)):
-            declared = 2 * int(counts[1] or 1) * int(counts[2])
-        elif pairs or re.search(rf"{_GAP}\d{{1,3}}\b", text):  # Above the pairs, words are a title.
-            raise InputError(
-                f"{path}, line {number}: {text[:100]!r} is none of `name i j`, `name i other j` and "
-                "`file file 0|1`. If a name holds spaces, put tabs between the fields."
-            )
-    if not pairs:
-        raise InputError(
-            f"{path}: lists no pairs. Lines are `name i j`, `name i other j` or `file file 0|1`."
-        )
-    if declared not in (None, len(pairs)):
-        log.warning("%s: its header declares %d pairs, and it holds %d.", path, declared, len(pairs))
-    return pairs
-
-
-def _parse_pair(line: int, text: str) -> _Pair | None:
-    if files := _FILE_PAIR.fullmatch(text):
-        same = _FLAGS.get(files[3].lower())
-        return None if same is None else _Pair(line, ((files[1], None), (files[2], None)), same)
-    for delimiter in "\t;,| ":
-        spaced = text.replace("\t", " ") if delimiter == " " else text
-        cells = next(csv.reader([spaced[:10_000]], delimiter=delimiter, skipinitialspace=True))
-        fields = [cell.strip() for cell in cells if cell.strip()]
-        if len(fields) == 3:
-            fields.insert(2, fields[0])
-        if len(fields) == 4 and None not in (i := _number(fields[1]), j := _number(fields[3])):
-            return _Pair(line, ((fields[0], i), (fields[2], j)), fields[0] == fields[2])
-    return None
-
-
-def _numbered_images(folder: Path) -> dict[int, Path]:
-    """An identity's images, by the number in `name_0001.jpg` or `1.png`."""
-    files = list_images(folder, recursive=False) if folder.is_dir() else []
-    numbers = (_number(file.stem.removeprefix(f"{folder.name}_")) for file in files)
-    return {number: file for number, file in zip(numbers, files, strict=True) if number is not None}
-
-
-def _find_root(path: Path, firsts: Sequence[str], *likely: Sequence[Path]) -> Path:
-    """The folder that a list's paths start from. If none fits, the list's own, where errors will point."""
-
-    def guesses() -> Iterator[Sequence[Path]]:
-        yield from ([path.parent], [path.with_suffix("")], *likely)
-        yield from map(list_folders, filter(Path.is_dir, (path.parent, *chain(*likely))))
-        yield from ([folder] for folder in path.absolute().parent.parents)
-
-    for folders in guesses():
-        hits = {folder: sum((folder / name).exists() for name in firsts) for folder in folders}
-        if most := max(hits.values(), default=0):
-            best = [folder for folder, count in hits.items() if count == most]
-            if len(best) > 1:
-                raise InputError(
-                    f"{path}: its images could be those in {best[0]} or in {best[1]}. "
-                    "Move the file into the folder that it is about."
-                )
-            return best[0]
-    return path.parent
+def _identity(text: str) -> str:
+    """7, 007 and 7.0 are alike."""
+    return text if (number := rows.number_in(text)) is None else str(number)

@@ -21,9 +21,13 @@ class Pack(Images):
 
     path: Path
     encoded: list[bytes]
+    bit_depth: int | None = None
 
     def read(self, row: int) -> NDArray[np.uint8]:
-        return read_image(self.encoded[row], name=self.source(row))
+        return read_image(self.encoded[row], name=self.source(row), bit_depth=self.bit_depth)
+
+    def at_depth(self, bit_depth: int | None) -> Images:
+        return attrs.evolve(self, bit_depth=bit_depth)
 
     def source(self, row: int) -> str:
         return f"{self.path}, image {row}"

@@ -29,12 +29,16 @@ class Records(Images):
     path: Path
     keys: Indices
     offsets: Indices
+    bit_depth: int | None = None
 
     def read(self, row: int) -> NDArray[np.uint8]:
         with self.path.open("rb") as file:
             payload = self.payload(file, row)
         start = _HEADER.size + 4 * _HEADER.unpack_from(payload)[0]
-        return read_image(payload[start:], name=self.source(row))
+        return read_image(payload[start:], name=self.source(row), bit_depth=self.bit_depth)
+
+    def at_depth(self, bit_depth: int | None) -> Images:
+        return attrs.evolve(self, bit_depth=bit_depth)
 
     def source(self, row: int) -> str:
         return f"{self.path}, record {self.keys[row]}"

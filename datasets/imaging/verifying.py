@@ -131,7 +131,7 @@ _SOUND = _Finding()
 def _affordable(paths: Sequence[Path]) -> list[Path]:
     """All the files, or an even spread of them that is quick to decode."""
     spread = [paths[index] for index in range(0, len(paths), 1 + len(paths) // (VERIFY_FILES + 1))]
-    size = sum(path.stat().st_size for path in spread if path.exists())
+    size = sum(path.stat().st_size for path in spread if os.path.exists(path))  # noqa: PTH110 - never raises
     spread = spread[:: 1 + size // VERIFY_BYTES]
     if len(spread) < len(paths):
         log.info("Verifying %d of %d images; `check` reads them all.", len(spread), len(paths))

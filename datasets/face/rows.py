@@ -1,0 +1,113 @@
+"""The rows of text files about faces, as people save them, and the folder that their paths start from."""
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from stepcell.datasets.imaging.images import SUFFIXES, list_folders, list_images
+from stepcell.datasets.text import read_text
+from stepcell.runtime.errors import InputError
+
+PROBES = 20  # lines that are tried, to find a file's form and the folder that its paths start from
+MAX_LINE = 10_000
+
+Line = tuple[int, str]
+
+_SUFFIX = "|".join(map(re.escape, sorted(SUFFIXES)))
+# A path ends with an image suffix, which tells the spaces in it from the separator after it.
+FILE = rf'"?([^"\t]+?(?:{_SUFFIX}))"?'
+GAP = r"[\s,;|]+"
+LISTED = re.compile(rf"{FILE}(?:{GAP}(.+))?", re.IGNORECASE)
+_MENTION = re.compile(rf"(?:{_SUFFIX})(?![a-z0-9])", re.IGNORECASE)
+_SPACED = re.compile(
+    rf'"([^"]*)"|(-?[0-9.]+|true|false)(?=\s)|([^"\s][^"\t]*?(?:{_SUFFIX}))(?=\s|$)|(\S+)', re.IGNORECASE
+)
+_NUMBER = re.compile(r"([0-9]{1,18})(?:\.0+)?")
+_ENDINGS = tuple(SUFFIXES)
+
+
+def lines(path: Path) -> Iterator[Line]:
+    """Numbered lines without comments or a spreadsheet's empty cells, one at a time: there may be millions."""
+    for number, match in enumerate(re.finditer(r"^.*$", read_text(path), re.MULTILINE), 1):
+        text = match[0].replace("\xa0", " ").strip(" \t,;").replace("\\", "/")
+        if len(text) > MAX_LINE:
+            raise InputError(
+                f"{path}, line {number}: is longer than {MAX_LINE:,} characters. Put a row on a line."
+            )
+        if text.strip('" \t,;|') and not text.startswith("#"):
+            yield number, text
+
+
+def names_image(text: str) -> bool:
+    """A line that does is a row, and never a title."""
+    return _MENTION.search(text) is not None
+
+
+def is_path(cell: str) -> bool:
+    return cell.lower().endswith(_ENDINGS)
+
+
+def split(text: str, delimiter: str) -> list[str]:
+    cells = text.split(delimiter)
+    if '"' in text or delimiter == " ":
+        cells = next(csv.reader([text.replace("\0", "")], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def cells_of(text: str) -> list[str]:
+    """The cells of a row with paths, or of the header above it."""
+    for delimiter in "\t;,|":
+        if delimiter in text:
+            cells = split(text, delimiter)
+            if sum(map(is_path, cells)) == len(_MENTION.findall(text)):
+                return cells
+    return [next(filter(None, groups), "") for groups in _SPACED.findall(text)]
+
+
+def column_named(header: str | None, count: int, names: Sequence[str]) -> int | None:
+    """The column of the first of these `names`, among `count`. An index column may have no name."""
+    cells = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells_of(header or "")]
+    if len(cells) not in (count, count - 1):
+        return None
+    return next((cells.index(name) + count - len(cells) for name in names if name in cells), None)
+
+
+def number_in(text: str) -> int | None:
+    return int(match[1]) if (match := _NUMBER.fullmatch(text)) else None
+
+
+def unwrapped(folder: Path) -> Path:
+    """Inside the folders that only wrap another, as unpacking leaves them: `lfw/lfw/<identity>`."""
+    for _ in range(3):
+        inner = list_folders(folder)
+        if len(inner) != 1 or not list_folders(inner[0]) or list_images(folder, recursive=False):
+            break
+        folder = inner[0]
+    return folder
+
+
+def find_root(path: Path, firsts: Sequence[str], *likely: Sequence[Path]) -> Path | None:
+    """The folder that a list's paths start from."""
+
+    def guesses() -> Iterator[Iterable[Path]]:
+        yield from ([path.parent], [path.with_suffix("")], *likely)
+        near = [folder for folder in (path.parent, *chain(*likely)) if folder.is_dir()]
+        yield from map(list_folders, near)
+        yield from ([folder] for folder in path.absolute().parent.parents)
+        for folder in near:
+            yield [unwrapped(inner) for inner in list_folders(folder) if os.access(inner, os.R_OK | os.X_OK)]
+
+    for folders in guesses():
+        hits = {folder: sum(os.path.exists(folder / name) for name in firsts) for folder in folders}  # noqa: PTH110
+        if most := max(hits.values(), default=0):
+            best = [folder for folder, count in hits.items() if count == most]
+            if len(best) > 1:
+                raise InputError(
+                    f"{path}: its images could be those in {best[0]} or in {best[1]}. "
+                    "Move the file into the folder that it is about."
+                )
+            return best[0]
+    return None
