@@ -26,6 +26,8 @@ from stepcell.datasets.imaging.listing import (
     natural_key,
 )
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.folder import MARKER
+from stepcell.runtime.io.written import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +104,9 @@ class Account:
             self._keys.append(hash((real(parent or slash), name)))
         self.read.clear()
         keys = np.sort(np.append(self._keys, -1))  # no hash is -1
-        found = []
+        found, outputs = [], []
         for folder, place, names in _walk(root, self.aside):
+            outputs += [OutputFolder(root / folder)] if MARKER in names else []
             wanted = np.array([hash((place, name)) for name in names], np.int64)
             missing = keys[np.searchsorted(keys, wanted) % len(keys)] != wanted
             left = (names[index] for index in np.flatnonzero(missing))
@@ -111,6 +114,10 @@ class Account:
                 folder / name
                 for name in left
                 if not _LITTER.fullmatch(name) and f"{place}/{name}" not in self.aside
+            ]
+        for output in outputs:
+            found = [
+                file.relative_to(root) for file in output.without_outputs((root / f for f in found), root)
             ]
         return found
 

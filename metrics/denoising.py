@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stepcell.metrics.fidelity import Fidelity
-from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
 
 Score = Mapping[str, float]
@@ -37,6 +37,10 @@ class DenoisingMetric(Metric):
         listed = len(set(self.names)) == len(model) <= MOST_LISTED
         details = dict(zip(self.names, model, strict=True)) if listed else {}
         return Scores(_means(model), self.protocol, Baseline("noisy input", _means(noisy)), details)
+
+    def breakdown(self, records: Sequence[tuple[Score, Score]]) -> Breakdown:
+        columns = {key: [model[key] for model, _ in records] for key in records[0][0]}
+        return Breakdown(samples=columns | {"noisy psnr": [noisy["psnr"] for _, noisy in records]})
 
 
 def _means(scores: Sequence[Score]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import MARKER
+from stepcell.runtime.io.written import is_output_folder, without_outputs
 
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 HEIC_ADVICE = "HEIC needs a plug-in: pip install pillow-heif"
@@ -36,10 +37,10 @@ def is_image_name(name: str) -> bool:
 
 
 def is_data_folder(entry: os.DirEntry[str]) -> bool:
-    """Whether this is a folder, and no hidden, system or run folder."""
+    """Whether this is a folder, and neither hidden, nor the system's, nor one of our own outputs."""
     if not entry.is_dir() or entry.name.startswith(".") or entry.name in _STRAY_FOLDERS:
         return False
-    return not Path(entry.path, MARKER).exists()
+    return not is_output_folder(Path(entry.path))
 
 
 def list_folders(folder: Path) -> list[Path]:
@@ -54,7 +55,11 @@ def list_images(path: Path, *, recursive: bool = True) -> list[Path]:
 
 def list_files(path: Path, wanted: Callable[[str], bool], *, recursive: bool = True) -> list[Path]:
     """`list_images`, for the files whose names are `wanted`."""
-    return [path] if path.is_file() else list(_walk(path, wanted, recursive, frozenset()))
+    if path.is_file():
+        return [path]
+    found = list(_walk(path, lambda name: name == MARKER or wanted(name), recursive, frozenset()))
+    files = [file for file in found if file.name != MARKER]
+    return without_outputs(files, path) if len(files) < len(found) else files
 
 
 def require_images(path: Path, flag: str) -> list[Path]:

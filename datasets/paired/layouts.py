@@ -151,7 +151,7 @@ class Layout:
         lettered = bare(left[0].name) == "b" or bare(right[0].name) == "a"
         if lettered and (len(spare) != 2 or targets + inputs or (self.video and len(right[0].name) == 1)):
             return targets, inputs  # scenes or clips
-        nested = any(role(inner.name) for folder in spare for inner in list_folders(folder))
+        nested = any(role(inner.name) == "target" for folder in spare for inner in list_folders(folder))
         if nested or not _pair_up(list_images(left[0]), right[0]):
             return targets, inputs
         turned = lettered and choose_format(parent, DIRECTIONS, self.direction) == "b-to-a"
@@ -274,11 +274,13 @@ def _beside(folder: Path) -> list[Path]:
 
 def _with_inputs(targets: dict[Path, list[Path]], inputs: dict[Path, list[Path]]) -> Iterator[Pair]:
     """Folder by folder. Targets that have no inputs beside them take those of the folders below."""
-    for folder, files in inputs.items():
+    served = set()
+    for folder, files in sorted(inputs.items(), key=lambda item: len(item[0].parts)):
         home = next((name for name in (folder, *folder.parents) if name in targets), None)
-        if home is None or (home != folder and home in inputs):
+        if home is None or home in served or (home != folder and role(folder.name) == "mask"):
             continue
         pairs = match_inputs(targets[home], files)
+        served |= {folder} if pairs else set()
         scene = len(targets[home]) == 1 < len(targets) and home == folder != Path()
         yield from pairs or [(targets[home][0], file) for file in files if scene]
 

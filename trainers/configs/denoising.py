@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 
 import attrs
 from attrs import field
-from attrs.validators import ge, gt
+from attrs.validators import ge, gt, le
 
-from stepcell.trainers.configs.base import CODE, ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.base import CODE, RUN_ONLY, ScheduleConfig, Settings, TrainConfig
 from stepcell.trainers.configs.network import NamedNetwork
 
 _PAPER: Settings = {
@@ -46,7 +46,7 @@ class DenoiserConfig(NamedNetwork):
 
 @attrs.frozen(kw_only=True)
 class DenoisingConfig(TrainConfig):
-    """Remove Gaussian noise with DnCNN. The data is a folder of clean images.
+    """Remove noise. The data is a folder of clean images, to which Gaussian noise is added, or of real pairs.
 
     Args:
         sigma: The noise's deviation, in grey levels of 255. A blind model is validated at it.
@@ -56,6 +56,9 @@ class DenoisingConfig(TrainConfig):
         patch: The side of a training patch.
         stride: An epoch has as many patches as there are windows this far apart.
         tile: Larger images are restored in tiles of this side. It bounds the memory, not the result.
+        input_dir: The name of the folder of noisy shots within the data, if it is an unusual one.
+        target_dir: Likewise of the clean images. `.` takes all images as clean.
+        strength: For `predict`: how much of the noise to remove. 0 gives the input back.
     """
 
     TASK: ClassVar[str | None] = "denoising"
@@ -73,6 +76,9 @@ class DenoisingConfig(TrainConfig):
     patch: int = field(default=40, validator=ge(2))
     stride: int = field(default=40, validator=ge(1))
     tile: int = 512
+    input_dir: str | None = None
+    target_dir: str | None = None
+    strength: float = field(default=1.0, validator=[ge(0), le(1)], metadata=RUN_ONLY)
     net: DenoiserConfig = DenoiserConfig()
 
     steps: int | None = 4000

@@ -1,4 +1,4 @@
-"""Denoising: DnCNN learns to remove Gaussian noise that is added to clean images."""
+"""Denoising: a network learns from real pairs, or from clean images to which Gaussian noise is added."""
 
 from functools import cached_property
 
@@ -20,18 +20,18 @@ from stepcell.trainers.networks import build_named
 
 
 class DenoisingTrainer(Trainer):
-    """Remove Gaussian noise with DnCNN."""
+    """Remove real or Gaussian noise, by default with DnCNN."""
 
     name = "denoising"
     config: DenoisingConfig
 
     def build_dataset(self, split: Split) -> Samples:
         config = self.config
-        fixed = (config.sigma, config.sigma)
         if split == "val":
-            return NoisyImages(self._images.val, config.channels, fixed)
-        sigmas = (0, config.max_sigma) if config.blind else fixed
-        return NoisyPatches(self._images.train, config.channels, sigmas, config.patch, config.stride)
+            return self._validation
+        sigmas = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
+        files = self._images.train
+        return NoisyPatches(files, config.channels, sigmas, config.patch, config.stride, config.bit_depth)
 
     def build_sampler(self, samples: Samples) -> Sampler:
         return PatchOrder(samples) if isinstance(samples, NoisyPatches) else super().build_sampler(samples)
@@ -46,10 +46,10 @@ class DenoisingTrainer(Trainer):
         return DenoisingLoss(network)
 
     def build_metric(self) -> Metric:
-        files, origin = self._images.val, self._images.origin
+        files, origin = self._validation.files, self._images.origin
         colours = "colour" if self.config.channels == 3 else "grey"
         count = f"{len(files):,} image{'s' * (len(files) != 1)}"
-        parts = [colours, f"sigma {self.config.sigma:g}", "no border crop", count, origin]
+        parts = [colours, self._validation.noise(), "no border crop", count, origin]
         return DenoisingMetric(files, ", ".join(parts))
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
@@ -57,4 +57,9 @@ class DenoisingTrainer(Trainer):
 
     @cached_property
     def _images(self) -> CleanImages:
-        return CleanImages(self.source)
+        return CleanImages(self.source, self.config.input_dir, self.config.target_dir)
+
+    @cached_property
+    def _validation(self) -> NoisyImages:
+        config = self.config
+        return NoisyImages(self._images.val, config.channels, (config.sigma, config.sigma), config.bit_depth)
