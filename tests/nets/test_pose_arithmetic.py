@@ -18,7 +18,10 @@ GAUSSIAN = np.array([[CORNER, EDGE, CORNER], [EDGE, CENTRE, EDGE], [CORNER, EDGE
 @pytest.mark.parametrize(("depth", "stages", "training"), [(18, 4, False), (34, 2, True), (50, 2, False)])
 def test_resnet(depth, stages, training):
     network, reference = ResNet(depth, 4, stages=stages), partial(resnet, depth=depth, stages=stages)
-    assert_computes(network, reference, seeded(network), noise(2, 3, 38, 45), training=training)
+    image = noise(
+        2, 3, 38, 43
+    )  # after the stem, one side is odd and one even, which paddings treat differently
+    assert_computes(network, reference, seeded(network), image, training=training)
 
 
 def test_pose_resnet():
