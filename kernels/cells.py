@@ -1,76 +1,280 @@
-"""Subclasses of the stock cells that run the C++ kernels. `fastpath` turns built cells into these.
+"""What the stock cells run on the fast path: for each kind, a `construct` and the plan that it follows.
 
-An input that a kernel cannot take goes to the stock operator, which runs it or says what is wrong with it.
+A cell keeps its class, children and attributes, and gains these two. The plan is read afresh at each call or
+compilation, from the same places as the stock `construct` reads, so both follow the same later changes.
+Whatever no kernel covers goes to the stock `construct`, which runs it or says what is wrong with it.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from stepcell.kernels.operators import Pair, Window, loaded
+from stepcell.runtime.internals import is_wrapped
 
-def _fits(x: Tensor, channels: int) -> bool:
-    return x.dtype == ms.float32 and x.ndim == 4 and x.shape[1] == channels
-
-
-class FastConv2d(nn.Conv2d):
-    def construct(self, x: Tensor) -> Tensor:
-        if not _fits(x, self.in_channels):
-            return super().construct(x)
-        return self.kernel(x, self.weight, self.bias if self.has_bias else self.no_bias, self.settings)
+ATTRIBUTE = "_stepcell_fast_path"
+_assign = ops.Assign()
 
 
-class FastConv2dTranspose(nn.Conv2dTranspose):
-    def construct(self, x: Tensor) -> Tensor:
-        if not _fits(x, self.in_channels):
-            return super().construct(x)
-        return self.kernel(x, self.weight, self.bias if self.has_bias else self.no_bias, self.settings)
+class _Computed:
+    """A property that the compiler leaves to Python. It would compile the body of a real one."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else self.compute(instance)
 
 
-class FastBatchNorm2d(nn.BatchNorm2d):
-    def construct(self, x: Tensor) -> Tensor:
-        if not _fits(x, self.num_features):
-            return super().construct(x)
-        return self.normalize(x, self.no_slope)
+@ms.jit_class
+class FastPath:
+    """One cell's way to the kernels. `plan` is what its `construct` needs, or () where it must stay stock."""
 
-    def normalize(self, x: Tensor, slope: Tensor) -> Tensor:
-        """BatchNorm, then an activation with this slope on its negative side."""
-        mean, variance = self.moving_mean, self.moving_variance
-        if self.training if self.use_batch_statistics is None else self.use_batch_statistics:
-            out = self.batch_kernel(x, self.gamma, self.beta, slope, mean, variance, self.settings)
-            self.assign(mean, ops.stop_gradient(out[1]))
-            self.assign(variance, ops.stop_gradient(out[2]))
-            return out[0]
-        return self.frozen_kernel(x, self.gamma, self.beta, slope, mean, variance, self.settings)
+    def __init__(self, cell: nn.Cell) -> None:
+        self.cell = cell
+        self.pairs: list[NormActivation] = []  # a BatchNorm's, kept so that a call builds no cell
 
+    @_Computed
+    def stock(self) -> Any:
+        return type(self.cell).construct.__get__(self.cell)
 
-class FastPReLU(nn.PReLU):
-    def construct(self, x: Tensor) -> Tensor:
-        if x.dtype != ms.float32:
-            return super().construct(x)
-        return self.kernel(x, self.w)
+    @_Computed
+    def plan(self) -> tuple[Any, ...]:
+        return kind_of(self.cell).plan(self.cell)
 
 
-class FastLeakyReLU(nn.LeakyReLU):
-    def construct(self, x: Tensor) -> Tensor:
-        if x.dtype != ms.float32:
-            return super().construct(x)
-        return self.kernel(x, self.w)
+@ops.constexpr(check=False)
+def _is_static(shape: Any) -> bool:
+    return shape is not None and None not in shape  # the compiler gives None for what it does not know
 
 
-class FastMaxPool2d(nn.MaxPool2d):
-    def construct(self, x: Tensor) -> Tensor:
-        if x.dtype != ms.float32 or x.ndim != 4:
-            return super().construct(x)
-        return self.kernel(x, self.settings)
+def _fits(x: Tensor) -> bool:
+    return isinstance(x, Tensor) and x.dtype == ms.float32 and _is_static(x.shape)
+
+
+def _is_image(x: Tensor, channels: int) -> bool:
+    return _fits(x) and x.ndim == 4 and x.shape[1] == channels
+
+
+def _is_float32(cell: nn.Cell, *weights: Tensor) -> bool:
+    cast = vars(cell).get("fp16") or vars(cell).get("bf16")  # set by Cell.to_float
+    return not cast and all(weight.dtype == ms.float32 for weight in weights)
+
+
+@functools.lru_cache(maxsize=1024)
+def _floats(*values: float) -> Tensor:
+    return Tensor(values, ms.float32)
+
+
+@functools.cache
+def _zeros(count: int) -> Tensor:
+    return Tensor([0] * count, ms.float32)
+
+
+def _pair(value: int | tuple[int, ...]) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[-2], value[-1])
+
+
+def _is_same(operator: Any) -> bool:
+    return operator.pad_mode.lower() == "same"
+
+
+class Convolution:
+    @staticmethod
+    def plan(cell: Any) -> tuple[Any, ...]:
+        """The kernel, its settings, the bias of a cell without one, and the number of input channels."""
+        transposed = type(cell) is nn.Conv2dTranspose
+        stock = cell.conv2d_transpose if transposed else cell.conv2d
+        if type(stock) is not (ops.Conv2DTranspose if transposed else ops.Conv2D):
+            return ()
+        first, second, *size = cell.weight.shape
+        depthwise = 1 < stock.group == first and second == 1
+        cin, cout = (first, first) if depthwise else (first, second) if transposed else (second, first)
+        bias = cell.bias if cell.has_bias else _zeros(cout)
+        padding = (stock.padding,) * 4 if isinstance(stock.padding, int) else tuple(stock.padding)
+        padding = None if _is_same(stock) else padding
+        window = Window(
+            _pair(stock.kernel_size), _pair(stock.stride), _pair(stock.dilation), padding, depthwise
+        )
+        covered = (
+            (depthwise or stock.group == 1)
+            and (first, tuple(size), bias.shape) == (stock.out_channel, window.size, (cout,))
+            and _is_float32(cell, cell.weight, bias)
+            and not (transposed and _has_own_output_size(cell, window, cout))
+        )
+        if not covered:
+            return ()
+        settings = _floats(*window.stride, *window.dilation, *window.corner)
+        return loaded().convolve(window, transposed), settings, _zeros(cout), cin
+
+    def construct(self: Any, x: Tensor) -> Tensor:
+        plan = self._stepcell_fast_path.plan
+        if not plan or not _is_image(x, plan[3]):
+            return self._stepcell_fast_path.stock(x)
+        return plan[0](x, self.weight, self.bias if self.has_bias else plan[2], plan[1])
+
+
+def _has_own_output_size(cell: nn.Conv2dTranspose, window: Window, channels: int) -> bool:
+    """The stock cell works out its output's shape from its own attributes, and not from its operator's."""
+    padding = cell.padding_top, cell.padding_bottom, cell.padding_left, cell.padding_right
+    own = Window(
+        cell.kernel_size, cell.stride, cell.dilation, None if cell.is_same else padding, window.depthwise
+    )
+    return own != window or cell.out_channels != channels or cell.is_valid or any(_pair(cell.output_padding))
+
+
+class BatchNorm:
+    @staticmethod
+    def plan(cell: Any) -> tuple[Any, ...]:
+        """The kernel, its settings, whether it uses the batch's statistics, and the slope of no activation."""
+        live = bool(cell.training if cell.use_batch_statistics is None else cell.use_batch_statistics)
+        stock = cell.bn_train if live else cell.bn_infer
+        weights = cell.gamma, cell.beta, cell.moving_mean, cell.moving_variance
+        if type(stock) is not ops.BatchNorm or stock.is_training != live or not _is_float32(cell, *weights):
+            return ()
+        if any(weight.shape != (cell.gamma.size,) for weight in weights):
+            return ()
+        kernel = loaded().batch_norm if live else loaded().frozen_norm
+        return kernel, _floats(stock.epsilon, stock.momentum), live, _floats(1)
+
+    def construct(self: Any, x: Tensor) -> Tensor:
+        plan = self._stepcell_fast_path.plan
+        if not plan or not _is_image(x, self.gamma.shape[0]):
+            return self._stepcell_fast_path.stock(x)
+        return _normalize(plan, x, self.gamma, self.beta, plan[3], self.moving_mean, self.moving_variance)
+
+
+def _normalize(
+    plan: Any, x: Tensor, gamma: Tensor, beta: Tensor, slope: Tensor, mean: Tensor, variance: Tensor
+) -> Tensor:
+    """BatchNorm, then an activation with this slope on its negative side."""
+    out = plan[0](x, gamma, beta, slope, mean, variance, plan[1])
+    if not plan[2]:
+        return out
+    _assign(mean, ops.stop_gradient(out[1]))
+    _assign(variance, ops.stop_gradient(out[2]))
+    return out[0]
+
+
+class Activation:
+    @staticmethod
+    def plan(cell: Any) -> tuple[Any, ...]:
+        """The kernel, whether the slope is the cell's `w`, and else the slope."""
+        if type(cell) is nn.PReLU:
+            covered = type(cell.prelu) is ops.PReLU and cell.w.ndim == 1 and _is_float32(cell, cell.w)
+            return (loaded().activate, True, None) if covered else ()
+        if type(cell) is nn.ReLU and type(cell.relu) is not ops.ReLU:
+            return ()
+        alpha = 0 if type(cell) is nn.ReLU else cell.alpha
+        covered = isinstance(alpha, int | float) and alpha <= 1 and _is_float32(cell)
+        return (loaded().activate, False, _floats(alpha)) if covered else ()
+
+    def construct(self: Any, x: Tensor) -> Tensor:
+        plan = self._stepcell_fast_path.plan
+        if not plan or not _fits(x):
+            return self._stepcell_fast_path.stock(x)
+        return plan[0](x, self.w if plan[1] else plan[2])
+
+
+class MaxPool:
+    @staticmethod
+    def plan(cell: Any) -> tuple[Any, ...]:
+        """The kernel and its settings."""
+        stock = cell.max_pool
+        if type(stock) is not (ops.MaxPool3DWithArgmax if cell.use_pad else ops.MaxPool) or not _is_float32(
+            cell
+        ):
+            return ()
+        size, (top, left) = _pair(stock.ksize if cell.use_pad else stock.kernel_size), (0, 0)
+        if cell.use_pad:
+            top, left = _pair(stock.pads)
+            unusual = cell.return_indices or stock.ceil_mode or _pair(stock.dilation) != (1, 1)
+            if unusual or top >= size[0] or left >= size[1]:
+                return ()
+        padding = None if not cell.use_pad and _is_same(stock) else (top, top, left, left)
+        window = Window(size, _pair(stock.strides), (1, 1), padding)
+        return loaded().max_pool(window), _floats(*size, *window.stride, *window.corner)
+
+    def construct(self: Any, x: Tensor) -> Tensor:
+        plan = self._stepcell_fast_path.plan
+        if not plan or not _fits(x) or x.ndim != 4:
+            return self._stepcell_fast_path.stock(x)
+        return plan[0](x, plan[1])
+
+
+class Sequence:
+    @staticmethod
+    def plan(cell: Any) -> tuple[Any, ...]:
+        """The cells of `cell_list`, with each BatchNorm and the activation after it as one."""
+        steps: list[Any] = []
+        for child in cell.cell_list:
+            if steps and _can_fuse(steps[-1], child):
+                steps[-1] = _fused(steps[-1], child)
+            else:
+                steps.append(child)
+        return tuple(steps)
+
+    def construct(self: Any, input_data: Any) -> Any:
+        for step in self._stepcell_fast_path.plan:
+            input_data = step(input_data)
+        return input_data
 
 
 class NormActivation(nn.Cell):
-    """Runs two neighbours of a SequentialCell as one. They stay its children, and still work alone."""
+    """Runs two neighbours of a SequentialCell as one. It is no part of the network's tree."""
 
-    def __init__(self, norm: FastBatchNorm2d, activation: nn.Cell, slope: Tensor) -> None:
+    def __init__(self, norm: nn.BatchNorm2d, activation: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
-        self.norm, self.activation, self.slope = norm, activation, slope
+        self.norm, self.activation = norm, activation
+        self.norm_path, self.activation_path = FastPath(norm), FastPath(activation)
 
     def construct(self, x: Tensor) -> Tensor:
-        if not _fits(x, self.norm.num_features):
-            return self.activation(self.norm(x))
-        return self.norm.normalize(x, self.slope)
+        norm, plan, slope = self.norm, self.norm_path.plan, self.activation_path.plan
+        if not plan or not slope or not _is_image(x, norm.gamma.shape[0]):
+            return self.activation(norm(x))
+        slope = self.activation.w if slope[1] else slope[2]
+        return _normalize(plan, x, norm.gamma, norm.beta, slope, norm.moving_mean, norm.moving_variance)
+
+
+def _can_fuse(norm: Any, activation: Any) -> bool:
+    """Only where nothing could tell that the two cells were not called."""
+    if type(norm) is not nn.BatchNorm2d or not is_fast(norm) or kind_of(activation) is not Activation:
+        return False
+    unchanged = is_fast(activation) or "construct" not in vars(activation)
+    return unchanged and not is_wrapped(norm) and not is_wrapped(activation)
+
+
+def _fused(norm: nn.BatchNorm2d, activation: nn.Cell) -> NormActivation:
+    pairs = getattr(norm, ATTRIBUTE).pairs
+    for pair in pairs:
+        if pair.activation is activation:
+            return pair
+    pairs.append(NormActivation(norm, activation))
+    return pairs[-1]
+
+
+_KINDS = {
+    nn.Conv2d: Convolution,
+    nn.Conv2dTranspose: Convolution,
+    nn.BatchNorm2d: BatchNorm,
+    nn.ReLU: Activation,
+    nn.PReLU: Activation,
+    nn.LeakyReLU: Activation,
+    nn.MaxPool2d: MaxPool,
+}
+
+
+def kind_of(cell: Any) -> Any:
+    """The class above that serves a cell, or None. A subclass may compute anything, so none serves it."""
+    if getattr(type(cell), "construct", None) is nn.SequentialCell.construct:
+        return Sequence
+    return _KINDS.get(type(cell))
+
+
+def is_fast(cell: nn.Cell) -> bool:
+    """Whether the cell runs a `construct` of this module."""
+    kind = kind_of(cell)
+    return kind is not None and getattr(cell.construct, "__func__", None) is kind.construct

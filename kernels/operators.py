@@ -4,6 +4,8 @@ All tensors are float32, and a kernel's settings travel as one more. Each gradie
 so that a compiled graph drops those that nobody needs.
 """
 
+import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,13 @@ from typing import Any
 import mindspore as ms
 from mindspore import ops
 
+from stepcell.kernels.build import build_library
+
 Shape = Sequence[int]
 Pair = tuple[int, int]
 Function = Callable[..., Any]
+
+NO_SECOND_DERIVATIVES = "The fast kernels have no second derivatives: turn them off."
 
 
 @dataclass(frozen=True)
@@ -48,14 +54,11 @@ class Window:
 
 
 class Operator(ops.Custom):
-    """A kernel's operator. It holds no state, so copies of a cell share it: `ops.Custom` cannot be copied."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Operator":
-        return self
+    """A kernel's operator."""
 
     def get_bprop(self) -> Function:
         if self.bprop is None:
-            raise ValueError("The fast kernels have no second derivatives. Pass --fast_kernels false.")
+            raise ValueError(NO_SECOND_DERIVATIVES)
         return self.bprop
 
 
@@ -64,12 +67,13 @@ class Operators:
 
     def __init__(self, library: Path) -> None:
         self._library = library
-        self._sliding: dict[tuple[str, Window], Operator] = {}
+        self.set_threads = ctypes.CDLL(str(library)).set_threads
+        self.convolve, self.max_pool = functools.cache(self._convolve), functools.cache(self._max_pool)
         self.activate = self._activate()
         self.batch_norm = self._batch_norm()
         self.frozen_norm = self._frozen_norm()
 
-    def convolve(self, window: Window, transposed: bool) -> Operator:
+    def _convolve(self, window: Window, transposed: bool) -> Operator:
         """(x, weight, bias, settings) -> y"""
         name = "Deconvolve" if transposed else "Convolve"
         input_grad, weight_grad = self._like(f"{name}Grad", 2), self._like("WeightGrad", 1)
@@ -85,7 +89,7 @@ class Operators:
 
         return self._slide(name, window, shape, bprop)
 
-    def max_pool(self, window: Window) -> Operator:
+    def _max_pool(self, window: Window) -> Operator:
         """(x, settings) -> y"""
         grad = self._like("MaxPoolGrad", 0)
 
@@ -135,21 +139,18 @@ class Operators:
         return self._custom(name, shape, None, len(inputs))
 
     def _slide(self, name: str, window: Window, shape: Function, bprop: Function) -> Operator:
-        if (name, window) not in self._sliding:
-            # MindSpore caches output shapes by attributes, and would take one window's for another's.
-            self._sliding[name, window] = self._custom(name, shape, bprop).add_prim_attr(
-                "window", str(window)
-            )
-        return self._sliding[name, window]
+        # MindSpore caches output shapes by attributes, and would take one window's for another's.
+        return self._custom(name, shape, bprop).add_prim_attr("window", str(window))
 
     def _custom(self, name: str, shape: Function, bprop: Function | None, outputs: int = 1) -> Operator:
-        def static_shape(*shapes: Shape) -> Any:
-            if any(length < 0 for length in shapes[0]):
-                raise ValueError("The fast kernels need static shapes. Pass --fast_kernels false.")
-            return shape(*shapes)
-
         types = ms.float32 if outputs == 1 else (ms.float32,) * outputs
-        return Operator(f"{self._library}:{name}", static_shape, types, "aot", bprop)
+        return Operator(f"{self._library}:{name}", shape, types, "aot", bprop)
+
+
+@functools.cache
+def loaded() -> Operators:
+    """This process's operators, built on first use. Raises `BuildError` or `OSError`."""
+    return Operators(build_library())
 
 
 def _activated_shape(x: Shape, slope: Shape) -> Shape:

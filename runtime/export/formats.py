@@ -10,12 +10,11 @@ from typing import Any
 
 import attrs
 import mindspore as ms
-import numpy as np
 from mindspore import nn
-from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError, RunError, StepcellError
-from stepcell.runtime.export.onnx_export import Arrays, run_onnx, tensor_names, write_onnx
+from stepcell.runtime.export.onnx_export import run_onnx, tensor_names, write_onnx
+from stepcell.runtime.export.outputs import Arrays, flatten, largest_difference, largest_value, run_network
 
 FORMATS = ("mindir", "onnx", "ckpt")
 TOLERANCE = 1e-4
@@ -28,13 +27,6 @@ class Exported:
 
     files: tuple[Path, ...]
     difference: float
-
-
-def largest_difference(expected: Arrays, actual: Arrays) -> float:
-    """The largest absolute difference in any output; NaN if there is one."""
-    return float(
-        np.max([np.abs(a.astype(float) - b).max(initial=0) for a, b in zip(expected, actual, strict=True)])
-    )
 
 
 def export_model(
@@ -53,7 +45,7 @@ def export_model(
     """
     if fmt not in FORMATS:
         raise InputError(f"--format {fmt}: is not one of {', '.join(FORMATS)}.")
-    expected = _run(network, example)
+    expected = run_network(network, example)
     # Not in `out`: MindSpore refuses some characters in paths, and changes the folder's permissions.
     with tempfile.TemporaryDirectory(prefix="stepcell-export-") as folder:
         model, about = Path(folder, f"model.{fmt}"), Path(folder, "model.json")
@@ -65,8 +57,7 @@ def export_model(
             raise _cannot_export(network, fmt, error) from error
         alike = [array.shape for array in expected] == [array.shape for array in actual]
         gap = difference(tuple(expected), tuple(actual)) if alike else float("inf")
-        largest = max((np.abs(a).max(initial=0) for a in expected if a.dtype.kind == "f"), default=0)
-        if not gap <= (limit := max(TOLERANCE, RELATIVE_TOLERANCE * np.nan_to_num(largest, posinf=0))):
+        if not gap <= (limit := max(TOLERANCE, RELATIVE_TOLERANCE * largest_value(expected))):
             raise RunError(
                 f"The exported {fmt} model differs from the trained one by {gap:.3g} "
                 f"(the limit is {limit:.2g}). Nothing was written."
@@ -86,7 +77,9 @@ def _round_trip(
         return run_onnx(path, example)
     if path.suffix == ".mindir":
         ms.export(network, *map(ms.Tensor, example), file_name=str(path), file_format="MINDIR")
-        return _run(nn.GraphCell(ms.load(str(path))), example)
+        return [
+            tensor.asnumpy() for tensor in flatten(nn.GraphCell(ms.load(str(path)))(*map(ms.Tensor, example)))
+        ]
     # Training wraps the network, which renames its parameters: the file gets the names of a new one.
     fresh, trained = rebuild(), dict(network.parameters_and_names())
     entries = [
@@ -95,21 +88,7 @@ def _round_trip(
     ]
     ms.save_checkpoint(entries, str(path))
     ms.load_param_into_net(fresh, ms.load_checkpoint(str(path)), strict_load=True)
-    return _run(fresh.set_train(False), example)
-
-
-def _run(network: nn.Cell, example: Arrays) -> list[NDArray[Any]]:
-    return _flatten(network(*map(ms.Tensor, example)))
-
-
-def _flatten(value: Any) -> list[NDArray[Any]]:
-    if isinstance(value, ms.Tensor):
-        return [value.asnumpy().copy()]
-    if not isinstance(value, tuple | list):
-        raise InputError(
-            f"build_network: to be exported, it must return tensors, not a {type(value).__name__}."
-        )
-    return [array for part in value for array in _flatten(part)]
+    return run_network(fresh.set_train(False), example)
 
 
 def _cannot_export(network: nn.Cell, fmt: str, error: Exception) -> StepcellError:

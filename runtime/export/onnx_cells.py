@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from stepcell.runtime.export.onnx_functions import grid_sample, interpolate
+from stepcell.runtime.internals import children, replace_child
 
 
 @contextmanager
@@ -19,23 +20,17 @@ def restated(network: nn.Cell) -> Iterator[nn.Cell]:
     swaps = [
         (parent, name, child, substitute)
         for _, parent in root.cells_and_names()
-        for name, child in parent._cells.items()  # `name_cells()` omits a cell's second use
+        for name, child in children(parent).items()
         if (substitute := _substitute(child)) is not None
     ]
     for parent, name, _, substitute in swaps:
-        _put(parent, name, substitute)
+        replace_child(parent, name, substitute)
     try:
         with mock.patch.multiple(ops, interpolate=interpolate, grid_sample=grid_sample):
             yield root
     finally:
         for parent, name, child, _ in swaps:
-            _put(parent, name, child)
-
-
-def _put(parent: nn.Cell, name: str, cell: nn.Cell) -> None:
-    parent._cells[name] = cell  # not `setattr`, which renames the parameters
-    if isinstance(parent, nn.SequentialCell):
-        parent.cell_list = list(parent._cells.values())
+            replace_child(parent, name, child)
 
 
 def _substitute(cell: Any) -> nn.Cell | None:

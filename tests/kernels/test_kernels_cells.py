@@ -9,6 +9,7 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from mindspore import Tensor, nn
 
+from stepcell.kernels.cells import FastPath, kind_of
 from stepcell.kernels.fastpath import accelerate
 
 threads = st.integers(1, 5)
@@ -56,7 +57,7 @@ def assert_same_as_stock(make, x, threads, training=True):
             values = noise(parameter.shape, seed)
             parameter.set_data(Tensor(np.abs(values) + 0.1 if "variance" in path else values))
     accelerate(fast, threads)
-    assert any(type(cell).__name__.startswith("Fast") for _, cell in fast.cells_and_names())
+    assert all(FastPath(cell).plan for _, cell in fast.cells_and_names() if kind_of(cell))
     for expected, found in zip(results(stock, x), results(fast, x), strict=True):
         assert found.shape == expected.shape
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * max(np.abs(expected).max(), 1))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn
 
-from stepcell.kernels import fastpath
+from stepcell.kernels import fastpath, operators
+from stepcell.kernels.cells import FastPath, is_fast
 from stepcell.kernels.fastpath import accelerate
 from stepcell.nets.blocks import conv, conv_bn
 
@@ -107,9 +108,8 @@ class Doubled(nn.Conv2d):
 )
 def test_cells_without_a_kernel_are_left_alone(make):
     cell = make()
-    kind = type(cell)
     accelerate(cell, 1)
-    assert type(cell) is kind
+    assert not (is_fast(cell) and FastPath(cell).plan)
 
 
 def test_other_inputs_go_to_the_stock_operator():
@@ -125,7 +125,7 @@ def outcome(cell, x):
     try:
         return cell(x).asnumpy().tolist()
     except (RuntimeError, TypeError, ValueError) as error:
-        return type(error), str(error).splitlines()[0].replace("Fast", "")  # it names the class
+        return type(error), str(error).splitlines()[0]
 
 
 @pytest.mark.parametrize("x", [X.astype(np.float64), X[0], X[:, :2]], ids=["dtype", "rank", "channels"])
@@ -174,13 +174,14 @@ def test_a_second_derivative_is_refused_with_the_way_out():
     cell = conv(3, 1)
     accelerate(cell, 1)
     slope = ms.grad(lambda x: cell(x).square().sum())
-    with pytest.raises(ValueError, match="--fast_kernels false"):
+    with pytest.raises(ValueError, match="no second derivatives: turn them off"):
         ms.grad(lambda x: slope(x).square().sum())(Tensor(X))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_there_is_one_notice_and_stock_cells(compiler, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(fastpath, "loaded", operators.loaded.__wrapped__)
     fastpath._load.cache_clear()
     cells = [conv(3, 4), conv(3, 4)]
     try:
@@ -189,7 +190,7 @@ def test_without_a_compiler_there_is_one_notice_and_stock_cells(compiler, monkey
                 accelerate(cell, 1)
     finally:
         fastpath._load.cache_clear()
-    assert [type(cell) for cell in cells] == [nn.Conv2d] * 2
+    assert not any(map(is_fast, cells))
     (notice,) = caplog.messages
     assert compiler in notice
     assert "\n" not in notice
