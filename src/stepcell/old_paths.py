@@ -32,9 +32,9 @@ MODULES = {
     "datasets.images": "datasets.imaging.images",
     "datasets.inspection": "datasets.labels.inspection",
     "datasets.layouts": "datasets.labels.layouts",
-    "datasets.pair_layouts": "datasets.editing.layouts",
+    "datasets.pair_layouts": "datasets.paired.layouts",
     "datasets.pair_splits": "datasets.editing.splits",
-    "datasets.pairs": "datasets.editing.pairs",
+    "datasets.pairs": "datasets.paired.clips",
     "datasets.photos": "datasets.imaging.photos",
     "datasets.pose": "datasets.pose.samples",
     "datasets.pose_demo": "datasets.pose.demo",
@@ -124,6 +124,12 @@ MODULES = {
 }
 NAMES = {
     "datasets.detection.drawing": {"sheet_picture": "panel_picture"},
+    "datasets.paired.clips": {
+        "by_folder": "datasets.paired.matching:by_folder",
+        "match": "datasets.paired.matching:match",
+        "words": "datasets.paired.names:words",
+    },
+    "datasets.paired.layouts": {"find_parts": "datasets.paired.parts:find_parts"},
     "datasets.pose.drawing": {"sheet_picture": "panel_picture"},
     "runtime.pictures": {"save_sheet": "save_grid"},
     "runtime.weights.matching": {"read_foreign": "runtime.weights.foreign:read_foreign"},
