@@ -107,19 +107,18 @@ def _table(path: Path, texts: Sequence[str], header: str | None) -> Form | None:
     count, files = len(table[0]), [place for place, cell in enumerate(table[0]) if rows.is_path(cell)]
     if len(files) != 1:
         return None
-    others = [place for place in range(count) if place != files[0]]
-    names = [name for name in _IDENTITY_COLUMNS if rows.column_named(header, count, [name]) != files[0]]
-    label = rows.column_named(header, count, names)
-    counts_rows = [rows.number_in(cells[0]) for cells in table] in (
-        list(range(n, n + len(table))) for n in (0, 1)
-    )
-    if label is None and count == 2 and not (counts_rows and len(table) > 2):
-        label = others[0]
-    elif label is None and count >= 3 and files[0] > 0 and table[0][0].isdecimal():
-        is_index = len({cells[0] for cells in table}) == len(table) and count == 3
+    filled = [place for place in range(count) if any(place < len(cells) and cells[place] for cells in table)]
+    others = [place for place in filled if place != files[0]]
+    names = [name for name in _IDENTITY_COLUMNS if rows.column_named(header, table, [name]) != files[0]]
+    label = rows.column_named(header, table, names)
+    if label is None and files[0] > 0:
+        indexed, flags = rows.is_index(table, 0), {rows.number_in(cells[0]) for cells in table}
         # InsightFace's starts with a flag, and may have a box and landmarks after the identity.
-        is_flag = files[0] == 1 and (path.suffix.lower() == ".lst" or {cells[0] for cells in table} == {"1"})
-        label = others[1] if is_index or is_flag else None
+        flagged = files[0] == filled[1] and (path.suffix.lower() == ".lst" or flags == {1})
+        if len(others) == 1:
+            label = None if indexed and len(table) > 2 and flags <= set(range(len(table) + 1)) else 0
+        elif flagged or (indexed and len(others) == 2):
+            label = others[1]
     return None if label is None else partial(_cells_at, files[0], label, count)
 
 
@@ -138,4 +137,6 @@ def _label(text: str) -> str:
 
 def _identity(text: str) -> str:
     """7, 007 and 7.0 are alike."""
+    if rows.BLANK.match(text):
+        return ""
     return text if (number := rows.number_in(text)) is None else str(number)

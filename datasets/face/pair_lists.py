@@ -61,12 +61,12 @@ def holds_pairs(path: Path, wanted: str | None = None) -> bool:
     counts = [sum(map(rows.is_path, rows.cells_of(text))) for _, text in firsts if rows.names_image(text)]
     if not counts or max(counts) > 1 or any(_FILE_PAIR.fullmatch(text) for _, text in firsts):
         return True
-    flagged = []
+    flagged, others = [], 0
     for _, text in islice(chain(firsts, lines), _MOST_TWO_LINE_ROWS):
-        if rows.names_image(text):
-            if (row := _flagged(text)) is None:
-                return False
+        if row := _flagged(text):
             flagged.append(row)
+        elif rows.names_image(text) and (others := others + 1) > 2 + len(flagged) // 10:  # more than slips
+            return False
     verdict = wanted == "pairs" if wanted else _are_pairs(flagged)
     return choose_format(path, READINGS, None) == "pairs" if verdict is None else verdict
 
@@ -133,9 +133,9 @@ def _are_pairs(flagged: Sequence[tuple[str, bool]]) -> bool | None:
 def _parse(path: Path, lines: Sequence[Line], whole_names: bool) -> list[_Pair]:
     pairs: list[_Pair] = []
     declared = header = None
-    two_lines = all(
-        _flagged(text) and not _FILE_PAIR.fullmatch(text) for _, text in lines if rows.names_image(text)
-    )
+    table = [rows.cells_of(text) for _, text in lines if rows.names_image(text)][:PROBES]
+    two_lines = 2 * sum(sum(map(rows.is_path, cells)) == 1 for cells in table) > len(table)
+    flag_column = cache(lambda header: rows.column_named(header, table, _FLAG_COLUMNS))
     waiting = iter(lines)
     for number, text in waiting:
         if not rows.names_image(text):
@@ -143,7 +143,7 @@ def _parse(path: Path, lines: Sequence[Line], whole_names: bool) -> list[_Pair]:
         elif two_lines:
             pair = _on_two_lines(path, number, text, waiting)
         else:
-            pair = _by_files(number, text, header, whole_names)
+            pair = _by_files(number, text, flag_column(header), whole_names)
         if pair:
             pairs.append(pair)
         elif not pairs and (counts := _COUNTS.fullmatch(text)):
@@ -168,24 +168,23 @@ def _on_two_lines(path: Path, number: int, text: str, rest: Iterator[Line]) -> _
     first, second = _flagged(text), _flagged(next(rest, (0, ""))[1])
     if first is None or second is None or first[1] != second[1]:
         raise InputError(
-            f"{path}, line {number}: a pair is two lines of `file flag` with the same flag, and the next line is "
-            "not this one's partner. Look for a lost line at or above it."
+            f"{path}, line {number}: a pair is two lines of `file flag` with the same flag, and this line and the "
+            "next are not. Look for a slip in them, or a lost line above."
         )
     return _Pair(number, ((first[0], None), (second[0], None)), first[1])
 
 
-def _by_files(line: int, text: str, header: str | None, whole_names: bool) -> _Pair | None:
+def _by_files(line: int, text: str, column: int | None, whole_names: bool) -> _Pair | None:
     """The flag is the column that the header names, else the one cell after the files, else the one before."""
     match = _FILE_PAIR.fullmatch(text) if whole_names else None
     cells = list(match.groups()) if match else rows.cells_of(text)
     places = [place for place, cell in enumerate(cells) if rows.is_path(cell)]
     if len(places) != 2:
         return None
-    column = rows.column_named(header, len(cells), _FLAG_COLUMNS)
     if column is None or column in places:
         after = len(cells) - 1 - places[1]
         column = places[1] + 1 if after == 1 else places[0] - 1 if not after else -1
-    same = _FLAGS.get(cells[column].lower()) if column >= 0 else None
+    same = _FLAGS.get(cells[column].lower()) if 0 <= column < len(cells) else None
     return None if same is None else _Pair(line, ((cells[places[0]], None), (cells[places[1]], None)), same)
 
 

@@ -21,6 +21,7 @@ _SUFFIX = "|".join(map(re.escape, sorted(SUFFIXES)))
 FILE = rf'"?([^"\t]+?(?:{_SUFFIX}))"?'
 GAP = r"[\s,;|]+"
 LISTED = re.compile(rf"{FILE}(?:{GAP}(.+))?", re.IGNORECASE)
+BLANK = re.compile(r"#(?:N/A|[A-Z/0]+[!?])|(?:NaN|nan|N/A|n/a|NULL|null|inf)$")  # a cell that has no value
 _MENTION = re.compile(rf"(?:{_SUFFIX})(?![a-z0-9])", re.IGNORECASE)
 _SPACED = re.compile(
     rf'"([^"]*)"|(-?[0-9.]+|true|false)(?=\s)|([^"\s][^"\t]*?(?:{_SUFFIX}))(?=\s|$)|(\S+)', re.IGNORECASE
@@ -37,7 +38,9 @@ def lines(path: Path) -> Iterator[Line]:
             raise InputError(
                 f"{path}, line {number}: is longer than {MAX_LINE:,} characters. Put a row on a line."
             )
-        if text.strip('" \t,;|') and not text.startswith("#"):
+        if text[:1] == '"' == text[-1:] and text.count('"') == 2:  # a whole row in one cell
+            text = text[1:-1]
+        if text.strip('" \t,;|`') and (text[0] != "#" or BLANK.match(text)):
             yield number, text
 
 
@@ -67,12 +70,18 @@ def cells_of(text: str) -> list[str]:
     return [next(filter(None, groups), "") for groups in _SPACED.findall(text)]
 
 
-def column_named(header: str | None, count: int, names: Sequence[str]) -> int | None:
-    """The column of the first of these `names`, among `count`. An index column may have no name."""
+def column_named(header: str | None, table: Sequence[Sequence[str]], names: Sequence[str]) -> int | None:
+    """The column of the first of these `names`. An index at either end may have no name."""
     cells = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells_of(header or "")]
-    if len(cells) not in (count, count - 1):
-        return None
-    return next((cells.index(name) + count - len(cells) for name in names if name in cells), None)
+    if len(cells) == len(table[0]) - 1:
+        cells = ["", *cells] if is_index(table, 0) else [*cells, ""] if is_index(table, -1) else []
+    return next((cells.index(name) for name in names if name in cells and len(cells) == len(table[0])), None)
+
+
+def is_index(table: Sequence[Sequence[str]], column: int) -> bool:
+    """Whether each of the first rows has a number of its own there."""
+    numbers = {number_in(cells[column]) for cells in table}
+    return None not in numbers and len(numbers) == len(table)
 
 
 def number_in(text: str) -> int | None:

@@ -21,6 +21,8 @@ PAIR_FORMS = {
     "flag first, with commas": ("label,x,y\n", "{flag},{a},{b}"),
     "pandas": (",file_x,file_y,same\n", "{row},{a},{b},{same}"),
     "pandas, flag first": (",same,x,y\n", "{row},{flag},{a},{b}"),
+    "the index last": ("same,x,y,\n", "{flag},{a},{b},{row}"),
+    "rows in one cell": ("", '"{flag} {a} {b}"'),
     "more columns": ("x;y;is_same;fold\n", "{a};{b};{flag};1"),
     "words": ("", "{a} {b} {word}"),
     "Kaggle's LFW, through pandas": (",name,imagenum1,imagenum2,Unnamed: 3\n", "{row},{lfw}"),
@@ -108,6 +110,8 @@ def test_a_number_that_begins_a_name_is_no_column(tmp_path):
         ("words", "_0002.png target", "_0002.png", "line 1: "),
         ("flag first", "1 Ann", "Ann", "line 1: "),
         ("CPLFW", "Bob/Bob_0002.png 1\n", "", "line 7: .*lost line"),
+        ("CPLFW", "Bob/Bob_0002.png 1", "Bob/Bob_0002.png l", "line 3: "),
+        ("flag first", "1 Bob", "#N/A Bob", "line 2: "),
         ("more columns", "is_same", "z", "line 2: "),
     ],
 )
