@@ -1,5 +1,7 @@
 """Every use of MindSpore's private API, so that a new release of it breaks one module and its tests."""
 
+from typing import Any
+
 from mindspore import nn
 from mindspore.graph.api import _pynative_executor
 
@@ -35,3 +37,10 @@ def replace_child(parent: nn.Cell, name: str, child: nn.Cell) -> None:
     parent._cells[name] = child
     if isinstance(parent, nn.SequentialCell):
         parent.cell_list = list(parent._cells.values())
+
+
+def checkpoint_message() -> Any:
+    """An empty protobuf message of the kind that a `.ckpt` file holds."""
+    from mindspore.train.checkpoint_pb2 import Checkpoint
+
+    return Checkpoint()
