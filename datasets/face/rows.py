@@ -26,7 +26,7 @@ _MENTION = re.compile(rf"(?:{_SUFFIX})(?![a-z0-9])", re.IGNORECASE)
 _SPACED = re.compile(
     rf'"([^"]*)"|(-?[0-9.]+|true|false)(?=\s)|([^"\s][^"\t]*?(?:{_SUFFIX}))(?=\s|$)|(\S+)', re.IGNORECASE
 )
-_NUMBER = re.compile(r"([0-9]{1,18})(?:\.0+)?")
+_NUMBER = re.compile(r"(\d{1,18})(?:\.0+)?")
 _ENDINGS = tuple(SUFFIXES)
 
 
