@@ -1,7 +1,7 @@
 from .runtime.errors import InputError, Interrupted, RunError, StepcellError
-from .runtime.events import Event, Finished, Logged, Notice, Result, Saved, Stepped, Validated
-from .runtime.metric import Accuracy, Baseline, Metric, Scores
-from .runtime.pictures import Panel, Plot
+from .runtime.events import Event, Finished, Logged, Notice, Progressed, Result, Saved, Stepped, Validated
+from .runtime.metric import Accuracy, Baseline, Breakdown, Metric, Scores
+from .runtime.pictures import Matrix, Panel, Plot
 from .runtime.predictor import Predictor
 from .runtime.randomness import Dropout, Uniform
 from .runtime.samples import Sampler, Samples
@@ -25,6 +25,7 @@ __version__: str
 __all__ = [
     "Accuracy",
     "Baseline",
+    "Breakdown",
     "DenoisingConfig",
     "DenoisingTrainer",
     "DetectionConfig",
@@ -40,6 +41,7 @@ __all__ = [
     "Interrupted",
     "Logged",
     "LossScaleConfig",
+    "Matrix",
     "Metric",
     "Notice",
     "Objective",
@@ -49,6 +51,7 @@ __all__ = [
     "PoseConfig",
     "PoseTrainer",
     "Predictor",
+    "Progressed",
     "Result",
     "RunError",
     "Sampler",
