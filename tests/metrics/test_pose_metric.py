@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 import pytest
 
-from stepcell.datasets.labels.coco import read_coco, read_results
+from stepcell.datasets.labels.formats.coco import read_coco, read_results
 from stepcell.datasets.pose.samples import with_joints
 from stepcell.datasets.pose.skeleton import describe_skeleton
 from stepcell.metrics.coco import Objects

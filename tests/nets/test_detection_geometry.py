@@ -18,7 +18,7 @@ from stepcell.datasets.detection.canvas import Canvas
 from stepcell.datasets.detection.frequency import band_weights, perturb
 from stepcell.datasets.detection.samples import Augmentation, Scenes, TrainingScenes, usual_aspect
 from stepcell.datasets.labels.annotations import collect
-from stepcell.datasets.labels.coco import read_coco
+from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.losses.detection import BoxSampler
 from stepcell.metrics.boxes import suppress
 from stepcell.nets.detection.boxes import decode, encode, grid_anchors, overlaps

@@ -13,7 +13,7 @@ from stepcell.datasets.detection.canvas import Canvas
 from stepcell.datasets.detection.drawing import draw_boxes, panel_picture
 from stepcell.datasets.imaging.images import Picture, write_picture
 from stepcell.datasets.labels.annotations import Annotations
-from stepcell.datasets.labels.coco import read_coco
+from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.labels.inspection import unlabelled, verified
 from stepcell.metrics.boxes import Detections, suppress
 from stepcell.runtime.pictures import Panel, Row

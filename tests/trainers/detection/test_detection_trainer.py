@@ -12,7 +12,7 @@ from box_formats import CLASSES, write_coco, write_voc
 from commands import ROOT, stepcell
 from safetensors.numpy import load_file
 
-from stepcell.datasets.labels.coco import read_coco, read_results
+from stepcell.datasets.labels.formats.coco import read_coco, read_results
 from stepcell.kernels.fastpath import accelerate
 from stepcell.nets.detection.boxes import overlaps
 from stepcell.runtime.errors import InputError

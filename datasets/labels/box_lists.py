@@ -1,3 +1,0 @@
-"""Moved to `formats`."""
-
-from stepcell.datasets.labels.formats.box_lists import *  # noqa: F403

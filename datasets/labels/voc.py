@@ -1,3 +1,0 @@
-"""Moved to `formats`."""
-
-from stepcell.datasets.labels.formats.voc import *  # noqa: F403
