@@ -10,7 +10,10 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.export.formats import largest_difference
+from stepcell.runtime.events import Listener
+from stepcell.runtime.export.nms import Nms
+from stepcell.runtime.export.outputs import largest_difference
+from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Row
 from stepcell.runtime.samples import Sample, narrowed, shapes, stack
 
@@ -19,6 +22,13 @@ Outputs = tuple[NDArray[Any], ...]
 
 class Predictor:
     """Runs a network on NumPy arrays. As it stands, it hands over a sample's first array and returns the output."""
+
+    resizable: bool = True
+    """Whether a dynamic export may free the height and width. False where other sizes run, but mean nothing."""
+    listener: Listener | None = None
+    """Hears of the progress of `predict`. The verb sets it."""
+    nms: Nms | None = None
+    """A detector's final suppression, to be written into the exported model."""
 
     def __init__(self, network: nn.Cell, batch_size: int = 16) -> None:
         self.network = network
@@ -48,7 +58,7 @@ class Predictor:
         return None
 
     def example(self, sample: Sample) -> Sample:
-        """The network's inputs for export, from a validation sample. They fix the exported shapes."""
+        """The network's inputs for export, from a validation sample. They fix all shapes but dynamic ones."""
         return (narrowed(sample[0])[None],)
 
     def difference(self, expected: Outputs, actual: Outputs) -> float:
@@ -67,10 +77,12 @@ class Predictor:
                 f"--input {source}: this task reads .npy files of one input each. "
                 "For other files, override Predictor.predict in build_predictor."
             )
-        written = [out / f"{file.stem}.prediction.npy" for file in files]
-        for file, target in zip(files, written, strict=True):
-            np.save(target, self(np.load(file)))
-        return written
+        folder, names = OutputFolder(out), [f"{file.stem}.prediction.npy" for file in files]
+        folder.reserve(names, files)
+        for file, name in zip(files, names, strict=True):
+            with folder.writing(name) as partial:
+                np.save(partial, self(np.load(file)))
+        return [out / name for name in names]
 
     def __call__(self, image: NDArray[Any]) -> Any:
         """The prediction for one input."""

@@ -1,24 +1,57 @@
-"""Where `predict` writes an image that it has made from another."""
+"""What `predict` calls the files that it makes from its inputs."""
 
+import itertools
+import logging
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
 from stepcell.datasets.imaging.images import readable_images, require_images
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.written import folded
+
+log = logging.getLogger(__name__)
+
+
+def distinct_names(names: Sequence[str], wishes: Sequence[str], suffixes: Sequence[str]) -> list[str]:
+    """For the input `names[i]`, the output `wishes[i] + suffixes[i]`, unless another wants that too.
+
+    Then each keeps its own suffix, as `a.jpg.png` beside `a.png`; and where that is not enough, it is
+    numbered, as `a-2.png` beside `A.png`. No result differs from another, or from a folder, only in case.
+    """
+    wanted = Counter(folded(wish + suffix) for wish, suffix in zip(wishes, suffixes, strict=True))
+    taken = {folded(str(folder)) for name in names for folder in PurePosixPath(name).parents}
+    stems, shared = list(wishes), []
+    for row, (name, suffix) in enumerate(zip(names, suffixes, strict=True)):
+        wish = folded(stems[row] + suffix)
+        shared.append(wanted[wish] > 1 and wish != folded(name))
+        doubled = bool(suffix) and wish.endswith(suffix * 2)
+        if (shared[-1] or doubled) and not (suffix and folded(name).endswith(suffix)):
+            stems[row] = name
+    found, numbered = [""] * len(names), []
+    for row in sorted(range(len(names)), key=shared.__getitem__):
+        numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        number = next(n for n in numbers if folded(stems[row] + n + suffixes[row]) not in taken)
+        found[row] = stems[row] + number + suffixes[row]
+        taken.add(folded(found[row]))
+        numbered += [f"{names[row]} gives {found[row]}"] * bool(number)
+    if numbered:
+        more = f", and {len(numbered) - 1:,} more are numbered" if len(numbered) > 1 else ""
+        log.info("So that no two results share a name, %s%s.", numbered[0], more)
+    return found
+
+
+def without_suffix(name: str) -> str:
+    return name.removesuffix(PurePosixPath(name).suffix)
 
 
 def plan_outputs(source: Path, out: Path, skip_bad: bool) -> dict[Path, Path]:
-    """Each image of `--input`, with its place below `out`. Append `lossless_suffix` to that path's name.
-
-    Subfolders are kept. `a.jpg` beside `a.png` keeps its old suffix too, so that neither result is lost.
-    """
+    """For a `predict` of your own: each image in `source`, with its place below `out`, less a suffix."""
     root = source if source.is_dir() else source.parent
     files = readable_images(require_images(source, "--input"), skip_bad)
-    namesakes = Counter(file.with_suffix("") for file in files)
-    places = {
-        file: out / (file if namesakes[file.with_suffix("")] > 1 else file.with_suffix("")).relative_to(root)
-        for file in files
-    }
+    names = [file.relative_to(root).as_posix() for file in files]
+    stems = distinct_names(names, [without_suffix(name) for name in names], [""] * len(names))
+    places = {file: out / stem for file, stem in zip(files, stems, strict=True)}
     inputs = {folder.resolve() for folder in {file.parent for file in files}}
     if any(folder.resolve() in inputs for folder in {place.parent for place in places.values()}):
         raise InputError(f"--out {out}: holds the inputs, which could be overwritten. Choose another folder.")

@@ -18,6 +18,7 @@ class Cut:
     margin: int = 0  # dropped at inner edges; from the receptive radius up, tiling changes nothing
     scale: int = 1  # output length over input length
     blend: int = 0  # neighbours fade into each other over this length: for networks that see everything
+    multiple: int = 1  # tiles start at multiples of it, where a network's strides start in the whole
 
     def __attrs_post_init__(self) -> None:
         if self.stride < 1:
@@ -25,7 +26,8 @@ class Cut:
 
     @property
     def stride(self) -> int:
-        return self.size - 2 * self.margin - self.blend
+        stride = self.size - 2 * self.margin - self.blend
+        return stride - stride % self.multiple if stride >= self.multiple else stride
 
 
 def run_tiled(run: Callable[[Array], Array], array: Array, cuts: Sequence[Cut]) -> Array:
@@ -36,7 +38,8 @@ def run_tiled(run: Callable[[Array], Array], array: Array, cuts: Sequence[Cut]) 
     length = array.shape[cut.axis]
     if length <= cut.size:
         return run_tiled(run, array, rest)
-    starts = [*range(0, length - cut.size, cut.stride), length - cut.size]
+    last = length - cut.size + (-(length - cut.size) % cut.multiple if cut.stride >= cut.multiple else 0)
+    starts = [*range(0, last, cut.stride), last]
     total = np.empty(0, np.float32)  # with the cut axis last, as are the tiles below
     for start, weights in zip(starts, _weights(cut, starts, length), strict=True):
         tile = np.moveaxis(np.moveaxis(array, cut.axis, 0)[start : start + cut.size], 0, cut.axis)
@@ -54,6 +57,7 @@ def _weights(cut: Cut, starts: list[int], length: int) -> list[Array]:
     flat = np.ones_like(rising)
     weights = [(rising if at > 0 else flat) * (rising[::-1] if at < starts[-1] else flat) for at in starts]
     spans = [slice(at * cut.scale, (at + cut.size) * cut.scale) for at in starts]
+    weights[-1] = weights[-1][: (length - starts[-1]) * cut.scale]
     coverage = np.zeros(length * cut.scale)
     for span, weight in zip(spans, weights, strict=True):
         coverage[span] += weight

@@ -1,7 +1,6 @@
 """Boxes from a Faster R-CNN: the final NMS, the way back to the image, and what `predict` writes."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,25 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.detection.canvas import Canvas
-from stepcell.datasets.detection.drawing import draw_boxes, panel_picture
-from stepcell.datasets.imaging.images import Picture, write_picture
-from stepcell.datasets.labels.annotations import Annotations
+from stepcell.datasets.detection.drawing import panel_picture
 from stepcell.datasets.labels.formats.coco import read_coco
-from stepcell.datasets.labels.inspection import unlabelled, verified
+from stepcell.datasets.labels.inspection import verified
 from stepcell.metrics.boxes import Detections, suppress
+from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Panel, Row
-from stepcell.runtime.predictor import Outputs, Predictor
+from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.detection import DetectionConfig
+from stepcell.trainers.detection.result import Boxes
+from stepcell.trainers.prediction.finding import FindingPredictor, write_records
+from stepcell.trainers.prediction.items import Done, Input, Item
 
 
-class DetectionPredictor(Predictor):
+class DetectionPredictor(FindingPredictor):
     """A sample starts with the canvas and ends with the image's size. A prediction is `Detections`."""
+
+    config: DetectionConfig
+    reports = ("detections.json",)
 
     def __init__(
         self,
@@ -98,27 +102,52 @@ class DetectionPredictor(Predictor):
             "class_ids": list(self.class_ids),
         }
 
-    def predict(self, source: Path, out: Path) -> list[Path]:
-        images = self._images(source)
-        root, results, written = _common_folder(images, source), [], [out / "detections.json"]
-        for index, image_id in enumerate(images.image_ids.tolist()):
-            pixels, name = images.pixels(index), Path(images.files[index]).relative_to(root).as_posix()
-            found: Detections = self(pixels)
-            results += [{"image_id": image_id, "file_name": name, **row} for row in _records(found, images)]
-            sure = found.above(self.config.draw_score)
-            written.append(out / "pictures" / f"{name}.jpg")
-            write_picture(
-                written[-1], Picture(draw_boxes(pixels, sure.boxes, sure.labels, self.classes, sure.scores))
-            )
-        written[0].write_text(json.dumps(results), encoding="utf-8")
-        return written
+    def result(self, item: Item, predictions: list[Detections]) -> Boxes:
+        [found] = predictions
+        return Boxes(
+            found.boxes, found.labels, found.scores, self.classes, item.pixels, self.config.draw_score
+        )
 
-    def _images(self, source: Path) -> Annotations:
-        """Image files, or the images of a COCO file, whose ids the results then carry."""
+    def inputs(self, source: Path) -> list[Input]:
+        """Also the images of a COCO file. They are given its category ids, which the results then carry."""
         if source.suffix.lower() != ".json":
-            return verified(unlabelled(source, self.classes, self.class_ids), self.config.skip_bad)
+            return super().inputs(source)
         listed = read_coco(source)
-        return verified(listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes), self.config.skip_bad)
+        images = verified(
+            listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes), self.config.skip_bad
+        )
+        files = [Path(file) for file in images.files.tolist()]
+        root = next(above for above in files[0].parents if all(file.is_relative_to(above) for file in files))
+        return [
+            Input(
+                file,
+                file.relative_to(root).as_posix(),
+                image_id,
+                upright=images.upright(index, file),
+                given=images.class_ids,
+            )
+            for index, (file, image_id) in enumerate(zip(files, images.image_ids.tolist(), strict=True))
+        ]
+
+    def picture_name(self, image: Input) -> tuple[str, str]:
+        """`a.png.jpg`, and `a.jpg` for a JPEG."""
+        is_jpeg = image.name.lower().endswith((".jpg", ".jpeg"))
+        return image.name.rpartition(".")[0] if is_jpeg else image.name, ".jpg"
+
+    def report(self, results: Iterable[Done], out: OutputFolder) -> None:
+        rows = (self._coco_row(done.input, record) for done in results for record in done.records)
+        write_records(out, self.reports[0], rows)
+
+    def _coco_row(self, image: Input, record: dict[str, Any]) -> dict[str, Any]:
+        left, top, right, bottom = record["box"]
+        return {
+            "image_id": image.id,
+            "file_name": image.name,
+            "category_id": (image.given or self.class_ids)[record["label"]],
+            "category_name": record["name"],
+            "bbox": [round(value, 2) for value in (left, top, right - left, bottom - top)],
+            "score": record["score"],
+        }
 
     @property
     def _extent(self) -> NDArray[np.int64]:
@@ -127,23 +156,3 @@ class DetectionPredictor(Predictor):
     def _zoom(self, sample: Sample) -> NDArray[np.float64]:
         """From corners on the canvas to corners in the image."""
         return np.tile(sample[-1] / self.canvas.fit(*sample[-1].tolist()), 2)
-
-
-def _common_folder(images: Annotations, source: Path) -> Path:
-    if source.is_dir():
-        return source
-    files = [Path(file) for file in images.files.tolist()]
-    return next(folder for folder in files[0].parents if all(file.is_relative_to(folder) for file in files))
-
-
-def _records(found: Detections, images: Annotations) -> list[dict[str, Any]]:
-    boxes = np.hstack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]]).round(2).tolist()
-    return [
-        {
-            "category_id": images.class_ids[label],
-            "category_name": images.classes[label],
-            "bbox": box,
-            "score": round(score, 5),
-        }
-        for label, box, score in zip(found.labels.tolist(), boxes, found.scores.tolist(), strict=True)
-    ]

@@ -1,7 +1,6 @@
 """Poses from a heat-map network: the flip test, decoding, and the files that `predict` writes."""
 
-import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,23 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.imaging.images import Picture, image_size, write_picture
-from stepcell.datasets.imaging.outputs import plan_outputs
+from stepcell.datasets.imaging.images import image_size
 from stepcell.datasets.labels.annotations import Annotations, collect
-from stepcell.datasets.labels.inspection import unlabelled
-from stepcell.datasets.pose.drawing import draw_skeleton, panel_picture
+from stepcell.datasets.pose.drawing import panel_picture
 from stepcell.datasets.pose.files import read_boxes
 from stepcell.datasets.pose.framing import Framing
 from stepcell.datasets.pose.geometry import STRIDE, Floats
 from stepcell.datasets.pose.skeleton import Skeleton
 from stepcell.metrics.pose import Candidates, Ranking
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Panel, Row
-from stepcell.runtime.predictor import Outputs, Predictor
+from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.configs.pose import PoseConfig
+from stepcell.trainers.pose.result import Poses
+from stepcell.trainers.prediction.finding import FindingPredictor, write_records
+from stepcell.trainers.prediction.items import Done, Input, Item
 
 
 def candidates(objects: Annotations, framing: Framing) -> Candidates:
@@ -32,8 +34,16 @@ def candidates(objects: Annotations, framing: Framing) -> Candidates:
     return Candidates(objects.owners, objects.labels, objects.boxes, objects.scores, areas)
 
 
-class PosePredictor(Predictor):
-    """A sample is a crop and its box. A prediction is (K, 3): x and y in the image, and confidence."""
+class PosePredictor(FindingPredictor):
+    """A sample is a crop and its box. A prediction is (K, 3): x and y in the image, and confidence.
+
+    A picture may be `given` the `Candidates` in it. Otherwise it is one object.
+    """
+
+    config: PoseConfig
+    reports = ("keypoints.json",)
+    side_inputs = ("boxes",)
+    takes_levels = True
 
     def __init__(
         self, network: nn.Cell, config: PoseConfig, facts: Facts, skeleton: Skeleton, framing: Framing
@@ -97,55 +107,80 @@ class PosePredictor(Predictor):
             "sigma": framing.sigma,
         }
 
-    def predict(self, source: Path, out: Path) -> list[Path]:
-        places = plan_outputs(source, out / "pictures", self.config.skip_bad)
-        objects = self._objects(source, places)
-        root = source if source.is_dir() else source.parent
-        results, written = [], [out / "keypoints.json"]
-        for index, (file, place) in enumerate(places.items()):
-            image, name = objects.pixels(index), file.relative_to(root)
-            for pose, result in list(self._results(objects, index, image)):
-                results.append({"file_name": name.as_posix(), **result})
-                draw_skeleton(image, pose[:, :2], pose[:, 2] > self.config.joint_threshold, self.skeleton)
-            written.append(place.with_name(f"{place.name}.jpg"))
-            write_picture(written[-1], Picture(image))
-        written[0].write_text(json.dumps(results), encoding="utf-8")
-        return written
+    def samples(self, item: Item) -> list[Sample]:
+        pixels = item.pixels
+        return [self.prepare(pixels, box) for box in self._candidates(item).boxes]
 
-    def _results(
-        self, objects: Annotations, index: int, image: NDArray[np.uint8]
-    ) -> Iterator[tuple[Floats, dict[str, Any]]]:
-        """The poses in one image that survive OKS-NMS, each with its record in COCO's results format."""
-        mine = objects.keep(objects.owners == index)
-        if not len(mine.owners):
-            return
-        poses = np.array([pose for _, pose in self.infer(self.prepare(image, box) for box in mine.boxes)])
-        for row, score in zip(*self.ranking(candidates(mine, self.framing), poses), strict=True):
-            result = {
-                "image_id": objects.image_ids[index : index + 1].tolist()[0],
-                "category_id": objects.class_ids[mine.labels[row]],
-                "keypoints": poses[row].round(3).ravel().tolist(),
-                "score": round(float(score), 6),
-            }
-            yield poses[row], result
+    def result(self, item: Item, predictions: list[Floats]) -> Poses:
+        """The poses that survive OKS-NMS."""
+        objects = self._candidates(item)
+        poses = np.reshape(predictions, (-1, len(self.skeleton.joints), 3))
+        rows, scores = self.ranking(objects, poses)
+        keypoints = poses[rows]
+        return Poses(
+            keypoints[0] if item.given is None else keypoints,
+            keypoints=keypoints,
+            boxes=objects.boxes[rows],
+            scores=scores,
+            labels=objects.labels[rows],
+            names=[self.facts["classes"][label] for label in objects.labels[rows]],
+            skeleton=self.skeleton,
+            image=item.pixels,
+            joint_threshold=self.config.joint_threshold,
+        )
 
-    def _objects(self, source: Path, readable: Collection[Path]) -> Annotations:
-        """The boxes of `--boxes` in the readable images, or else one for each whole image."""
-        listed = unlabelled(source, self.facts["classes"], self.facts["class_ids"])
-        sizes = np.array([image_size(file) for file in readable])
+    def inputs(self, source: Path) -> list[Input]:
+        """Each image is given its boxes of `--boxes`."""
+        inputs = super().inputs(source)
+        if not self.config.boxes:
+            return inputs
+        if videos := [given.path for given in inputs if given.kind == "video"]:
+            raise InputError(f"--boxes: holds the boxes of images, and {videos[0]} is a video.")
         images = collect(
             source,
-            files=[str(file) for file in readable],
-            image_ids=listed.image_ids[[Path(file) in readable for file in listed.files.tolist()]],
-            sizes=sizes[:, ::-1],
-            owners=np.arange(len(sizes)),
-            boxes=[self._whole(*size) for size in sizes],
-            labels=np.zeros(len(sizes)),
-            classes=listed.classes,
-            class_ids=listed.class_ids,
+            files=[str(image.path) for image in inputs],
+            image_ids=[image.id for image in inputs],
+            sizes=[image_size(image.path)[::-1] for image in inputs],
+            owners=[],
+            boxes=[],
+            labels=[],
+            classes=self.facts["classes"],
+            class_ids=self.facts["class_ids"],
         )
-        path = self.config.boxes
-        return read_boxes(Path(path), images, self.config.box_threshold) if path else images
+        objects = read_boxes(Path(self.config.boxes), images, self.config.box_threshold)
+        return [
+            attrs.evolve(image, id=image_id, given=self._listed(objects, objects.objects(index)))
+            for index, (image, image_id) in enumerate(zip(inputs, objects.image_ids.tolist(), strict=True))
+        ]
+
+    def report(self, results: Iterable[Done], out: OutputFolder) -> None:
+        """COCO's results. With a box in them, pycocotools would take each object's area from that."""
+        rows = (
+            {
+                "file_name": done.input.name,
+                "image_id": done.input.id,
+                "category_id": self.facts["class_ids"][record["label"]],
+                "keypoints": [value for joint in record["keypoints"] for value in joint],
+                "score": record["score"],
+            }
+            for done in results
+            for record in done.records
+        )
+        write_records(out, self.reports[0], rows)
+
+    def in_boxes(self, boxes: Floats, labels: NDArray[np.int64], scores: Floats) -> Candidates:
+        """What to give a picture, so that a pose is found in each of `boxes` (N, 4)."""
+        areas = np.array([self.framing.crop(box).area(self.framing.size) for box in boxes])
+        return Candidates(np.zeros(len(boxes), np.int64), labels, boxes, scores, areas)
+
+    def _listed(self, objects: Annotations, rows: slice) -> Candidates:
+        return self.in_boxes(objects.boxes[rows], objects.labels[rows], objects.scores[rows])
+
+    def _candidates(self, item: Item) -> Candidates:
+        if isinstance(item.given, Candidates):
+            return item.given
+        whole = self._whole(*item.picture.pixels.shape[:2])
+        return self.in_boxes(whole[None], np.zeros(1, np.int64), np.ones(1))
 
     def _whole(self, height: int, width: int) -> Floats:
         """The box whose padded crop is the whole image: a photograph has room around its subject already."""

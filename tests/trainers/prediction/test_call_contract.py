@@ -1,0 +1,116 @@
+"""One picture, in every form that `stepcell.load(...)` takes, for each task."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from stored_models import stored_model as model
+
+import stepcell
+from stepcell.metrics.boxes import Detections
+
+TASKS = ("denoising", "editing", "pose", "face", "detection")
+
+
+def blocks(height, width, channels=3, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
+    return np.ascontiguousarray(coarse[np.arange(height) // 4][:, np.arange(width) // 4].squeeze())
+
+
+def values(task, answer):
+    """An answer as numbers. Those of an image are from 0 to 1, without alpha."""
+    if task == "detection":
+        return np.column_stack([answer.boxes, answer.scores, answer.labels])
+    array = np.asarray(answer)
+    if task in ("pose", "face"):
+        return array
+    return np.atleast_3d(array)[..., :3] / (np.iinfo(array.dtype).max if array.dtype.kind == "u" else 1)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@settings(max_examples=2, deadline=None, derandomize=True, database=None)
+@given(height=st.integers(5, 40), width=st.integers(5, 40), seed=st.integers(0, 99))
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_form_of_a_picture_gives_the_same_answer(task, channels, tmp_path_factory, height, width, seed):
+    pixels, path = blocks(height, width, channels, seed), tmp_path_factory.mktemp("forms") / "a.png"
+    turned, exif = path.with_name("turned.png"), Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(pixels).save(path)
+    Image.fromarray(np.rot90(pixels)).save(turned, exif=exif)
+    other = (
+        pixels[..., None] if channels == 1 else np.dstack([pixels, np.full((height, width), 255, np.uint8)])
+    )
+    forms = [path, str(turned), Image.fromarray(pixels), Image.open(turned), other]
+    forms += [pixels.astype(np.uint16) * 257, pixels / 255, (other / 255).astype(np.float32)]
+
+    expected = values(task, model(task)(pixels))
+    for form, answer in zip(forms, model(task)(forms), strict=True):
+        found = values(task, answer)
+        if task in ("denoising", "editing"):
+            np.testing.assert_allclose(found.clip(0, 1), expected, atol=0.51 / 255)
+            assert isinstance(answer, Image.Image) == isinstance(form, Image.Image)
+            if isinstance(form, np.ndarray):
+                assert (answer.dtype, answer.shape[2:]) == (form.dtype, form.shape[2:])
+        else:
+            np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        (blocks(16, 16) / 127.5 - 1, "from 0 to 1"),
+        (blocks(16, 16) * 257.0, "from 0 to 1"),
+        (np.full((8, 8), np.nan), "NaN"),
+        (blocks(8, 8).astype(np.int64), "int64"),
+        (blocks(8, 9).transpose(2, 0, 1), "channels come first"),
+        (np.zeros((2, 8, 8, 3), np.uint8), "list"),
+        (np.zeros((0, 8, 3), np.uint8), "not .0, 8, 3"),
+        (None, "NoneType"),
+        ("missing.png", "missing.png"),
+    ],
+)
+def test_what_could_be_misread_is_refused(task, image, message):
+    with pytest.raises(stepcell.InputError, match=message):
+        model(task)(image)
+
+
+def test_editing_keeps_its_planes_unless_they_could_be_a_picture():
+    planes = blocks(8, 9, 1)[None] / 255
+    assert model("editing")(planes).shape == (1, 16, 18)
+    np.testing.assert_allclose(model("editing")(planes)[0].clip(0, 1), model("editing")(planes[0]), atol=1e-6)
+    with pytest.raises(stepcell.InputError, match="could be"):
+        model("editing")(planes[..., :3])
+
+
+@pytest.mark.parametrize("task", ["pose", "face"])
+def test_poses_and_faces_are_still_arrays(task):
+    image = blocks(20, 30)
+    [(_, plain)] = model(task).infer([model(task).prepare(image)])
+    result = model(task)(image)
+    assert isinstance(result, np.ndarray) and result.dtype == plain.dtype
+    np.testing.assert_array_equal(result, plain)
+    np.testing.assert_array_equal(model(task)(image.astype(np.float32)), plain)
+    assert {type(x) for x in (result[:1], result * 2, np.stack([result] * 2))} == {np.ndarray}
+    assert type(result.sum()) is type(result.ravel() @ result.ravel()) is plain.dtype.type
+    assert pickle.loads(pickle.dumps(result)).to_json() == result.to_json()
+
+
+@pytest.mark.parametrize("task", ["pose", "face", "detection"])
+def test_results_have_names_a_picture_and_json(task):
+    image = blocks(60, 90)
+    result = model(task)(image)
+    if task == "pose":
+        result.joint_threshold = 0
+    if task == "detection":
+        assert isinstance(result, Detections)
+        result = result.above(0)
+    records = json.loads(result.to_json())
+    assert len(records) == len(result.names) > 0
+    np.testing.assert_allclose([record["box"] for record in records], result.boxes, atol=0.01)
+    assert result.plot().shape == image.shape and (result.plot() != image).any()
+    np.testing.assert_array_equal(image, blocks(60, 90))

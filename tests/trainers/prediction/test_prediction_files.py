@@ -1,0 +1,143 @@
+"""The loop that writes predictions: names, the user's own files, resuming, and progress."""
+
+import copy
+import json
+
+import attrs
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from stored_models import stored_model
+
+import stepcell
+from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
+from stepcell.trainers.prediction import loop
+
+
+def model(task, **settings):
+    predictor = copy.copy(stored_model(task))
+    predictor.config = attrs.evolve(predictor.config, **settings)
+    predictor.batch_size = predictor.config.batch_size
+    return predictor
+
+
+def save(folder, *names, seed=0):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(seed + number).integers(0, 256, (12, 16, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / name)
+
+
+def contents(folder):
+    files = [file for file in folder.rglob("*") if file.is_file() and not file.name.startswith(".stepcell")]
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.from_regex(r"(a\.png/)?[aA](-2)?(\.(png|PNG|jpg)){1,3}", fullmatch=True), unique=True))
+def test_no_two_inputs_share_an_output(names):
+    found = distinct_names(names, [without_suffix(name) for name in names], [".png"] * len(names))
+    folders = {name.rpartition("/")[0] for name in names}
+    assert len({name.lower() for name in found} - folders) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("denoising", ["a.jpg-2.png", "a.jpg.png", "a.png", "b.png", "sub/c.png"]),
+        ("pose", ["a.jpg", "a.jpg.png.jpg", "a.png.jpg", "b.jpg", "sub/c.jpg"]),
+        ("detection", ["a.jpg", "a.jpg.png.jpg", "a.png.jpg", "b.jpg", "sub/c.bmp.jpg"]),
+    ],
+)
+def test_pictures_are_named_after_their_inputs(task, expected, tmp_path):
+    save(tmp_path / "in", "a.jpg", "a.jpg.png", "a.png", "b.jpg", "sub/c.bmp")
+    predictor = model(task)
+    written = predictor.predict(tmp_path / "in", tmp_path / "out")[len(predictor.reports) :]
+    assert [
+        file.relative_to(tmp_path / "out" / predictor.pictures).as_posix() for file in written
+    ] == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [
+        ("denoising", "a.png"),
+        ("editing", "a.png"),
+        ("pose", "pictures/a.jpg"),
+        ("face", "faces.json"),
+        ("detection", "detections.json"),
+    ],
+)
+def test_only_its_own_files_are_replaced(task, name, tmp_path):
+    save(tmp_path, "a.png", "best/mine.png")
+    predictor, out = model(task), tmp_path / "best"
+    first = predictor.predict(tmp_path, out)
+    before = contents(tmp_path)
+    assert predictor.predict(tmp_path, out) == first
+    assert contents(tmp_path) == before
+
+    (out / name).write_bytes(before["a.png"])
+    before = contents(tmp_path)
+    with pytest.raises(stepcell.InputError, match=f"{name}: would be overwritten"):
+        predictor.predict(tmp_path, out)
+    assert contents(tmp_path) == before
+
+
+def test_an_input_is_not_replaced_even_if_it_was_an_output(tmp_path):
+    save(tmp_path / "in", "a.png")
+    [first] = model("denoising").predict(tmp_path / "in", tmp_path / "out")
+    with pytest.raises(stepcell.InputError, match="would be overwritten"):
+        model("denoising").predict(first, tmp_path / "out")
+
+
+@pytest.mark.parametrize("task", ["editing", "detection"])
+def test_a_job_that_failed_resumes_to_the_same_files(task, tmp_path, monkeypatch):
+    source, out, events = tmp_path / "in", tmp_path / "out", []
+    save(source, *(f"{name}.png" for name in "abcde"))
+    model(task, batch_size=1).predict(source, tmp_path / "whole")
+    write = loop.write_picture
+
+    def failing(path, picture):
+        write(path, picture)
+        if "a.png" not in path.name and "b.png" not in path.name:
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(stepcell.RunError, match="No space"):
+        patch.setattr(loop, "write_picture", failing)
+        model(task, batch_size=1).predict(source, out)
+    assert len(contents(out)) == 2
+
+    def run_again(**settings):
+        events.clear()
+        predictor = model(task, batch_size=1, resume=True, **settings)
+        predictor.listener = events.append
+        predictor.predict(source, out)
+        return [(event.done, event.total) for event in events]
+
+    assert run_again() == [(1, 3), (2, 3), (3, 3)]
+    assert contents(out) == contents(tmp_path / "whole")
+    assert run_again() == []
+    save(source, "b.png", seed=9)
+    next(out.rglob("c.png*")).unlink()
+    assert len(run_again()) == 2
+    assert len(run_again(**{"tile": 64} if task == "editing" else {"nms_iou": 0.1})) == 5
+
+
+def test_each_embedding_belongs_to_its_record(tmp_path):
+    save(tmp_path / "in", *(f"{number}.png" for number in range(7)))
+    predictor = model("face")
+    embeddings, records = predictor.predict(tmp_path / "in", tmp_path / "out")
+    files = [tmp_path / "in" / record["file"] for record in json.loads(records.read_text())]
+    np.testing.assert_allclose(np.load(embeddings), [predictor(file) for file in files], atol=1e-5)
+
+
+def test_a_stack_of_12_bit_pages_stays_one(tmp_path):
+    stack = np.random.default_rng(0).integers(0, 4096, (5, 8, 10), np.uint16)
+    tifffile.imwrite(tmp_path / "cells.tif", stack)
+    predictor = model("denoising", bit_depth=12)
+    [written] = predictor.predict(tmp_path / "cells.tif", tmp_path / "out")
+    expected = np.clip(predictor(list(stack / 4095)), 0, 1) * 4095
+    np.testing.assert_allclose(tifffile.imread(written), expected, atol=0.51)

@@ -1,0 +1,86 @@
+"""Predictors that find things in a picture: boxes, poses, faces."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+
+from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.imaging.inputs import FLOAT_LIMIT, ImageLike
+from stepcell.datasets.imaging.outputs import without_suffix
+from stepcell.runtime.io.written import OutputFolder
+from stepcell.runtime.samples import Sample
+from stepcell.trainers.prediction.base import PicturePredictor
+from stepcell.trainers.prediction.items import Input, Item
+from stepcell.trainers.prediction.results import Found
+
+HELD_PIXELS = 16_000_000  # of the pictures that wait for a batch to fill
+
+
+class FindingPredictor(PicturePredictor):
+    """A picture gives any number of samples, such as tiles or crops. Their predictions make one result."""
+
+    pictures = "pictures/"
+    takes_levels: ClassVar[bool] = False
+    """Whether an RGB array of another type than uint8, whose values run to 255, is read as bytes."""
+
+    def samples(self, item: Item) -> Sequence[Sample]:
+        """What the network runs on. Samples of several pictures share a batch."""
+        return [self.prepare(item.pixels)]
+
+    @abstractmethod
+    def result(self, item: Item, predictions: list[Any]) -> Found:
+        """From what `decode` gave for each of the item's samples."""
+
+    def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Found]]:
+        for group in self._groups(items):
+            inferred = self.infer(sample for _, samples in group for sample in samples)
+            for item, samples in group:
+                yield item, self.result(item, [found for _, found in islice(inferred, len(samples))])
+
+    def item(self, image: ImageLike) -> Item:
+        if self.takes_levels and _holds_levels(image):
+            array = np.asarray(image)
+            self.warn_once("levels", f"An array of {array.dtype} is read as 0 to 255. Give it as uint8.")
+            image = np.rint(array).astype(np.uint8)
+        return super().item(image)
+
+    def picture_name(self, image: Input) -> tuple[str, str] | None:
+        return without_suffix(image.name), ".jpg"
+
+    def picture(self, answer: Found) -> Picture:
+        return Picture(answer.plot())
+
+    def records(self, answer: Found) -> list[dict[str, Any]]:
+        return answer.records()
+
+    def _groups(self, items: Iterable[Item]) -> Iterator[list[tuple[Item, Sequence[Sample]]]]:
+        group: list[tuple[Item, Sequence[Sample]]] = []
+        count = pixels = 0
+        for item in items:
+            group.append((item, self.samples(item)))
+            count += max(len(group[-1][1]), 1)
+            pixels += item.picture.pixels[..., 0].size
+            if count >= self.batch_size or pixels >= HELD_PIXELS:
+                yield group
+                group, count, pixels = [], 0, 0
+        yield group
+
+
+def write_records(out: OutputFolder, name: str, records: Iterable[dict[str, Any]]) -> None:
+    """A JSON list with a record on each line, which is never held whole."""
+    with out.writing(name) as partial, partial.open("w", encoding="utf-8") as stream:
+        stream.write("[")
+        for row, record in enumerate(records):
+            stream.write(",\n" * (row > 0) + json.dumps(record))
+        stream.write("]")
+
+
+def _holds_levels(image: Any) -> bool:
+    if not isinstance(image, np.ndarray) or image.shape[2:] != (3,) or not image.size:
+        return False
+    known = image.dtype.kind == "f" or image.dtype == np.uint16
+    return bool(known and image.min() >= 0 and FLOAT_LIMIT < image.max() <= 255)

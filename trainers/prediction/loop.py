@@ -1,0 +1,117 @@
+"""The one loop that writes predictions: plan the names, skip what is done, then read, answer and write."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from stepcell.datasets.imaging.images import Page, pages, read_picture, write_picture, write_stack
+from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
+from stepcell.runtime.events import Progressed
+from stepcell.runtime.io.written import OutputFolder
+from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.journal import Journal, Results, fingerprint
+from stepcell.trainers.prediction.threads import read_ahead, write_behind
+
+if TYPE_CHECKING:
+    from stepcell.trainers.prediction.base import PicturePredictor
+
+log = logging.getLogger(__name__)
+
+
+def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) -> list[Path]:
+    """The reports, and then what was made from each input, in this run or in the one that it resumes."""
+    folder, config = OutputFolder(out), predictor.config
+    inputs = predictor.inputs(source)
+    images = [given for given in inputs if given.kind == "image"]
+    outputs = _plan(predictor, inputs)
+    names = [*(predictor.reports if images else ()), *(name for own in outputs.values() for name in own)]
+    folder.reserve(names, (given.path for given in inputs))
+    model = fingerprint(predictor.network, config, predictor.side_inputs)
+    journal = Journal(folder, source, model, config.resume)
+
+    clips = predictor.sequences(images)
+    left = {given for given in inputs if not journal.is_done(given, outputs[given])}
+    clips = [clip for clip in clips if not left.isdisjoint(clip)]
+    left.update(*clips)
+    if config.resume:
+        skipped = f"{len(inputs) - len(left):,} of {len(inputs):,}"
+        log.info("Resuming: %s inputs are done already with these weights and settings.", skipped)
+
+    unit = "frames" if any(given.kind == "video" for given in left) else "images"
+    job = _Job(predictor, folder, journal, outputs, sum(given.count for given in left), unit)
+    for sequence in clips or [[image for image in images if image in left]]:
+        job.images(sequence)
+    for given in inputs:
+        if given in left and given.kind == "stack":
+            job.stack(given)
+    if images:
+        predictor.report(Results(journal, images), folder)
+    return [out / name for name in names]
+
+
+def _plan(predictor: "PicturePredictor", inputs: Sequence[Input]) -> dict[Input, list[str]]:
+    """The files that each input gives. Its picture comes first."""
+    wishes = [(given, *wish) for given in inputs if (wish := _picture_name(predictor, given))]
+    owners, stems, suffixes = zip(*wishes, strict=True) if wishes else ((), (), ())
+    outputs: dict[Input, list[str]] = {given: [] for given in inputs}
+    for given, name in zip(
+        owners, distinct_names([own.name for own in owners], stems, suffixes), strict=True
+    ):
+        outputs[given].append(predictor.pictures + name)
+    return outputs
+
+
+def _picture_name(predictor: "PicturePredictor", given: Input) -> tuple[str, str] | None:
+    return (without_suffix(given.name), ".tif") if given.kind == "stack" else predictor.picture_name(given)
+
+
+@attrs.define
+class _Job:
+    predictor: "PicturePredictor"
+    folder: OutputFolder
+    journal: Journal
+    outputs: dict[Input, list[str]]
+    total: int
+    unit: str
+    done: int = 0
+    began: float = attrs.field(factory=time.monotonic)
+
+    def images(self, inputs: Sequence[Input]) -> None:
+        with read_ahead(self._item(given, given.path) for given in inputs) as items, write_behind() as later:
+            for item, answer in self._answers(items):
+                later(self._write_image, item, answer)
+
+    def stack(self, given: Input) -> None:
+        [name] = self.outputs[given]
+        with (
+            read_ahead(self._item(given, page) for page in pages(given.path)) as items,
+            self.folder.writing(name) as partial,
+        ):
+            pictures = (self.predictor.picture(answer) for _, answer in self._answers(items))
+            write_stack(partial, pictures, given.count)
+        self.journal.add(Done(given, (0, 0), []), [name])
+
+    def _item(self, given: Input, source: Path | Page) -> Item:
+        picture = read_picture(source, exif=given.upright, bit_depth=self.predictor.config.bit_depth)
+        return Item(picture, str(source), given.given, given)
+
+    def _write_image(self, item: Item, answer: Any) -> None:
+        for name in self.outputs[item.place]:
+            with self.folder.writing(name) as partial:
+                write_picture(partial, self.predictor.picture(answer))
+        height, width = item.picture.pixels.shape[:2]
+        done = Done(item.place, (width, height), self.predictor.records(answer))
+        self.journal.add(done, self.outputs[item.place])
+
+    def _answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
+        for pair in self.predictor.answers(items):
+            yield pair
+            self.done += 1
+            self.total = max(self.total, self.done)
+            left = (time.monotonic() - self.began) / self.done * (self.total - self.done)
+            if self.predictor.listener:
+                self.predictor.listener(Progressed(self.done, self.total, self.unit, left))
