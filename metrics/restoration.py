@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
 
 Floats = NDArray[np.float32]
@@ -55,6 +55,12 @@ class RestorationMetric(Metric):
         model, plain = (_mean(column) for column in zip(*records, strict=True))
         parts = [self.data, *["centre frame"] * self.centre_only, *["RGB"] * (not self.fidelity.y_only)]
         return Scores(model, ", ".join([*parts, self.fidelity.describe()]), Baseline(self.baseline, plain))
+
+    def breakdown(self, records: Sequence[tuple[Score, Score]]) -> Breakdown:
+        """The gain ranks the images: a low PSNR alone marks fine texture, not a failure of the model."""
+        gains = [model[self.main] - plain[self.main] for model, plain in records]
+        scores = {name: [model[name] for model, _ in records] for name in records[0][0]}
+        return Breakdown({"psnr_gain": gains, **scores})
 
     def _score(self, output: Floats, target: Floats, grey: bool) -> Score:
         if grey:  # as three equal channels, its Y would span only 219 levels and score 1.3 dB too high

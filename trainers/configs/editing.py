@@ -1,7 +1,7 @@
 """The settings and presets of image and video restoration."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import attrs
 from attrs import field
@@ -15,18 +15,39 @@ from stepcell.trainers.configs.network import NamedNetwork
 NETWORKS = tuple(names_for("editing"))
 
 
+class JobLimits(NamedTuple):
+    """Which settings a job takes. What it does is in `trainers/editing/jobs.py`."""
+
+    scales: tuple[int, ...]
+    """The first is the default."""
+    clips: bool = False
+    settings: tuple[str, ...] = ()
+    """Those that other jobs refuse."""
+    luma_networks: tuple[str, ...] = ()
+    """Those that work on luma alone by default."""
+
+
+JOBS = {
+    "sr": JobLimits((4, 2, 3), luma_networks=("fsrcnn",)),
+    "restore": JobLimits((1,)),
+    "inpaint": JobLimits((1,), settings=("masks", "holes")),
+    "video": JobLimits((4, 1, 2, 3), clips=True),
+}
+
+
 @attrs.frozen(kw_only=True)
 class NetConfig(NamedNetwork):
     """The network. A size that is not given is the published one.
 
     Args:
-        name: fsrcnn, rrdb, nafnet, basicvsr, or your own cell as `module:Class` or `file.py:Class`.
-        width: Channels. Published: FSRCNN 56, RRDB 64, NAFNet 32, BasicVSR 64.
-        depth: FSRCNN's mapping layers (4), RRDB's blocks (23), the blocks of NAFNet's last encoder (28),
-            or BasicVSR's blocks in each direction (30).
+        name: fsrcnn, imdn, srvgg, rrdb, nafnet, basicvsr, or your own cell as `module:Class` or `file.py:Class`.
+        width: Channels. Published: FSRCNN 56, NAFNet 32, the others 64.
+        depth: FSRCNN's mapping layers (4), IMDN's blocks (6), SRVGG's inner layers (32), RRDB's blocks (23),
+            the blocks of NAFNet's last encoder (28), or BasicVSR's blocks in each direction (30).
         levels: NAFNet's encoder stages (4), or the levels of BasicVSR's flow pyramid (6).
         flow_width: Channels of BasicVSR's flow network (32).
-        residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet always does.
+        residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet and SRVGG
+            always learn a correction.
     """
 
     TASK: ClassVar[str] = "editing"
@@ -230,25 +251,27 @@ class EditingConfig(WithBackbone):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.job == "sr" and self.zoom == 1:
-            raise ValueError("'scale' 1 enlarges nothing. For pairs of one size, pass --job restore")
-        if self.job in ("restore", "inpaint") and self.zoom != 1:
-            raise ValueError(f"'scale' must be 1 with --job {self.job}: {self.scale}")
-        if self.net.name in NETWORKS and (self.job == "video") != ARCHITECTURES[self.net.name].clips:
+        job, network = JOBS[self.job], ARCHITECTURES.get(self.net.name)
+        if self.zoom not in job.scales:
+            if self.zoom == 1:
+                raise ValueError("'scale' 1 enlarges nothing. For pairs of one size, pass --job restore")
+            raise ValueError(f"'scale' must be {job.scales[0]} with --job {self.job}: {self.scale}")
+        if network and network.clips != job.clips:
             raise ValueError("'job' video and --net.name basicvsr go together. --preset basicvsr sets both")
         if self.flow_weights and self.net.name != "basicvsr":
             raise ValueError("'flow_weights' is for --net.name basicvsr")
-        if (self.masks or self.holes) and self.job != "inpaint":
-            raise ValueError(f"'{'masks' if self.masks else 'holes'}' is for --job inpaint")
+        for name, other in JOBS.items():
+            if given := [own for own in other.settings if getattr(self, own) and own not in job.settings]:
+                raise ValueError(f"'{given[0]}' is for --job {name}")
         if self.score_on == "rgb" and self.colours == 1:
             raise ValueError("'score_on' rgb needs --channels 3")
 
     @property
     def zoom(self) -> int:
         """The scale, with its default."""
-        return self.scale or (4 if self.job in ("sr", "video") else 1)
+        return self.scale or JOBS[self.job].scales[0]
 
     @property
     def colours(self) -> int:
         """The channels, with their default."""
-        return self.channels or (1 if (self.job, self.net.name) == ("sr", "fsrcnn") else 3)
+        return self.channels or (1 if self.net.name in JOBS[self.job].luma_networks else 3)

@@ -1,30 +1,25 @@
 """Restoration: super-resolution, deblurring, inpainting and video, with or without a discriminator."""
 
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import attrs
 from mindspore import Parameter, nn
-from numpy.typing import NDArray
 
-from stepcell.datasets.editing.layouts import Layout
 from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
 from stepcell.datasets.editing.splits import PairSplits
-from stepcell.datasets.imaging.images import readable_images, require_images
 from stepcell.losses.editing import PIXEL_LOSSES, Adversarial, DiscriminatorLoss, Perceptual, RestorationLoss
 from stepcell.metrics.restoration import RestorationMetric
 from stepcell.nets.restoration.discriminator import PatchDiscriminator
-from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Samples, Split
-from stepcell.runtime.state import load_state
-from stepcell.runtime.weights.matching import match_weights, read_foreign
+from stepcell.runtime.state import Weights, load_state
 from stepcell.trainers.base import Objective, Trainer
 from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.editing.networks import make_network
-from stepcell.trainers.editing.predictor import EditingPredictor, plain_answer, protocol
+from stepcell.trainers.editing.predictor import EditingPredictor, protocol
+from stepcell.trainers.editing.weights import flow_weights, require_same_residual
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
@@ -45,17 +40,15 @@ class EditingTrainer(Trainer):
     def build_network(self) -> nn.Cell:
         return make_network(self.config)
 
-    def initial_weights(self, network: nn.Cell) -> dict[str, NDArray[Any]]:
-        if (file := self.config.flow_weights) is None:
-            return {}
-        wanted = {path: value.shape for path, value in network.flow.state_dict().items()}
-        match = match_weights(read_foreign(Path(file)), wanted, f"--flow_weights {file}")
-        if match.missing:
-            raise InputError(
-                f"--flow_weights {file}: has nothing for {match.missing[0]} of SPyNet. "
-                "Check --net.levels and --net.flow_width."
-            )
-        return {f"flow.{path}": value for path, value in match.loaded.items()}
+    def initial_weights(self, network: nn.Cell) -> Weights:
+        return flow_weights(self.config.flow_weights, network) if self.config.flow_weights else {}
+
+    def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
+        if (
+            type(self).build_network is EditingTrainer.build_network
+        ):  # A subclass's network is its own affair.
+            require_same_residual(weights, network, self.config, self.origin)
+        return weights
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
         config, weights = self.config, self.config.loss.weights
@@ -90,7 +83,7 @@ class EditingTrainer(Trainer):
 
     def build_metric(self) -> Metric:
         data = f"{self._clips.origin}, {self.samples('val').describe()}"
-        baseline, plain = plain_answer(self.config)
+        baseline, plain = job_of(self.config).plain_answer()
         return RestorationMetric(protocol(self.config), baseline, plain, data, self._clips.centre_only)
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
@@ -104,28 +97,8 @@ class EditingTrainer(Trainer):
 
     @cached_property
     def _clips(self) -> PairSplits:
-        config = self.config
-        layout = Layout(
-            scale=config.zoom,
-            video=config.job == "video",
-            masks=config.job == "inpaint",
-            input_dir=config.input_dir,
-            target_dir=config.target_dir,
-            skip_bad=config.skip_bad,
-        )
-        return PairSplits(self.source, layout, config.stills)
+        return PairSplits(self.source, job_of(self.config).layout(), self.config.stills)
 
     @cached_property
     def _recipe(self) -> Recipe:
-        config = self.config
-        masks = require_images(Path(config.masks), "--masks") if config.masks else []
-        return Recipe(
-            scale=config.zoom,
-            channels=config.colours,
-            frames=config.frames if config.job == "video" else None,
-            blur=config.blur,
-            inpaint=config.job == "inpaint",
-            hole_share=config.hole_share,
-            hole_width=config.hole_width,
-            masks=tuple(readable_images(masks, config.skip_bad)),
-        )
+        return job_of(self.config).recipe()

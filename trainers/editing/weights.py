@@ -1,0 +1,72 @@
+"""Starting weights of restoration networks: SPyNet's alone, and the check that a file fits `--net.residual`."""
+
+import inspect
+import logging
+from collections.abc import Collection
+
+import numpy as np
+from mindspore import Tensor, nn
+
+from stepcell.nets.architectures import ARCHITECTURES, architecture
+from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.state import Weights, restore, state_of
+from stepcell.runtime.weights.matching import match_weights
+from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.editing.jobs import job_of
+from stepcell.trainers.weights.origin import open_weights
+
+log = logging.getLogger(__name__)
+
+
+def flow_weights(source: str, network: nn.Cell) -> Weights:
+    """From SPyNet's own file, or from a whole BasicVSR's."""
+    wanted = {path: value.shape for path, value in state_of(network.flow).items()}
+    origin = open_weights(source, "--flow_weights")
+    with about("--flow_weights", "Check --net.levels and --net.flow_width."):
+        match = match_weights(origin.tensors(), wanted, origin.label)
+        if match.missing:
+            raise InputError(f"{origin.label}: has nothing for {match.missing[0]} of SPyNet.")
+    return {f"flow.{path}": value for path, value in match.loaded.items()}
+
+
+def require_same_residual(
+    weights: Weights, network: nn.Cell, config: EditingConfig, origin: ModelFile | None
+) -> None:
+    """`--net.residual` changes no shape, so weights would load under the wrong one and give wrong pictures."""
+    if config.net.name not in ARCHITECTURES or "residual" not in _arguments(config.net.name):
+        return
+    residual = config.net.residual
+    stored = origin.settings.get("net", {}) if origin else {}
+    if "residual" in stored and stored["name"] == config.net.name:
+        trained = stored["residual"]
+    elif not all(any(f".{name}".endswith(f".{path}") for name in weights) for path in state_of(network)):
+        trained = False  # No other code base has this form.
+    elif residual and _doubles_contrast(weights, network, config):
+        trained = False
+    else:
+        log.warning(
+            "%s does not say how it was trained: taking --net.residual %s.",
+            config.weights,
+            str(residual).lower(),
+        )
+        return
+    if trained != residual:
+        raise InputError(
+            f"--weights {config.weights}: gives {'a correction to bicubic' if trained else 'the whole picture'}, "
+            f"and would give wrong pictures here. Pass --net.residual {str(trained).lower()}."
+        )
+
+
+def _arguments(name: str) -> Collection[str]:
+    return inspect.signature(architecture(name).cell.__init__).parameters  # type: ignore[misc]
+
+
+def _doubles_contrast(weights: Weights, network: nn.Cell, config: EditingConfig) -> bool:
+    """As it does when a whole picture is added to the bicubic one."""
+    state = state_of(network)
+    shapes = {path: value.shape for path, value in state.items()}
+    restore(state, match_weights(weights, shapes, str(config.weights)).loaded)
+    shape = (1, *job_of(config).shapes()[0])
+    dark, light = (network(Tensor(np.full(shape, grey, np.float32))).asnumpy() for grey in (0.3, 0.7))
+    return bool(np.median(light - dark) > 1.5 * (0.7 - 0.3))
