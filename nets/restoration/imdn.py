@@ -1,5 +1,7 @@
 """IMDN, a light network of information multi-distillation blocks (Hui, Gao, Yang and Wang, 2019)."""
 
+from typing import Any
+
 from mindspore import Tensor, float32, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
@@ -131,7 +133,7 @@ _AUTHORS = Published(
 
 
 def _kair_name(path: str, network: IMDN) -> str | None:
-    rules = {
+    rules: dict[str, Any] = {
         "stem": "model.0",
         r"blocks\.(\d+)\.refine\.(\d)": lambda block, layer: f"model.1.sub.{block}.conv{layer + 1}",
         r"blocks\.(\d+)\.last": r"model.1.sub.\1.conv4",

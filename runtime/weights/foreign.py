@@ -60,7 +60,7 @@ def read_foreign(path: Path) -> Arrays:
     while all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return {
-        name: np.require(array, np.float32 if array.dtype == np.float16 else None, "CW")
+        name: np.require(array, np.float32 if array.dtype == np.float16 else array.dtype, ["C", "W"])
         for name, array in zip(names, arrays.values(), strict=True)
     }
 
@@ -134,7 +134,7 @@ def _read_safetensors(path: Path) -> Arrays:
 
 def _read_ckpt(path: Path) -> Arrays:
     """`load_checkpoint` insists on the suffix, and warns of a missing CRC if it is asked to check one."""
-    from mindspore.train.checkpoint_pb2 import Checkpoint  # slow to import, and the other formats do without
+    from stepcell.runtime.internals import checkpoint_message  # The other formats do without MindSpore.
 
     data = path.read_bytes()
     if data[-17:-10] == b"crc_num":
@@ -142,7 +142,7 @@ def _read_ckpt(path: Path) -> Arrays:
         if zlib.crc32(data) != crc:
             raise ValueError("its CRC is wrong")
     slices = defaultdict(list)  # A large tensor is stored in several.
-    for entry in Checkpoint.FromString(data).value:
+    for entry in checkpoint_message().FromString(data).value:
         if entry.HasField("tensor") and entry.tensor.tensor_type != "str":
             slices[entry.tag].append(entry.tensor)
     arrays = {}

@@ -29,7 +29,8 @@ def read_matconvnet(path: Path) -> Arrays:
     )
     if kinds != ["conv", "relu"] * (len(kinds) // 2) + ["conv"] or not all(options):
         raise InputError("is a MatConvNet network, but not DnCNN's plain chain of convolutions and ReLUs.")
-    arrays, name = {}, ""
+    arrays: Arrays = {}
+    name = ""
     for before, layer in zip([{}, *layers], layers, strict=False):
         if layer["type"] == "conv":
             name, (kernel, *rest) = f"conv{len(arrays) // 2 + 1}", layer["weights"]

@@ -94,7 +94,8 @@ def read_tar(path: Path) -> Arrays:
         parts = {member.name: file.read() for member in archive if (file := archive.extractfile(member))}
     if not {"storages", "tensors", "pickle"} <= parts.keys():
         raise InputError("is a tar archive. Unpack it, and name the file of weights inside.")
-    stream, storages, references = io.BytesIO(parts["storages"]), {}, {}
+    stream, storages = io.BytesIO(parts["storages"]), {}
+    references: dict[int, tuple[Any, ...]] = {}
     for _ in range(_Unpickler(stream).load()):
         key, _, kind = _Unpickler(stream).load()
         storages[key], references[key] = _next_storage(stream, kind), ("storage", kind, key)

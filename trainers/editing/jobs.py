@@ -8,10 +8,10 @@ from mindspore import nn
 
 from stepcell.datasets.editing import degradations
 from stepcell.datasets.editing.degradations import Floats
-from stepcell.datasets.editing.layouts import Layout
 from stepcell.datasets.editing.samples import Recipe
 from stepcell.datasets.imaging.bicubic import resize
 from stepcell.datasets.imaging.images import readable_images, require_images
+from stepcell.datasets.paired.layouts import Layout
 from stepcell.nets.restoration.parts import Inpainter
 from stepcell.trainers.configs.editing import EditingConfig
 
@@ -32,11 +32,15 @@ class Restoration:
             input_dir=config.input_dir,
             target_dir=config.target_dir,
             skip_bad=config.skip_bad,
+            bit_depth=config.bit_depth,
         )
 
     def recipe(self) -> Recipe:
         """How they become samples."""
-        return Recipe(scale=self.config.zoom, channels=self.config.colours, blur=self.config.blur)
+        config = self.config
+        return Recipe(
+            scale=config.zoom, channels=config.colours, blur=config.blur, bit_depth=config.bit_depth
+        )
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of a training sample's input and target."""
@@ -62,7 +66,8 @@ class Inpainting(Restoration):
     """The input has one more channel, which is 1 in a hole."""
 
     def layout(self) -> Layout:
-        return attrs.evolve(super().layout(), masks=True)
+        pool = Path(self.config.masks) if self.config.masks else None
+        return attrs.evolve(super().layout(), masks=True, mask_pool=pool)
 
     def recipe(self) -> Recipe:
         config = self.config
