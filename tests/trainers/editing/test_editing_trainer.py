@@ -34,7 +34,7 @@ class Same(nn.Identity):
     pass
 
 def function():
-    raise SystemExit
+    return "no cell"
 """
 
 
