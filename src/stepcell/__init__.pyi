@@ -14,10 +14,13 @@ from .trainers.configs.face import FaceConfig
 from .trainers.configs.layers import resolve
 from .trainers.configs.pose import PoseConfig
 from .trainers.denoising.trainer import DenoisingTrainer
+from .trainers.detection.result import Boxes
 from .trainers.detection.trainer import DetectionTrainer
 from .trainers.editing.trainer import EditingTrainer
+from .trainers.face.result import Faces
 from .trainers.face.trainer import FaceTrainer
 from .trainers.loading import load
+from .trainers.pose.result import Poses
 from .trainers.pose.trainer import PoseTrainer
 from .trainers.step import TrainStep
 
@@ -25,6 +28,7 @@ __version__: str
 __all__ = [
     "Accuracy",
     "Baseline",
+    "Boxes",
     "Breakdown",
     "DenoisingConfig",
     "DenoisingTrainer",
@@ -36,6 +40,7 @@ __all__ = [
     "Event",
     "FaceConfig",
     "FaceTrainer",
+    "Faces",
     "Finished",
     "InputError",
     "Interrupted",
@@ -50,6 +55,7 @@ __all__ = [
     "Plot",
     "PoseConfig",
     "PoseTrainer",
+    "Poses",
     "Predictor",
     "Progressed",
     "Result",
