@@ -15,9 +15,11 @@ from stepcell.trainers.configs.network import NamedNetwork
 NETWORKS = tuple(names_for("editing"))
 
 
-class JobLimits(NamedTuple):
-    """Which settings a job takes. What it does is in `trainers/editing/jobs.py`."""
+class Job(NamedTuple):
+    """Which settings a job takes."""
 
+    home: str
+    """Its class, below `trainers.editing`."""
     scales: tuple[int, ...]
     """The first is the default."""
     clips: bool = False
@@ -28,10 +30,10 @@ class JobLimits(NamedTuple):
 
 
 JOBS = {
-    "sr": JobLimits((4, 2, 3), luma_networks=("fsrcnn",)),
-    "restore": JobLimits((1,)),
-    "inpaint": JobLimits((1,), settings=("masks", "holes")),
-    "video": JobLimits((4, 1, 2, 3), clips=True),
+    "sr": Job("jobs:SuperResolution", (4, 2, 3), luma_networks=("fsrcnn",)),
+    "restore": Job("jobs:Restoration", (1,)),
+    "inpaint": Job("inpainting:Inpainting", (1,), settings=("masks", "holes")),
+    "video": Job("video:Video", (4, 1, 2, 3), clips=True),
 }
 
 

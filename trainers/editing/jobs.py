@@ -1,25 +1,31 @@
-"""What sets editing's jobs apart. A new job is a class here, and a row in the settings' `JOBS`."""
+"""What sets editing's jobs apart. A new job is a subclass, and a row in the settings' `JOBS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import attrs
 from mindspore import nn
 
-from stepcell.datasets.editing import degradations
 from stepcell.datasets.editing.degradations import Floats
 from stepcell.datasets.editing.samples import Recipe
 from stepcell.datasets.imaging.bicubic import resize
-from stepcell.datasets.imaging.images import readable_images, require_images
+from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.paired.layouts import Layout
-from stepcell.nets.restoration.parts import Inpainter
-from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.runtime.locate import locate
+from stepcell.trainers.configs.editing import JOBS, EditingConfig
+from stepcell.trainers.prediction.items import Input, Item
+from stepcell.trainers.prediction.restoring import RestoringPredictor
 
+Shape = tuple[int, ...]
 Answer = tuple[str, Callable[[Floats], Floats]]
 
 
 class Restoration:
     """From an image to a better one of the same size. The other jobs say how they differ from it."""
+
+    axes = "CHW"
+    """Of one input."""
+    more_channels = ""
+    """What the input has beyond the colours, for an exported model's description."""
 
     def __init__(self, config: EditingConfig) -> None:
         self.config = config
@@ -42,7 +48,7 @@ class Restoration:
             scale=config.zoom, channels=config.colours, blur=config.blur, bit_depth=config.bit_depth
         )
 
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def shapes(self) -> tuple[Shape, Shape]:
         """Of a training sample's input and target."""
         colours, patch, zoom = self.config.colours, self.config.patch, self.config.zoom
         return (colours, patch, patch), (colours, patch * zoom, patch * zoom)
@@ -55,6 +61,33 @@ class Restoration:
         """The baseline's name, and how it comes from one input (C, H, W)."""
         return "unprocessed input", lambda image: image
 
+    def side_file(self) -> Path | None:
+        """What goes with every picture that a program hands over."""
+        return None
+
+    def with_side_files(self, inputs: list[Input], root: Path) -> list[Input]:
+        """The inputs of `predict`, each with the file that goes with it."""
+        return inputs
+
+    def network_input(self, item: Item, planes: Floats) -> Floats:
+        """From the item's colours (C, H, W)."""
+        return planes
+
+    def original(self, item: Item) -> Picture:
+        """The picture whose depth and alpha the result takes."""
+        return item.picture
+
+    def sequences(self, images: list[Input]) -> list[list[Input]]:
+        """The files that must be restored together."""
+        return []
+
+    def restore(self, predictor: RestoringPredictor, given: Floats) -> Floats:
+        """The network's whole output for one input."""
+        return predictor.in_tiles(given[None])[0]
+
+    def answers(self, predictor: RestoringPredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
+        return RestoringPredictor.answers(predictor, items)
+
 
 class SuperResolution(Restoration):
     def plain_answer(self) -> Answer:
@@ -62,51 +95,6 @@ class SuperResolution(Restoration):
         return ("bicubic", lambda image: resize(image, zoom)) if zoom > 1 else super().plain_answer()
 
 
-class Inpainting(Restoration):
-    """The input has one more channel, which is 1 in a hole."""
-
-    def layout(self) -> Layout:
-        pool = Path(self.config.masks) if self.config.masks else None
-        return attrs.evolve(super().layout(), masks=True, mask_pool=pool)
-
-    def recipe(self) -> Recipe:
-        config = self.config
-        masks = require_images(Path(config.masks), "--masks") if config.masks else []
-        return attrs.evolve(
-            super().recipe(),
-            inpaint=True,
-            hole_share=config.hole_share,
-            hole_width=config.hole_width,
-            masks=tuple(readable_images(masks, config.skip_bad)),
-        )
-
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        (colours, *size), target = super().shapes()
-        return (colours + 1, *size), target
-
-    def wrapped(self, network: nn.Cell) -> nn.Cell:
-        return Inpainter(network)
-
-    def plain_answer(self) -> Answer:
-        return "mean fill", degradations.mean_fill
-
-
-class Video(SuperResolution):
-    """Inputs and targets are clips (T, C, H, W)."""
-
-    def layout(self) -> Layout:
-        return attrs.evolve(super().layout(), video=True)
-
-    def recipe(self) -> Recipe:
-        return attrs.evolve(super().recipe(), frames=self.config.frames)
-
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        given, target = super().shapes()
-        return (self.config.frames, *given), (self.config.frames, *target)
-
-
 def job_of(config: EditingConfig) -> Restoration:
-    return _CLASSES[config.job](config)
-
-
-_CLASSES = {"sr": SuperResolution, "restore": Restoration, "inpaint": Inpainting, "video": Video}
+    job: Restoration = locate(f"stepcell.trainers.editing.{JOBS[config.job].home}")(config)
+    return job
