@@ -19,7 +19,8 @@ from stepcell.datasets.imaging.images import (
 )
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
 from stepcell.datasets.paired import names
-from stepcell.datasets.paired.layouts import DIRECTIONS, Layout, namesakes
+from stepcell.datasets.paired.folders import DIRECTIONS, namesakes
+from stepcell.datasets.paired.layouts import Layout
 from stepcell.datasets.paired.matching import match_inputs, match_within
 from stepcell.datasets.paired.parts import Part, find_parts
 from stepcell.datasets.paired.photographs import photographs
@@ -35,6 +36,7 @@ FORMATS = ("pairs", "clean", *DIRECTIONS)
 _OTHER_JOBS = frozenset(
     ("lr", "bicubic", "blur", "blurry", "blurred", "rain", "rainy", "hazy", "haze", "snow")
 )
+_SURE_INPUTS = frozenset(("input", "inputs", "lq", "lr", "degraded"))
 
 
 @attrs.frozen
@@ -143,11 +145,13 @@ def _inputs_among(files: Sequence[Path], root: Path) -> set[str]:
         side, name = role_of(file.parts[len(root.parts) : -1])
         sides[side].append(file)
         marks |= {name} if side == "input" else set()
+    words = {mark for name in marks for mark in _marks(name)}
+    if sides["target"] and not _SURE_INPUTS.isdisjoint(map(names.bare, marks)):
+        return words
     if 4 * len(sides["input"]) < len(files):  # then only the files' own names can tell
         pairs, _ = match_within(files, "input") or ([], [])
         words = {mark for clean, noisy in pairs for mark in _marks(noisy.stem) - _marks(clean.stem)}
         return words or ({"input"} if pairs else set())
-    words = {mark for name in marks for mark in _marks(name)}
     if not sides["target"] and names.NOISE_WORDS.isdisjoint(words):
         return set()
     targets, inputs = (

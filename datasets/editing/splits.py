@@ -7,7 +7,8 @@ import attrs
 from stepcell.datasets.imaging.images import file_of, require_images
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
 from stepcell.datasets.paired.clips import Clip, sound_clips
-from stepcell.datasets.paired.layouts import DIRECTIONS, Layout
+from stepcell.datasets.paired.folders import DIRECTIONS
+from stepcell.datasets.paired.layouts import Layout
 from stepcell.datasets.paired.parts import Part, find_parts
 from stepcell.datasets.splits import WHOLE, Indices, Splits
 from stepcell.runtime.errors import InputError

@@ -115,7 +115,7 @@ def _are_pairs(flagged: Sequence[tuple[str, bool]]) -> bool | None:
     In pairs, the files' own names show one person twice where the number is above 0, and two where it is 0.
     """
     files, flags = [Path(file) for file, _ in flagged], [same for _, same in flagged]
-    if not 0.2 < np.mean(flags or [0]) < 0.8:
+    if not 0.2 < np.mean(flags or [False]) < 0.8:
         return False
     in_folders = len({file.parent for file in files}) > 1
     people = [str(file.parent) if in_folders else re.sub(r"[\W_]*\d+$", "", file.stem) for file in files]

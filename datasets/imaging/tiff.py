@@ -18,6 +18,7 @@ from stepcell.datasets.imaging.picture import MAX_PIXELS, Picture
 MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MAX_PAGES = 100_000
 _CLASSIC_BYTES = 4_000_000_000  # A larger file must be a BigTIFF, which fewer programs open.
+_TILE_SAMPLES = 1 << 26  # of a tile that is far larger than its image
 _FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
 _complaints: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
 
@@ -74,8 +75,10 @@ class Tiff:
         if page.imagedepth > 1 or (page.samplesperpixel > self.channels and self.channels < 3):
             count = max(page.imagedepth, page.samplesperpixel)
             raise ValueError(f"a page has {count} planes, where grey or RGB should be; save each as a page")
-        if max(page.size, np.prod(page.chunks, dtype=float)) > 4 * MAX_PIXELS:
-            raise ValueError("its samples or tiles are too many")
+        if page.size > 4 * MAX_PIXELS or np.prod(page.chunks, dtype=float) > max(
+            2 * page.size, _TILE_SAMPLES
+        ):
+            raise ValueError("it has too many samples, or oversized tiles")
         ends = [start + count for start, count in zip(page.dataoffsets, page.databytecounts, strict=True)]
         if len(ends) < np.prod(page.chunked) or max(ends) + self.skipped * page.nbytes > handle.size:
             raise ValueError("it is truncated")

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.imaging.images import Frame, file_of, image_size, verify_images
+from stepcell.datasets.imaging.images import Frame, file_of, image_size, read_picture, verify_images
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -105,13 +106,29 @@ def mismatch(
     """What looks wrong with an input, beside its target at the same size."""
     if not may_equal and np.array_equal(given, expected):
         return f"{file} equals its target."
-    if min(given.std(), expected.std()) > 0.02 and np.corrcoef(given.flat, expected.flat)[0, 1] < 0.3:
+    if _unlike(given, expected):
         return f"{file} does not look like its target {target}."
     return None
 
 
+def look_unrelated(clips: Sequence[Clip]) -> bool:
+    """Whether, of a few pairs, no input resembles its target: names may agree by chance."""
+
+    def thumbnail(frame: Frame) -> NDArray[np.float32]:
+        return cv2.resize(read_picture(frame).to_float(1), (16, 16), interpolation=cv2.INTER_AREA)
+
+    return all(
+        clip.inputs and _unlike(thumbnail(clip.inputs[0]), thumbnail(clip.targets[0]))
+        for clip in clips[:: 1 + len(clips) // 4]
+    )
+
+
 def size_text(size: Sequence[int]) -> str:
     return f"{size[1]}x{size[0]}"
+
+
+def _unlike(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
+    return bool(min(first.std(), second.std()) > 0.02 and np.corrcoef(first.flat, second.flat)[0, 1] < 0.3)
 
 
 def _size_fault(clip: Clip, scale: int) -> str | None:

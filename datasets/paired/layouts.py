@@ -1,22 +1,31 @@
-"""The folder layouts in which restoration sets are downloaded: DIV2K, GoPro, Vimeo90K, REDS and the like.
-
-They differ little. The words in a folder's name say whether it holds targets, inputs or masks, and for which
-split and scale: `HR`, `blur`, `DIV2K_train_LR_bicubic`, `BIx4`.
-"""
+"""Reading a split of a set of pairs: its folders, or its files' own names, become clips."""
 
 import logging
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
 
-from stepcell.datasets.accounting import choose_format, set_aside, used
+from stepcell.datasets.accounting import set_aside, used
 from stepcell.datasets.imaging.images import file_of, image_size, list_folders, list_images, pages
-from stepcell.datasets.paired.clips import Clip, opened_up, readable_clips, refuse, sound_clips
-from stepcell.datasets.paired.matching import Pair, by_folder, match, match_inputs, match_within, unpaired
-from stepcell.datasets.paired.names import Role, bare, likely_role, role, scale_of
+from stepcell.datasets.paired.clips import (
+    Clip,
+    look_unrelated,
+    opened_up,
+    readable_clips,
+    refuse,
+    sound_clips,
+)
+from stepcell.datasets.paired.folders import FolderSearch, Sides, beside, refuse_namesakes
+from stepcell.datasets.paired.matching import (
+    Pair,
+    by_folder,
+    match,
+    match_folders,
+    match_within,
+    unpaired,
+)
+from stepcell.datasets.paired.names import role
 from stepcell.datasets.paired.parts import Part
 from stepcell.datasets.paired.photographs import photographs
 from stepcell.datasets.text import read_lines
@@ -24,31 +33,12 @@ from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
-DIRECTIONS = ("a-to-b", "b-to-a")
-_USUAL_INPUTS = re.compile(r"(lr )?bicubic|sharp bicubic|.* lr bicubic|bix.|blur")
-_NAME_THEM = "Name the folders with --input_dir and --target_dir; `--target_dir .` takes all as targets."
-
-
-@attrs.frozen
-class _Sides:
-    targets: Path
-    partners: Path | None = None  # inputs, or for inpainting masks
-    loose: bool = False  # the targets lie around their partners' folder
-
 
 @attrs.frozen(kw_only=True)
-class Layout:
-    """What to look for in a set."""
+class Layout(FolderSearch):
+    """What to look for in a set, and how to read it."""
 
-    scale: int = 1
-    video: bool = False  # a folder's images are the frames of a clip
-    masks: bool = False  # a target's partner is a mask, not an input
-    input_dir: str | None = None
-    target_dir: str | None = None
     skip_bad: bool = False
-    mask_pool: Path | None = None  # masks for any image, and so neither targets nor partners
-    direction: str | None = None  # one of DIRECTIONS, for folders that are called A and B
-    targets_only: bool = False  # any inputs are left aside
     bit_depth: int | None = None
 
     def read(self, part: Part, *, stills: bool = False, strict: bool = False) -> list[Clip]:
@@ -61,11 +51,11 @@ class Layout:
         """
         set_aside(filter(None, [self.mask_pool]))
         searched = part.root.is_dir() and not self._takes_all
-        found = list(self._search(part.root, part.folders)) if searched else []
+        found = list(self.search(part.root, part.folders)) if searched else []
         if strict:
-            self._require_named(part.root, found)
+            self.require_named(part.root, found)
         if part.inner:
-            found = [_Sides(s.targets / part.inner, s.partners and s.partners / part.inner) for s in found]
+            found = [Sides(s.targets / part.inner, s.partners and s.partners / part.inner) for s in found]
         clips = [clip for sides in found for clip in self._pair(sides)] if found else self._plain(part)
         if part.listing:
             clips = self._listed(clips, part.listing)
@@ -74,6 +64,11 @@ class Layout:
             clips = clips[0].frames()  # images of several sizes are no clip
         if not (clips := sound_clips(clips, self.scale, self.skip_bad)):
             raise InputError(f"{part.root}: holds no usable images. Check the path and the folders' names.")
+        if look_unrelated(clips):
+            log.warning(
+                "Inputs such as %s do not resemble their targets. If these are no pairs, give `--target_dir .`",
+                clips[0].inputs[0],
+            )
         if found:
             partners = f", paired with {found[0].partners}" if clips[0].inputs or clips[0].masks else ""
             more = f" (and {len(found) - 1} more like it)" if len(found) > 1 else ""
@@ -110,106 +105,8 @@ class Layout:
         clips = opened_up(readable_clips(clips, self.skip_bad, self.bit_depth), pages, self.skip_bad)
         return [frame for clip in clips for frame in clip.frames()] if stills else clips
 
-    def _search(self, parent: Path, folders: Sequence[Path] | None = None) -> Iterator[_Sides]:
-        """The folders of targets, each with its partners' folder, at whatever depth they are."""
-        whole = folders is None
-        pool = self.mask_pool and self.mask_pool.resolve()
-        folders = [f for f in (list_folders(parent) if folders is None else folders) if f.resolve() != pool]
-        targets = self._named(self.target_dir, parent, folders) or self._with_role("target", folders)
-        partners = self._with_role("mask", folders) if self.masks else self._inputs(parent, folders)
-        if not self.masks and not (targets and partners):
-            targets, partners = self._likely(parent, folders, targets, partners)
-        if not targets and (partners or self._with_role("input", folders)):
-            targets = [folder for folder in folders if folder.name.casefold() in ("images", "image")]
-            if not targets and whole and len(partners) == 1 and _pair_up(_beside(parent), partners[0]):
-                yield _Sides(parent, partners[0], loose=True)
-                return
-            if not targets:
-                raise InputError(f"{parent}: holds inputs or masks, but no folder of targets. {_NAME_THEM}")
-        if not targets:
-            for folder in folders:
-                if not parent.resolve().is_relative_to(folder.resolve()):  # else a link back to a parent
-                    yield from self._search(folder)
-        elif len(targets) > 1 or len(partners) > 1:
-            names = ", ".join(str(f.relative_to(parent)) for f in (targets if len(targets) > 1 else partners))
-            raise InputError(f"{parent}: any of {names} could be meant. {_NAME_THEM}")
-        else:
-            if not partners and not self.masks:
-                _doubt_neighbours(targets[0], parent, folders)
-            self._set_others_aside(folders, targets[0], partners)
-            yield _Sides(targets[0], next(iter(partners), None))
-
-    def _likely(
-        self, parent: Path, folders: Sequence[Path], targets: list[Path], inputs: list[Path]
-    ) -> tuple[list[Path], list[Path]]:
-        """The missing side, or both, from ordinary words such as `normal` and `real`, if the files pair up."""
-        spare = [folder for folder in folders if not role(folder.name) and folder not in targets + inputs]
-        left = targets or [folder for folder in spare if likely_role(folder.name) == "target"]
-        right = inputs or [folder for folder in spare if likely_role(folder.name) == "input"]
-        if len(left) != 1 or not right or (len(set(spare) - {*left, *right}) > 1 and not targets + inputs):
-            return targets, inputs
-        lettered = bare(left[0].name) == "b" or bare(right[0].name) == "a"
-        if lettered and (len(spare) != 2 or targets + inputs or (self.video and len(right[0].name) == 1)):
-            return targets, inputs  # scenes or clips
-        nested = any(role(inner.name) == "target" for folder in spare for inner in list_folders(folder))
-        if nested or not _pair_up(list_images(left[0]), right[0]):
-            return targets, inputs
-        turned = lettered and choose_format(parent, DIRECTIONS, self.direction) == "b-to-a"
-        return (right, left) if turned else (left, right)
-
-    def _set_others_aside(self, folders: Sequence[Path], targets: Path, partners: Sequence[Path]) -> None:
-        """Sets bring inputs for other scales and jobs along. Where none is taken, that is worth a word."""
-        others = self._with_role("input", folders)
-        others += [inner for folder in others for inner in list_folders(folder) if scale_of(inner.name)]
-        taken = (targets, *partners)
-        others = [folder for folder in others if not any(path.is_relative_to(folder) for path in taken)]
-        if others and not partners and not self.targets_only:
-            log.info("%s is not used: it holds no inputs for this job and scale.", others[0])
-        set_aside(others)
-
-    def _inputs(self, parent: Path, folders: Sequence[Path]) -> list[Path]:
-        """The folders that may hold the inputs at this scale."""
-        by_scale: dict[int | None, list[tuple[Path, Path]]] = {}
-        named = self._named(self.input_dir, parent, folders)
-        for folder in named or self._with_role("input", folders):
-            scaled = [inner for inner in list_folders(folder) if scale_of(inner.name)]
-            for option in scaled or [folder]:
-                by_scale.setdefault(scale_of(option.name), []).append((folder, option))
-        options = by_scale.get(self.scale) or by_scale.get(None, [])
-        if named and not options:
-            raise InputError(f"--input_dir {self.input_dir}: {named[0]} has no inputs at scale {self.scale}.")
-        usual = [option for folder, option in options if _USUAL_INPUTS.fullmatch(bare(folder.name))]
-        return usual or [option for _, option in options]
-
-    def _with_role(self, wanted: Role, folders: Sequence[Path]) -> list[Path]:
-        named = {bare(name) for name in (self.input_dir, self.target_dir) if name}
-        return [
-            folder for folder in folders if role(folder.name) == wanted and bare(folder.name) not in named
-        ]
-
-    @staticmethod
-    def _named(name: str | None, parent: Path, folders: Sequence[Path]) -> list[Path]:
-        """The folder that the user named. `train_blur` finds `val_blur` too, so that one name serves all."""
-        if name is None or not Path(name).parts:
-            return []
-        first, *rest = Path(name).parts
-        alike = [folder for folder in folders if folder.name == first]
-        alike = alike or [folder for folder in folders if bare(folder.name) == bare(first) != ""]
-        return [path for folder in alike if (path := folder.joinpath(*rest)).is_dir()]
-
-    def _require_named(self, root: Path, found: Sequence[_Sides]) -> None:
-        for flag, name, taken in (
-            ("--input_dir", self.input_dir, [sides.partners for sides in found if sides.partners]),
-            ("--target_dir", self.target_dir, [sides.targets for sides in found]),
-        ):
-            wanted = {bare(part) for part in Path(name or "").parts}
-            if wanted and not any(wanted <= set(map(bare, path.relative_to(root).parts)) for path in taken):
-                raise InputError(
-                    f"{flag} {name}: no such folder inside {root}. Give a folder's name in --data."
-                )
-
-    def _pair(self, sides: _Sides) -> list[Clip]:
-        files = _beside(sides.targets) if sides.loose else self.files_in(sides.targets)
+    def _pair(self, sides: Sides) -> list[Clip]:
+        files = beside(sides.targets) if sides.loose else self.files_in(sides.targets)
         others = self.files_in(sides.partners) if sides.partners else []
         if sides.partners is None or self.targets_only:
             used(others)
@@ -223,7 +120,7 @@ class Layout:
             ]
             refuse([fault for _, faults in found for fault in faults], self.skip_bad)
             return self._clips([pair for pairs, _ in found for pair in pairs.items()])
-        pairs = list(_with_inputs(targets, partners))
+        pairs = list(match_folders(targets, partners))
         refuse(unpaired(files, others, pairs), self.skip_bad)
         places = {file: place for place, file in enumerate(files)}
         return self._clips(sorted(pairs, key=lambda pair: places[pair[0]]))
@@ -247,7 +144,7 @@ class Layout:
         roots = part.folders or [part.root]
         if not self.video and not self._takes_all:
             for folders in (roots[:2], *map(list_folders, roots)):
-                _refuse_namesakes([folder for folder in folders if role(folder.name) != "mask"])
+                refuse_namesakes([folder for folder in folders if role(folder.name) != "mask"])
         files = self.files_of(part)
         if self._takes_all or not (found := match_within(files, "mask" if self.masks else "input")):
             return self._unpaired(files, part.root)
@@ -266,57 +163,3 @@ class Layout:
         ]
         refuse(faults, self.skip_bad)
         return [known[key] for *_, key in lines if key in known]
-
-
-def _beside(folder: Path) -> list[Path]:
-    return list_images(folder, recursive=False)
-
-
-def _with_inputs(targets: dict[Path, list[Path]], inputs: dict[Path, list[Path]]) -> Iterator[Pair]:
-    """Folder by folder. Targets that have no inputs beside them take those of the folders below."""
-    served = set()
-    for folder, files in sorted(inputs.items(), key=lambda item: len(item[0].parts)):
-        home = next((name for name in (folder, *folder.parents) if name in targets), None)
-        if home is None or home in served or (home != folder and role(folder.name) == "mask"):
-            continue
-        pairs = match_inputs(targets[home], files)
-        served |= {folder} if pairs else set()
-        scene = len(targets[home]) == 1 < len(targets) and home == folder != Path()
-        yield from pairs or [(targets[home][0], file) for file in files if scene]
-
-
-def _pair_up(targets: Sequence[Path], partners: Path) -> bool:
-    """Whether most of the targets have a partner in that folder."""
-    if not targets:
-        return False
-    root = Path(os.path.commonpath([file.parent for file in targets]))
-    others = list_images(partners)
-    inner = Path(os.path.commonpath([file.parent for file in others] or [partners]))
-    pairs = _with_inputs(by_folder(targets, root), by_folder(others, inner))
-    return 2 * len({target for target, _ in pairs}) > len(targets)
-
-
-def _doubt_neighbours(targets: Path, parent: Path, folders: Sequence[Path]) -> None:
-    """Targets without inputs: the images beside them may be the inputs, or targets too."""
-    others = [folder for folder in folders if not role(folder.name) and not targets.is_relative_to(folder)]
-    _refuse_namesakes([targets, *others])
-    if unused := list_images(parent, recursive=False) + [f for folder in others for f in list_images(folder)]:
-        set_aside(unused)
-        log.warning(
-            "Only %s is used, not %d more such as %s. %s", targets, len(unused), unused[0], _NAME_THEM
-        )
-
-
-def _refuse_namesakes(folders: Sequence[Path]) -> None:
-    if both := namesakes(folders):
-        raise InputError(f"{both} {_NAME_THEM}")
-
-
-def namesakes(folders: Sequence[Path]) -> str | None:
-    """Two folders with the same file names are probably a pair whose names say nothing."""
-    if len(folders) != 2:
-        return None
-    first, second = ({f.relative_to(top).with_suffix("") for f in list_images(top)} for top in folders)
-    return (
-        f"{folders[0]} and {folders[1]} hold files of the same names." if first and first == second else None
-    )

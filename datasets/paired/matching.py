@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -53,6 +53,19 @@ def match_inputs(targets: Sequence[Path], inputs: Sequence[Path], *, affixes: bo
     if len(pairs) < len(inputs):
         pairs = max(pairs, *(_by_beginning(keys, targets, inputs) for keys in (_tokens, unmarked)), key=len)
     return pairs
+
+
+def match_folders(targets: dict[Path, list[Path]], inputs: dict[Path, list[Path]]) -> Iterator[Pair]:
+    """Folder by folder. Targets that have no inputs beside them take those of the folders below."""
+    served = set()
+    for folder, files in sorted(inputs.items(), key=lambda item: len(item[0].parts)):
+        home = next((name for name in (folder, *folder.parents) if name in targets), None)
+        if home is None or home in served or (home != folder and names.role(folder.name) == "mask"):
+            continue
+        pairs = match_inputs(targets[home], files)
+        served |= {folder} if pairs else set()
+        scene = len(targets[home]) == 1 < len(targets) and home == folder != Path()
+        yield from pairs or [(targets[home][0], file) for file in files if scene]
 
 
 def unpaired(targets: Iterable[Path], others: Iterable[Path], pairs: Iterable[Pair]) -> list[str]:

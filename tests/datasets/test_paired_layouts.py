@@ -184,6 +184,20 @@ def test_noisy_shots_without_partners_are_not_clean(tmp_path, caplog):
     assert "3 files as noisy inputs" in warned(caplog)
 
 
+def test_inputs_whose_names_match_nothing_are_not_clean(tmp_path):
+    make(tmp_path, "gt/x{}.png", "input/7{}.png")
+    with pytest.raises(InputError, match="has no partner"):
+        len(CleanImages(Source(val_data=tmp_path)).val)
+
+
+def test_names_that_agree_by_chance_are_doubted(tmp_path, caplog):
+    make(tmp_path, "long/{}.png")
+    make(tmp_path, "short/{}.png", pixels=PHOTO.T.copy())
+    assert len(CleanImages(Source(val_data=tmp_path)).val) == 3
+    assert "do not resemble their targets" in warned(caplog)
+    assert len(CleanImages(Source(val_data=tmp_path), target_dir=".").val) == 6
+
+
 def test_real_pairs_stay_aligned_and_get_no_further_noise(tmp_path):
     make(tmp_path, "clean/{}.png", pixels=PHOTO // 2)
     make(tmp_path, "noisy/{}.png", pixels=PHOTO // 2 + 51)
