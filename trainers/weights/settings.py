@@ -51,7 +51,13 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
         )  # what validation learnt, such as a threshold
     elif not _has_recipe(given, origin):
         settings |= flags.check(origin.fine_tuning)
-    return Brought(settings, {"weights": spec}, published=origin.recognised is not None)
+    final = {"weights": spec}
+    if origin.recognised and verb == "eval" and given.get("data") and not given.get("val_data"):
+        final |= {
+            "data": None,
+            "val_data": given["data"],
+        }  # It was trained elsewhere, so nothing is held out.
+    return Brought(settings, final, published=origin.recognised is not None)
 
 
 def _has_recipe(given: Settings, origin: Origin) -> bool:

@@ -12,7 +12,7 @@ from stepcell.nets.architectures import architecture
 from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import Weights, restore, state_of
-from stepcell.runtime.weights.matching import Match, match_weights
+from stepcell.runtime.weights.matching import Match, is_training_state, match_weights
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.weights import sources
@@ -59,20 +59,19 @@ def _by_published_names(origin: Origin, network: nn.Cell, config: TrainConfig, a
     # Another scale or input size shows in the shapes. These could change the function without a trace.
     if differences := list(disagreements(found.needs, config, ("net.", "backbone."))):
         raise InputError(f"{said}, which needs {differences[0]}. Leave that setting to the file.")
-    own = translated(found, origin.tensors(), network)
+    tensors = origin.tensors()
+    own = translated(found, tensors, network)
     if own.lacking or own.surplus:
         faults = (("lacks", own.lacking), ("also has", own.surplus))
         differs = " and ".join(f"{verb} {listed(names)}" for verb, names in faults if names)
         raise InputError(f"{said} by its look, but it {differs}. This variant is not built in.")
     weights, shapes = adapt(own.weights, network), _shapes(network)
     loaded = {path: array for path, array in weights.items() if array.shape == shapes.get(path)}
+    left_out = [name for name in tensors if not (name.startswith(found.prefix) or is_training_state(name))]
+    left_out += [f"{path} {weights[path].shape}" for path in weights if path not in loaded]
     # What has no published name, such as a fixed filter, is right as it was built.
     missing = [path for path in own.weights if path not in loaded]
-    return Match(
-        loaded,
-        tuple(f"{path} {weights[path].shape}" for path in weights if path not in loaded),
-        tuple(missing),
-    )
+    return Match(loaded, tuple(left_out), tuple(missing))
 
 
 def _by_guessing(origin: Origin, network: nn.Cell, adapt: Adapter) -> Match:

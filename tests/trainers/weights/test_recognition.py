@@ -108,3 +108,18 @@ def test_the_fine_tuning_recipe_yields_to_a_preset_and_to_flags(saved, caplog):
     with caplog.at_level(logging.WARNING):
         starting.load(EditingTrainer(config).build_network(), config, lambda weights, _: weights, whole=False)
     assert "Its fine-tuning rate is 1e-06" in caplog.text
+
+
+def test_what_stands_beside_the_network_is_named(saved, caplog):
+    tensors = {f"inner.{name}": array for name, array in TENSORS.items()} | {
+        "cleaner.weight": np.ones(3, "f")
+    }
+    config = resolve(EditingConfig, {"weights": saved(tensors)}, "predict")
+    with caplog.at_level(logging.WARNING):
+        starting.load(EditingTrainer(config).build_network(), config, lambda weights, _: weights, whole=True)
+    assert "Left out of chain.pth: cleaner.weight" in caplog.text
+
+
+def test_eval_holds_nothing_out_of_data_that_a_published_model_never_saw(saved):
+    config = resolve(EditingConfig, {"weights": saved(), "data": "photos"}, "eval")
+    assert (config.data, config.val_data) == (None, "photos")
