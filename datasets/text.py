@@ -1,5 +1,7 @@
 """Text files that people save or type."""
 
+import csv
+import io
 from pathlib import Path
 
 from stepcell.runtime.errors import InputError
@@ -23,3 +25,13 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number counted from 1."""
     lines = (line.strip() for line in read_text(path).split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line]
+
+
+def split_cells(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
+    """The rows of the CSV `text` from `path` that are not blank, as stripped cells, each with its line number."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: cannot be read as CSV ({error}).") from None
+    return [(number, cells) for number, cells in rows if any(cells)]

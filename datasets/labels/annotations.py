@@ -1,5 +1,6 @@
 """Labelled objects in images, held as arrays: what every label format is read into."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,9 @@ class Annotations:
     skeleton: tuple[tuple[int, int], ...] = ()  # pairs of joint indices, from 0
     dropped: Mapping[str, tuple[str, ...]] = attrs.Factory(dict)  # why -> the image of each dropped label
     packed: Callable[[str], bytes] | None = None  # a file's bytes by its name, where it is not on the disk
+    mirror: tuple[int, ...] | None = None  # what each joint becomes in a mirror, where the source says
+    remarks: tuple[str, ...] = ()  # what the reader corrected or had to guess
+    bit_depth: int | None = None  # the bits in use in 16-bit images
 
     def __len__(self) -> int:
         return len(self.files)
@@ -55,7 +59,7 @@ class Annotations:
         """An image as (H, W, 3) RGB, turned as it was when it was labelled."""
         name = str(self.files[image])
         content = Path(name) if self.packed is None else self.packed(name)
-        return read_image(content, exif=self.upright(image, content), name=name)
+        return read_image(content, exif=self.upright(image, content), name=name, bit_depth=self.bit_depth)
 
     def upright(self, image: int, content: Path | bytes) -> bool:
         """Whether the labelling tool obeyed the image's EXIF rotation, judged by the declared size."""
@@ -92,8 +96,8 @@ class Annotations:
 
     def relabel(self, classes: Sequence[str]) -> "Annotations":
         """Labels as indices into another list of classes, matched by name. Other classes are dropped."""
-        index = {name: i for i, name in enumerate(classes)}
-        table = np.array([index.get(name, -1) for name in self.classes], np.int64)
+        index = {spelled(name): i for i, name in enumerate(classes)} | {n: i for i, n in enumerate(classes)}
+        table = np.array([index.get(name, index.get(spelled(name), -1)) for name in self.classes], np.int64)
         kept = self
         for label in np.flatnonzero(table < 0):
             kept = kept.keep(kept.labels != label, f"the model has no class {self.classes[label]!r}")
@@ -102,13 +106,50 @@ class Annotations:
         return attrs.evolve(kept, labels=table[kept.labels], classes=tuple(classes), class_ids=ids)
 
     def notes(self) -> list[str]:
-        """A sentence for each reason that labels were dropped."""
-        lines = []
-        for why, where in self.dropped.items():
-            names = list(dict.fromkeys(Path(file).name for file in where))
-            shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-            lines.append(f"{self.source}: dropped {len(where)} of its labels: {why} (in {shown})")
-        return lines
+        """A sentence for each reason that labels were dropped, and for each remark."""
+        lines = [
+            f"dropped {len(where)} of its labels: {why} (in {some(where)})"
+            for why, where in self.dropped.items()
+        ]
+        return [f"{self.source}: {line}" for line in (*lines, *self.remarks)]
+
+
+Reader = Callable[[], Annotations]
+
+
+def spelled(name: str) -> str:
+    """A class's or joint's name, the same however its accents were stored."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def some(files: Iterable[str | Path]) -> str:
+    """The names of the first few files, for a message."""
+    names = list(dict.fromkeys(Path(file).name for file in files))
+    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def ordered_corners(
+    boxes: NDArray[np.float64], owners: ArrayLike, files: Sequence[str]
+) -> tuple[NDArray[np.float64], tuple[str, ...]]:
+    """(M, 4) boxes with the smaller corner first, and a remark if some were dragged the other way."""
+    backwards = (boxes[:, 2:] < boxes[:, :2]).any(1)
+    if not backwards.any():
+        return boxes, ()
+    where = some(files[image] for image in np.asarray(owners)[backwards])
+    remark = f"{backwards.sum()} of its {len(boxes)} boxes have reversed corners, and were turned round (in {where})"
+    if backwards.mean() > 0.5:
+        remark += (
+            ". So many suggest another order of numbers, such as x, y, width, height: look at the pictures"
+        )
+    return np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4), (remark,)
+
+
+def turned(box: Sequence[float], degrees: float) -> list[float]:
+    """The extent of x1, y1, x2, y2 after a rotation about its centre."""
+    cos, sin = np.abs([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
+    centre, half = np.add(box[2:], box[:2]) / 2, np.abs(np.subtract(box[2:], box[:2])) / 2
+    reach = half * cos + half[::-1] * sin
+    return [*(centre - reach), *(centre + reach)]
 
 
 def measured(images: Iterable[str | bytes], declared: ArrayLike | None = None) -> NDArray[np.int64]:

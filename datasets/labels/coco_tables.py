@@ -45,7 +45,9 @@ class Table:
 
     def numbers(self, key: str, *shape: int) -> NDArray[np.float64]:
         """(records, *shape), with NaN where a record lacks the key. NumPy reads numbers in text too."""
-        with suppress(KeyError, TypeError, ValueError):  # all at once, where the file is regular
+        with suppress(
+            KeyError, TypeError, ValueError, OverflowError
+        ):  # all at once, where the file is regular
             whole = np.array([record[key] for record in self.records], np.float64)
             return whole.reshape(len(self.records), *shape)
         table = np.full((len(self.records), int(np.prod(shape))), np.nan)
@@ -54,7 +56,7 @@ class Table:
                 continue
             try:
                 table[row] = np.array(value, np.float64).reshape(table.shape[1])
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 needed = f"{table.shape[1]} numbers" if shape else "a number"
                 raise self.error(row, f"has {key} {value!r:.60}, where {needed} should be.") from None
         return table.reshape(len(table), *shape)

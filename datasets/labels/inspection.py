@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from stepcell.datasets.imaging.images import VERIFY_FILES, find_faults, require_images, verify_images
@@ -15,12 +16,13 @@ from stepcell.runtime.samples import Audit
 log = logging.getLogger(__name__)
 
 
-def verified(found: Annotations, skip_bad: bool) -> Annotations:
+def verified(found: Annotations, skip_bad: bool, bit_depth: int | None = None) -> Annotations:
     """Tell what was dropped, and refuse or skip images that are unreadable or not of their declared size."""
+    found = attrs.evolve(found, bit_depth=bit_depth)
     for note in found.notes():
         log.warning("%s", note)
     if found.packed is None:
-        keep = verify_images([Path(file) for file in found.files.tolist()], skip_bad)
+        keep = verify_images([Path(file) for file in found.files.tolist()], skip_bad, bit_depth=bit_depth)
         misfits = _misfits(found, np.flatnonzero(keep)[:: 1 if skip_bad else 1 + len(found) // VERIFY_FILES])
     else:
         keep = np.ones(len(found), bool)
@@ -38,7 +40,7 @@ def verified(found: Annotations, skip_bad: bool) -> Annotations:
 def audit_annotations(found: Annotations) -> Audit:
     """Counts and sizes, the labels that were dropped, and every image that cannot be used."""
     files = [Path(file) for file in found.files.tolist()] if found.packed is None else []
-    faults = find_faults(files) if files else _packed_faults(found, range(len(found)))
+    faults = find_faults(files, found.bit_depth) if files else _packed_faults(found, range(len(found)))
     faults |= _misfits(found, (i for i in range(len(files)) if i not in faults))
     objects = np.bincount(found.owners[~found.crowd], minlength=len(found))
     counts: dict[str, int | str] = {

@@ -1,43 +1,188 @@
 """Where labelled data keeps things: its label files, its class names and its images."""
 
+import mmap
 import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from urllib.parse import unquote
 
-from stepcell.datasets.imaging.images import list_folders, natural_key
+import attrs
+
+from stepcell.datasets.accounting import used
+from stepcell.datasets.imaging.images import (
+    is_data_folder,
+    is_image_name,
+    list_folders,
+    list_images,
+    natural_key,
+)
+from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.folder import MARKER
+from stepcell.runtime.io.written import folded, is_output_folder
+
+IMAGE_FOLDER = re.compile(r"(jpe?g|png)?_?(images?|imgs?|photos|pictures)", re.I)
+CLASS_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+
+
+@attrs.frozen(slots=False)
+class Search:
+    """Where labels are looked for, and for what. All formats share one walk of the folder."""
+
+    source: Path
+    keypoints: bool = False
+    classes: Sequence[str] | None = None  # names for the class numbers of a format that has none
+
+    def files(self, *suffixes: str, depth: int = 4) -> list[Path]:
+        """The files with these endings at most `depth` folders down, or the file that `source` is."""
+        if not self.source.is_dir():
+            return [self.source] if self.source.name.lower().endswith(suffixes) else []
+        return _matching((listing for listing in self._listings if listing[0] <= depth), suffixes)
+
+    def splits(self, files: Sequence[Path], looks_right: Callable[[Path], bool]) -> dict[str, Path]:
+        """Of `files` that hold a split each, the right ones by split name, or by path where those repeat."""
+        files = label_files(files, looks_right)
+        names = [split_in(file.stem) or split_of(file.parent, self.root, file.stem) for file in files]
+        if len(set(names)) < len(names):
+            names = [file.relative_to(self.root).with_suffix("").as_posix() for file in files]
+        return dict(zip(names, files, strict=True))
+
+    def groups(self, files: Iterable[Path], looks_right: Callable[[Path], bool]) -> dict[str, list[Path]]:
+        """Of `files` that hold an image's labels each, all in the folders where one looks right, by split."""
+        folders = defaultdict(list)
+        found: dict[str, list[Path]] = defaultdict(list)
+        for file in files:
+            folders[file.parent].append(file)
+        for folder, within in folders.items():
+            if any(map(looks_right, within)):
+                found[split_of(folder, self.root)] += within
+        return dict(found)
+
+    @property
+    def root(self) -> Path:
+        return self.source if self.source.is_dir() else self.source.parent
+
+    @cached_property
+    def _listings(self) -> list[tuple[int, Path, list[str]]]:
+        return list(_walk(self.source, 4, lambda name: not is_image_name(name)))
 
 
 def walk_files(folder: Path, suffix: str, depth: int = 4) -> list[Path]:
     """The files with this suffix at most `depth` folders down, without hidden ones and those of runs."""
-    files = [file for file in folder.iterdir() if file.name.lower().endswith(suffix) and file.name[0] != "."]
-    files.sort(key=natural_key)
-    for child in list_folders(folder) if depth else ():
-        files += walk_files(child, suffix, depth - 1)
-    return files
+    return _matching(_walk(folder, depth, bool), (suffix,))
+
+
+def _walk(
+    folder: Path, depth: int, wanted: Callable[[str], bool], level: int = 0
+) -> Iterator[tuple[int, Path, list[str]]]:
+    try:
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if entry.name[0] != "."]
+    except OSError as error:
+        if level == 0:
+            raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check the path.") from None
+        return  # the accounting of files names it
+    yield level, folder, [entry.name for entry in entries if wanted(entry.name) and not entry.is_dir()]
+    children = [entry.name for entry in entries if level < depth and is_data_folder(entry)]
+    for name in sorted(children, key=natural_key):
+        yield from _walk(folder / name, depth, wanted, level + 1)
+
+
+def _matching(listings: Iterable[tuple[int, Path, list[str]]], suffixes: tuple[str, ...]) -> list[Path]:
+    return [
+        folder / name
+        for _, folder, names in listings
+        for name in sorted((name for name in names if name.lower().endswith(suffixes)), key=natural_key)
+    ]
+
+
+def head(file: Path, size: int = 1 << 14, strip: bool = True) -> str:
+    """The start of a file, good enough to tell its format: a wrong encoding is named when it is read."""
+    try:
+        with file.open("rb") as stream:
+            text = stream.read(size).replace(b"\0", b"").decode("utf-8-sig", "ignore")
+    except OSError:
+        return ""
+    return re.sub(r"\r\n?", "\n", text.strip() if strip else text)
+
+
+def mentions(file: Path, pattern: bytes) -> bool:
+    """Whether the pattern is anywhere in the file, which is not loaded for that."""
+    try:
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            return re.search(pattern, text) is not None
+    except (OSError, ValueError):  # unreadable or empty
+        return False
 
 
 def class_names(folder: Path) -> tuple[str, ...] | None:
-    """The names in the folder's `classes.txt` or `obj.names`, one to a line, if it has such a file."""
-    for file in (folder / "classes.txt", folder / "obj.names"):
-        if file.is_file():
-            names = tuple(line for _, line in read_lines(file))
-            if not names:
-                raise InputError(f"{file}: is empty. List the classes, one to a line, or remove it.")
-            if len(set(names)) < len(names):
-                raise InputError(f"{file}: has {max(names, key=names.count)!r} twice. Rename one.")
-            return names
-    return None
+    """The names in the folder's `classes.txt`, `obj.names` or their like, if it has such a file."""
+    return next((read_names(folder / name) for name in CLASS_FILES if (folder / name).is_file()), None)
+
+
+def read_names(file: Path) -> tuple[str, ...]:
+    """Class names, one to a line."""
+    used([file])
+    names = tuple(line for _, line in read_lines(file))
+    if not names:
+        raise InputError(f"{file}: is empty. List the classes, one to a line, or remove it.")
+    if len(set(names)) < len(names):
+        raise InputError(f"{file}: has {max(names, key=names.count)!r} twice. Rename one.")
+    return names
+
+
+def images_of_list(path: Path, names: Sequence[str], split: str = "") -> list[str]:
+    """`locate_images` for a file that names a whole split's images, in the usual folders around it."""
+    here = path.absolute().parent
+    root = here.parent if re.search("annot|label|json", here.name, re.I) else here
+    splits = dict.fromkeys([split or split_in(path.stem) or "", path.stem.rpartition("_")[2], here.name, ""])
+    folders = [
+        base / inner / split for split in splits for base in (here, here.parent) for inner in ("", "images")
+    ]
+    return locate_images(path, names, folders, root)
+
+
+def images_of_files(source: Path, labels: Sequence[Path], declared: Sequence[str], root: Path) -> list[str]:
+    """The image of each label file has that file's name. A `declared` one goes stale, so it comes second."""
+    near = {folder: _images_near(folder.absolute()) for folder in {file.parent for file in labels}}
+    names = []
+    for file, name in zip(labels, declared, strict=True):
+        choices = near[file.parent].get(file.stem, [])
+        alike = (choice for choice in choices if choice.name == name.rpartition("/")[2])
+        names.append(str(next(alike, choices[0])) if choices else name)
+    root = root.absolute()
+    return locate_images(source, names, [root], root.parent if "annot" in root.name.lower() else root)
+
+
+def _images_near(folder: Path) -> dict[str, list[Path]]:
+    """By stem, the images in `folder`, or else in its counterpart: images/train for annotations/train."""
+    choices = (
+        sibling / folder.relative_to(up)
+        for up in (folder, *folder.parents[:3])
+        if up in (folder, folder.parent) or re.search("annot|label|xml|json", up.name, re.I)
+        for sibling in list_folders(up.parent)
+        if IMAGE_FOLDER.fullmatch(sibling.name)
+    )
+    images = list_images(folder, recursive=False)
+    while not images and (choice := next(choices, None)):
+        images = list_images(choice, recursive=False) if choice.is_dir() else []
+    by_stem = defaultdict(list)
+    for image in images:
+        by_stem[image.stem].append(image)
+    return by_stem
 
 
 def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], root: Path) -> list[str]:
     """The file of each image that `source` names.
 
     Names are tried in the likeliest of `folders`. A Windows or stale path is then looked for anywhere under
-    `root` by its base name, and by as many of its parent folders as it takes to make that unique.
+    `root` by its base name, and by as many of its parent folders as it takes to make that unique. There,
+    letter case, the storage of accents and URL encoding do not matter, and an image's suffix may be missing.
     """
     names = [name.strip().replace("\\", "/") for name in names]
     probes = names[:: len(names) // 50 + 1]
@@ -49,13 +194,13 @@ def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], r
     home = max(folders, key=hits)
     files = [name if name.startswith("/") else f"{home}/{name}" for name in names]
     # Outputs are named after these paths, and ".." would lead them out of their folder.
-    files = [os.path.realpath(file) if "/../" in file else file for file in files]
+    files = [os.path.realpath(file) if "/../" in file and "\0" not in file else file for file in files]
     lost = [i for i, file in enumerate(files) if not _is_file(file)]
     by_name = _files_by_name(root) if lost else {}
     missing: list[str] = []
     taken: dict[str, str] = {}
     for i in lost:
-        found = _closest(names[i], by_name.get(names[i].rpartition("/")[2].lower(), []), home)
+        found = _closest(names[i], by_name.get(_parts(names[i])[0], []), home)
         if not found:
             missing.append(names[i])
         elif len(found) > 1 or taken.setdefault(found[0], names[i]) != names[i]:
@@ -82,17 +227,29 @@ def _files_by_name(root: Path) -> dict[str, list[str]]:
             children.clear()
             continue
         seen.add(real)
+        if MARKER in names and Path(folder) != root and is_output_folder(Path(folder)):
+            children.clear()
+            continue
         for name in names:
-            found[name.lower()].append(f"{folder}/{name}")
+            if is_image_name(name):
+                found[_parts(name)[0].rpartition(".")[0]].append(f"{folder}/{name}")
+            found[_parts(name)[0]].append(f"{folder}/{name}")
     return found
+
+
+def _parts(path: str) -> list[str]:
+    """A path's names from its end, in the form in which two spellings of it are equal."""
+    path = path.partition("?d=")[2] or path  # Label Studio's local files
+    path = path.partition("?")[0] if "://" in path else path
+    return folded(unquote(path)).replace("\\", "/").split("/")[::-1]
 
 
 def _closest(name: str, candidates: list[str], home: Path) -> list[str]:
     """The candidates that share the longest ending with `name`; of those, the ones in the split's folder."""
-    parts = name.lower().split("/")[::-1]
+    parts = _parts(name)[1:]
 
     def rank(file: str) -> tuple[int, bool]:
-        alike = map(str.__eq__, parts, file.lower().split("/")[::-1])
+        alike = map(str.__eq__, parts, _parts(file)[1:])
         return sum(takewhile(bool, alike)), file.startswith(f"{home}/")
 
     best = max(map(rank, candidates), default=None)

@@ -1,41 +1,33 @@
 """Finding and reading the pose task's files: annotations by split, and boxes to predict for."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import attrs
 import numpy as np
 
-from stepcell.datasets.labels.annotations import Annotations, collect
-from stepcell.datasets.labels.formats.coco import coco_splits, read_coco, read_results
-from stepcell.datasets.labels.inspection import verified
+from stepcell.datasets.labels.annotations import Annotations, Reader, collect
+from stepcell.datasets.labels.formats.coco import read_coco, read_results
+from stepcell.datasets.labels.reading import LabelSplits
 from stepcell.datasets.pose.demo import figures
 from stepcell.datasets.pose.samples import clipped, with_joints
-from stepcell.datasets.splits import Indices, Splits
+from stepcell.datasets.splits import Indices
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Split
 
 
-class PoseSplits(Splits[Path, Annotations]):
-    """COCO keypoint files. Whole images are held out, so that no object trains beside a validating one."""
+class PoseSplits(LabelSplits):
+    """Keypoints in any of the formats. Whole images are held out, so that no object trains beside a validating one."""
 
     demo_origin = "synthetic figures"
+    keypoints = True
 
-    def find(self, path: Path, flag: str) -> dict[str, Path]:
-        if not (files := coco_splits(path, keypoints=True)):
-            raise InputError(
-                f"{flag} {path}: no COCO annotation file is there. Give a keypoint JSON file, or its folder."
-            )
-        return files
-
-    def read(self, part: Path, split: Split) -> Annotations:
-        return verified(read_coco(part, keypoints=True), self.source.skip_bad)
-
-    def subset(self, items: Annotations, indices: Indices) -> Annotations:
-        return items.subset(indices)
-
-    def files(self, items: Annotations) -> list[str]:
-        return list(items.files.tolist())
+    def read(self, part: Reader | Path, split: Split) -> Annotations:
+        """A path stands for a COCO file."""
+        return super().read(
+            partial(read_coco, part, keypoints=True) if isinstance(part, Path) else part, split
+        )
 
     def demo(self, split: Split) -> Annotations:
         return figures(4000, seed=0) if split == "train" else figures(200, seed=1)
@@ -51,7 +43,7 @@ def in_order(found: Annotations, joints: Sequence[str]) -> Annotations:
         return found
     if sorted(found.joints) == sorted(joints):
         order = [found.joints.index(name) for name in joints]
-        return attrs.evolve(found, keypoints=found.keypoints[:, order], joints=joints)
+        return attrs.evolve(found, keypoints=found.keypoints[:, order], joints=joints, mirror=None)
     if len(found.joints) == len(joints) and "joint_1" in (found.joints[0], joints[0]):
         return attrs.evolve(found, joints=joints)
     raise InputError(

@@ -1,7 +1,8 @@
 """What follows from the joints' names and the user's flags: flip pairs, OKS sigmas and the upper body."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from attrs import frozen
 
@@ -23,7 +24,20 @@ COCO_SIGMAS = {"nose": 0.026} | {side + name: s for name, s in _PAIRED.items() f
 DEFAULT_SIGMA = 0.067  # the mean of COCO's
 DEFAULT_SOURCE = f"the default sigma {DEFAULT_SIGMA} for every joint"
 
-_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_SIDES = (
+    "left/right l/r lt/rt lft/rgt links/rechts linke/rechte linker/rechter linkes/rechtes gauche/droit gauche/droite "
+    "izquierdo/derecho izquierda/derecha izq/der sinistro/destro sinistra/destra sx/dx esquerdo/direito "
+    "esquerda/direita port/starboard 左/右"
+)
+_PAIRS = [(a, b) for pair in _SIDES.split() for a, b in (pair.split("/"), pair.split("/")[::-1])]
+_SIDE_WORDS = {side for side, _ in _PAIRS}
+_PAIRED_PART = re.compile(
+    "(fore|hind|front|back)?(eye|ear|brow|cheek|shoulder|arm|elbow|wrist|hand|hip|leg|knee|ankle|foot|heel|paw|hoof"
+    "|wing|antenna|horn)"
+)
+_MIDLINE = re.compile(
+    "mid|cent|between|base|spin[ea]|tail|neck|back|body|head|nose|snout|thora|abdom|torso|chest|belly|dorsal|vertebra"
+)
 _LOWER_BODY = re.compile("hip|pelvis|knee|ankle|foot|heel|toe")
 
 
@@ -37,18 +51,20 @@ class Skeleton:
     sigmas: tuple[float, ...]
     sigma_source: str
     upper: tuple[bool, ...]
+    doubt: str = ""  # why `mirror` is not known
 
     def flip_note(self) -> str:
         """A sentence on what mirroring does to the joints."""
         if self.mirror is None:
-            alone = [name for name in self.joints if _has_side(name) and not _partner(name, self.joints)]
-            cause = f"no joint mirrors {alone[0]!r}" if alone else "the joints' names give no left and right"
+            cause = self.doubt or "the joints' names give no left and right"
             return (
                 f"Images are not flipped, as {cause}. To flip them, give --flip_pairs, "
                 "such as '[[1, 2], [3, 4]]', or '[]' if each joint mirrors itself."
             )
         pairs = [f"{self.joints[a]}/{self.joints[b]}" for a, b in enumerate(self.mirror) if a < b]
-        return f"Flipping swaps {', '.join(pairs) or 'no joints'}."
+        kept = [name for i, name in enumerate(self.joints) if self.mirror[i] == i]
+        rest = f", and takes {', '.join(kept)} to have no side" if pairs and kept else ""
+        return f"Flipping swaps {', '.join(pairs) or 'no joints'}{rest}."
 
 
 def describe_skeleton(
@@ -58,47 +74,84 @@ def describe_skeleton(
     flip_pairs: Sequence[Sequence[Joint] | Joint] | None = None,
     sigmas: Sequence[float] | float | None = None,
     upper_joints: Sequence[Joint] | None = None,
+    mirror: Sequence[int] | None = None,
 ) -> Skeleton:
-    """Each flag that is None is worked out from the names."""
+    """Each flag that is None is worked out from the names. `mirror` is the data's own `flip_idx`."""
     if upper_joints is None:
         upper = [not _LOWER_BODY.search(name.lower()) for name in joints]
     else:
         chosen = {_index(joint, joints, "--upper_joints") for joint in upper_joints}
         upper = [i in chosen for i in range(len(joints))]
-    mirror = _mirror_by_name(joints) if flip_pairs is None else _mirror_by_flag(flip_pairs, joints)
+    order, doubt = (
+        _mirror(joints, mirror) if flip_pairs is None else (_mirror_by_flag(flip_pairs, joints), "")
+    )
     return Skeleton(
-        tuple(joints), tuple((a, b) for a, b in limbs), mirror, *_sigmas(sigmas, joints), tuple(upper)
+        tuple(joints), tuple((a, b) for a, b in limbs), order, *_sigmas(sigmas, joints), tuple(upper), doubt
     )
 
 
 def _words(name: str) -> list[str]:
-    """The words of LFrontPaw_2 are l, front, paw and 2."""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
+    """The words of LFrontPaw2 are l, front, paw and 2."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
+    return re.findall(r"\d+|[左右]|[^\W_\d左右]+", spaced.lower())
+
+
+def _mirror(joints: Sequence[str], given: Sequence[int] | None) -> tuple[tuple[int, ...] | None, str]:
+    """What each joint becomes in a mirror; or None, and why. A wrong flip teaches both sides as one."""
+    known = {"".join(_words(name)): i for i, name in enumerate(joints)}
+    named = [
+        next((known[other] for other in _reflections(name) if known.get(other, i) != i), i)
+        for i, name in enumerate(joints)
+    ]
+    if given is not None:
+        if odd := [
+            name for i, name in enumerate(joints) if named[i] not in (i, given[i]) and _has_side(name)
+        ]:
+            return None, f"the data's flip_idx does not swap {odd[0]!r} as its name suggests"
+        return tuple(given), ""
+    alone = [name for i, name in enumerate(joints) if named[i] == i or named[named[i]] != i]
+    if sided := [
+        name for name in alone if _has_side(name) or named[joints.index(name)] != joints.index(name)
+    ]:
+        return None, f"no joint mirrors {sided[0]!r}"
+    if len(alone) == len(joints):
+        return None, ""
+    if unsure := _perhaps_sides(alone):
+        return None, f"{unsure[0]!r} and {unsure[1]!r} may be a left and a right"
+    return tuple(named), ""
 
 
 def _has_side(name: str) -> bool:
-    return any(word in _OTHER_SIDE for word in _words(name))
+    return not _SIDE_WORDS.isdisjoint(_words(name))
 
 
-def _partner(name: str, joints: Sequence[str]) -> str | None:
-    """The joint whose name differs from `name` only by its side."""
-    words, known = _words(name), {"".join(_words(joint)): joint for joint in joints}
-    plain = "".join(words)
-    guesses = (
-        "".join(_OTHER_SIDE.get(word, word) for word in words),
-        re.sub("left|right", lambda side: _OTHER_SIDE[side[0]], plain),
-        re.sub("^[lr]", lambda side: _OTHER_SIDE[side[0]], plain),
-    )
-    return next((known[guess] for guess in guesses if guess != plain and guess in known), None)
+def _reflections(name: str) -> Iterator[str]:
+    """What the joint on the other side might be called, likeliest first, without spaces or punctuation."""
+    words = _words(name)
+    plain, other = "".join(words), dict(_PAIRS)
+    yield "".join(other.get(word, word) for word in words)
+    for side, opposite in _PAIRS:  # joined to another word: leftear, linkerfuss
+        if len(side) > 3:
+            yield plain.replace(side, opposite)
+    yield re.sub("^[lr]", lambda side: other[side[0]], plain)
+    for i, word in enumerate(words):  # pawl, paw_FL, paw_LH
+        for swapped in (
+            re.sub("[lr]$", lambda side: other[side[0]], word),
+            re.sub("^[lr]", lambda side: other[side[0]], word),
+        ):
+            yield "".join([*words[:i], swapped, *words[i + 1 :]])
 
 
-def _mirror_by_name(joints: Sequence[str]) -> tuple[int, ...] | None:
-    partners = [_partner(name, joints) for name in joints]
-    one_sided = any(_has_side(name) and not other for name, other in zip(joints, partners, strict=True))
-    if one_sided or not any(partners):
-        return None
-    mirror = tuple(joints.index(other) if other else i for i, other in enumerate(partners))
-    return mirror if all(mirror[other] == i for i, other in enumerate(mirror)) else None
+def _perhaps_sides(names: Sequence[str]) -> list[str]:
+    """Unpaired joints that are told apart by a number or letter, or name the same limb, and not on the midline."""
+    groups = defaultdict(list)
+    for name in names:
+        words = _words(name)
+        stem = "".join(word for word in words if len(word) > 2 and not word.isdecimal())
+        part = next((match[2] for word in words if (match := _PAIRED_PART.match(word))), None)
+        if not _MIDLINE.search(re.sub("front|back|base", "", stem) if part else stem):
+            groups[part or stem].append(name)
+    return next((group for group in groups.values() if len(group) > 1), [])
 
 
 def _mirror_by_flag(given: Sequence[Sequence[Joint] | Joint], joints: Sequence[str]) -> tuple[int, ...]:

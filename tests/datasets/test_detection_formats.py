@@ -1,4 +1,4 @@
-"""The five label formats, in the layouts and spellings that people give them."""
+"""The first five label formats, in the layouts and spellings that people give them."""
 
 import os
 import pickle
@@ -84,6 +84,15 @@ SPELLINGS = {
     "yolo: a byte-order mark": (write_yolo, "**/*.[ty]*", r"\A", "\ufeff"),
     "yolo: tabs": (write_yolo, "labels/*/*", " ", "\t "),
     "yolo: exponents": (write_yolo, "labels/*/*", r"\S+", lambda match: f"{float(match[0]):.8e}"),
+    "yolo: decimal commas": (write_yolo, "labels/*/*", r"\.", ","),
+    "yolo: commas": (write_yolo, "labels/*/*", " ", ","),
+    "yolo: commas and spaces": (write_yolo, "labels/*/*", " ", ", "),
+    "yolo: semicolons": (write_yolo, "labels/*/*", " ", ";"),
+    "yolo: confidences": (write_yolo, "labels/*/*", r"\n", " 0.87\n"),
+    "yolo: keypoints without their shape": (write_yolo, "labels/*/*", r"\n", " 0.5 0.5 2 0 0 0\n"),
+    "yolo: repeated rows": (write_yolo, "labels/*/*", r"(.+\n)", r"\1\1"),
+    "yolo: other words for the splits": (write_yolo, "data.yaml", "val:", "Validation:"),
+    "yolo: backslashes in quotes": (write_yolo, "data.yaml", r"images/(\w+)", r'"images\\\1"'),
     "yolo: a polygon": (write_yolo, "labels/val/e.txt", r" .*", " 0.1875 0.25 0.5625 0.25 0.3 0.5"),
     "yolo: numbered names": (write_yolo, "data.yaml", r" \[.*", "\n\t1: no\n\t0: cat\n\t2: road sign\nnc: 3"),
     "yolo: Roboflow's paths": (write_yolo, "data.yaml", "images/", "../images/"),
@@ -109,16 +118,21 @@ def test_a_spelling_reads_as_the_clean_files(tmp_path, spelling):
 @pytest.mark.parametrize(
     ("writer", "pattern", "old", "new", "message"),
     [
-        (write_voc, "*/c.xml", "<xmax>60", "<xmax>60,5", "c.xml: object 2 has '60,5' in <bndbox/xmax>"),
+        (write_voc, "*/c.xml", "<xmax>60", "<xmax>60,5", "c.xml: <bndbox/xmax> of object 2 is '60,5'"),
         (write_voc, "*/c.xml", "</annotation>", "", "c.xml: cannot be read as XML"),
         (write_voc, "*/c.xml", r"\A", '<!DOCTYPE a [<!ENTITY e "cat">]>', "c.xml: .*DOCTYPE"),
         (write_voc, "*/c.xml", "<name>no</name>", "", "c.xml: object 1 has no <name>"),
         (write_voc, "*/Main/val.txt", "e", "gone", "val.txt, line 2: there is no gone.xml"),
-        (write_yolo, "labels/val/e.txt", r"\.", ",", "e.txt, line 1: .* should be: class"),
+        (write_yolo, "labels/val/e.txt", r"\.", ":", "e.txt, line 1: .* should be: class"),
         (write_yolo, "labels/val/e.txt", r"\A0", "3", "e.txt, line 1: class 3 is not from 0 to 2"),
         (write_yolo, "labels/val/e.txt", r" .*", " 30 24 30 16", "e.txt, line 1: 30 looks like pixels"),
         (write_yolo, "data.yaml", r"\Z", "nc: 4", "`nc` is 4, but `names` has 3"),
         (write_yolo, "data.yaml", "images/val", "gone", "data.yaml: there is no gone"),
+        (write_yolo, "data.yaml", r"images/(\w+)", r"\1/images", "there is no train/images"),
+        (write_yolo, "data.yaml", "images/val", "valid/images", "there is no valid/images"),
+        (write_yolo, "data.yaml", r"images/(\w)\w+", r"\1/images", "there is no t/images"),
+        (write_yolo, "data.yaml", "images/val", r'"D:\\data"', "backslash in double quotes"),
+        (write_yolo, "labels/val/e.txt", r"\n", " 30\n", "30, is no confidence. If it is an angle"),
         (write_lists, "val.txt", "15,16,", "15;16;", "val.txt, line 2: .* should be x1,y1"),
         (write_lists, "val.txt", "32,1,0", "32,4,0", "val.txt: has class 4. They run from 1 to 3"),
     ],

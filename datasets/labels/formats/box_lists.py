@@ -2,40 +2,48 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import SUFFIXES
-from stepcell.datasets.labels.annotations import Annotations, collect, measured
-from stepcell.datasets.labels.layouts import class_names, locate_images
-from stepcell.datasets.splits import label_files, split_in, split_of
+from stepcell.datasets.labels.annotations import Annotations, Reader, collect, measured, ordered_corners
+from stepcell.datasets.labels.layouts import Search, class_names, head, locate_images
+from stepcell.datasets.splits import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
 MAX_CLASS_NUMBER = 100_000
 _ENDINGS = "|".join(map(re.escape, sorted(SUFFIXES)))
 _LINE = re.compile(rf"""["']?(.+(?:{_ENDINGS}))["']?(?:\s+(.*))?""", re.I)
-_FIRST_BOX = re.compile(rf"""(?:{_ENDINGS})["']?[ \t]+[-+\d.e]+ *,""".encode(), re.I)
+_FIRST_BOX = re.compile(rf"""(?:{_ENDINGS})["']?[ \t]+[-+\d.e]+ *,""", re.I)
+
+
+def find(search: Search) -> dict[str, Reader]:
+    files = _splits(search) if search.source.is_dir() or _is_list(search.source) else {}
+    return {name: partial(read_list, file, search.classes) for name, file in files.items()}
 
 
 def list_splits(source: Path) -> dict[str, Path]:
     """The lists at or just below `source`, by split name. Empty if there are none."""
-    if source.is_file():
-        return {source.stem: source} if source.suffix.lower() == ".txt" else {}
-    files = label_files([*sorted(source.glob("*.txt")), *sorted(source.glob("*/*.txt"))], _is_list)
-    names = [split_in(file.stem) or split_of(file.parent, source, file.stem) for file in files]
-    if len(set(names)) < len(names):
-        names = [file.relative_to(source).with_suffix("").as_posix() for file in files]
-    return dict(zip(names, files, strict=True))
+    return _splits(Search(source))
+
+
+def _splits(search: Search) -> dict[str, Path]:
+    files = search.files(".txt", depth=1)
+    return {file.stem: file for file in files} if search.source.is_file() else search.splits(files, _is_list)
 
 
 def read_list(path: Path, classes: Sequence[str] | None = None) -> Annotations:
     """Read a list. `classes`, or else a `classes.txt` beside it, names the class numbers from 1."""
     images: dict[str, int] = {}
     owners, rows = [], []
+    used([path])
     for number, line in read_lines(path):
         if not (match := _LINE.fullmatch(line)):
             raise InputError(f"{path}, line {number}: {line!r:.80} does not start with an image's path.")
@@ -76,24 +84,24 @@ def from_rows(
             f"{source}: has class {low if low < first else high}. They run from {first} to {last}{named}."
         )
     ids = range(1, last + 1) if classes else range(low, high + 1)
-    return collect(
+    whose = np.array(owners, np.int64)[real]
+    boxes, remarks = ordered_corners(rows[real, :4], whose, files)
+    found = collect(
         source,
         files=files,
         sizes=sizes,
-        owners=np.array(owners, np.int64)[real],
-        boxes=rows[real, :4],
+        owners=whose,
+        boxes=boxes,
         labels=numbers - ids[0],
         crowd=rows[real, 5],
         classes=classes or [str(number) for number in ids],
         class_ids=ids,
     )
+    return attrs.evolve(found, remarks=remarks)
 
 
 def _is_list(file: Path) -> bool:
-    if file.name.startswith(".") or not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return _FIRST_BOX.search(stream.read(1 << 16)) is not None
+    return _FIRST_BOX.search(head(file, 1 << 16)) is not None
 
 
 def _row(where: str, field: str) -> list[float]:

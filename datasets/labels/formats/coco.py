@@ -1,17 +1,25 @@
 """COCO JSON for boxes and keypoints, as COCO, CVAT, Label Studio, Roboflow and home-made scripts write it."""
 
-import mmap
-import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.labels.annotations import Annotations, collect, measured
+from stepcell.datasets.accounting import set_aside, used
+from stepcell.datasets.labels.annotations import (
+    Annotations,
+    Reader,
+    collect,
+    measured,
+    ordered_corners,
+    turned,
+)
 from stepcell.datasets.labels.coco_tables import Record, Table, load_json, positions
-from stepcell.datasets.labels.layouts import locate_images
+from stepcell.datasets.labels.draft import flip_order, numbered_joints
+from stepcell.datasets.labels.layouts import Search, images_of_list, mentions
 from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.runtime.errors import InputError
 
@@ -19,17 +27,30 @@ _TABLES = ("images", "categories", "annotations")
 _OTHER_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
 
 
+def find(search: Search) -> dict[str, Reader]:
+    files = _splits(search)
+    if search.source.is_file() and mentions(search.source, rb'"shapes"\s*:') and not _is_coco(search.source):
+        return {}
+    return {name: partial(read_coco, file, keypoints=search.keypoints) for name, file in files.items()}
+
+
 def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
     """The COCO files at or up to two folders below `source`, by split name. Empty if there are none."""
+    return _splits(Search(source, keypoints))
+
+
+def _splits(search: Search) -> dict[str, Path]:
+    source, keypoints, files = search.source, search.keypoints, search.files(".json", depth=2)
     if source.is_file():
-        return {split_in(source.stem) or source.stem: source} if source.suffix.lower() == ".json" else {}
-    files = [file for depth in range(3) for file in sorted(source.glob("*/" * depth + "*.[jJ][sS][oO][nN]"))]
+        return {split_in(file.stem) or file.stem: file for file in files}
+    set_aside(file for file in files if file.name.startswith(_OTHER_TASKS))
     found = defaultdict(list)
     for file in label_files(files, _is_coco):
         found[split_in(file.stem) or split_of(file.parent, source, file.stem)].append(file)
     splits = {}
     for name, rivals in found.items():
         fitting = [file for file in rivals if ("keypoint" in file.name.lower()) == keypoints] or rivals
+        set_aside(set(rivals) - set(fitting))
         if len(fitting) == 1:
             splits[name] = fitting[0]
         else:  # named in full, so that the user can choose
@@ -40,6 +61,7 @@ def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
 def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) -> Annotations:
     """Read one file. With `keypoints`, only the categories that have joints, and their objects, are kept."""
     document = load_json(path)
+    used([path])
     for key in _TABLES:
         if not isinstance(document, dict) or not isinstance(document.get(key), list):
             raise InputError(f"{path}: it has no {key!r} list, so it is not a COCO annotation file.")
@@ -51,15 +73,17 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
     labels = objects.references("category_id", categories.index(), "categories")
     points = _keypoints(objects) if keypoints else None
     wanted = _leaves(categories, labels) if points is None else _jointed(path, labels, points)
-    files = _locate(path, names) if find_images else names
+    files = images_of_list(path, names) if find_images else names
     sizes = np.nan_to_num(np.stack([images.numbers("width"), images.numbers("height")], 1)).round()
+    owners = objects.references("image_id", images.index(), "images")
+    boxes, remarks = ordered_corners(_boxes(objects, points), owners, files)
     found = collect(
         path,
         files=files,
         image_ids=ids if are_numbers else list(map(str, ids)),
         sizes=measured(files, sizes) if find_images else sizes,
-        owners=objects.references("image_id", images.index(), "images"),
-        boxes=_boxes(objects, points),
+        owners=owners,
+        boxes=boxes,
         labels=labels,
         crowd=[str(record.get("iscrowd")).lower() in ("1", "1.0", "true") for record in objects.records],
         areas=objects.numbers("area"),
@@ -68,7 +92,7 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
         class_ids=categories.column("id"),
     )
     _check_convention(found)
-    found = _only_classes(found, wanted)
+    found = _only_classes(attrs.evolve(found, remarks=remarks), wanted)
     return _with_skeleton(found, [categories.records[i] for i in wanted]) if keypoints else found
 
 
@@ -113,20 +137,7 @@ def read_results(path: Path, images: Annotations) -> Annotations:
 
 def _is_coco(file: Path) -> bool:
     """Tell annotations from other JSON, such as a run's results, without parsing them."""
-    if file.name.startswith((".", *_OTHER_TASKS)) or not file.is_file() or not file.stat().st_size:
-        return False
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        return re.search(rb'"(images|annotations)"\s*:\s*\[\s*\{', text) is not None
-
-
-def _locate(path: Path, names: list[str]) -> list[str]:
-    here = path.absolute().parent
-    root = here.parent if re.search("annot|label|json", here.name, re.I) else here
-    splits = dict.fromkeys([split_in(path.stem) or "", path.stem.rpartition("_")[2], here.name, ""])
-    folders = [
-        base / inner / split for split in splits for base in (here, here.parent) for inner in ("", "images")
-    ]
-    return locate_images(path, names, folders, root)
+    return not file.name.startswith(_OTHER_TASKS) and mentions(file, rb'"(images|annotations)"\s*:\s*\[\s*\{')
 
 
 def _keypoints(objects: Table) -> NDArray[np.float64]:
@@ -144,13 +155,32 @@ def _keypoints(objects: Table) -> NDArray[np.float64]:
 
 def _boxes(objects: Table, points: NDArray[np.float64] | None) -> NDArray[np.float64]:
     """(M, 4) corners. An object with joints and no box gets the extent of its joints."""
-    boxes = objects.numbers("bbox", 4)
+    try:
+        boxes = objects.numbers("bbox", 4)
+    except InputError:
+        _refuse_rotated(objects)
+        raise
     if points is not None:
         for row in np.flatnonzero(~(boxes[:, 2:] > 0).all(1) & (points[..., 2] > 0).any(1)):
             seen = points[row, points[row, :, 2] > 0, :2]
             boxes[row] = [*seen.min(0), *np.maximum(np.ptp(seen, axis=0), 1)]
     boxes[:, 2:] += boxes[:, :2]
+    for row, record in enumerate(objects.records):  # CVAT keeps the upright box, and its angle beside it
+        if isinstance(more := record.get("attributes"), dict) and isinstance(
+            more.get("rotation"), int | float
+        ):
+            boxes[row] = turned(boxes[row], more["rotation"]) if more["rotation"] else boxes[row]
     return boxes
+
+
+def _refuse_rotated(objects: Table) -> None:
+    for row, record in enumerate(objects.records):
+        if isinstance(box := record.get("bbox"), list) and len(box) == 5:
+            raise objects.error(
+                row,
+                f"has bbox {box!r:.60}. A fifth number is the angle of a rotated box, and tools differ on its unit "
+                "and on where x and y lie. Export upright boxes, or polygons without a bbox.",
+            ) from None
 
 
 def _check_convention(found: Annotations) -> None:
@@ -203,7 +233,7 @@ def _with_skeleton(found: Annotations, categories: list[Record]) -> Annotations:
         raise InputError(
             f"{found.source}: its categories have different joints. Keep one skeleton to a file."
         )
-    joints = named.pop() if named else tuple(f"joint_{i + 1}" for i in range(count))
+    joints = named.pop() if named else numbered_joints(count)
     if len(joints) != count:
         raise InputError(
             f"{found.source}: its category names {len(joints)} keypoints, but its objects have {count} "
@@ -215,4 +245,5 @@ def _with_skeleton(found: Annotations, categories: list[Record]) -> Annotations:
         raise InputError(f"{found.source}: 'skeleton' should be a list of pairs of joint numbers.") from None
     limbs -= int(limbs.size > 0 and limbs.min() > 0)  # COCO counts joints from 1, some tools from 0
     skeleton = tuple((a, b) for a, b in limbs.tolist() if min(a, b) >= 0 and max(a, b) < count)
-    return attrs.evolve(found, joints=joints, skeleton=skeleton)
+    mirror = flip_order(found.source, categories[0].get("flip_idx"), count)
+    return attrs.evolve(found, joints=joints, skeleton=skeleton, mirror=mirror)

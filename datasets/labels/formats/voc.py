@@ -1,168 +1,154 @@
 """Pascal VOC XML: with `ImageSets`, in a folder for each split, or just beside or next to its images."""
 
-import logging
+import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from xml.etree import ElementTree
+from urllib.parse import unquote
 
-from stepcell.datasets.imaging.images import is_image_name, list_folders, list_images, natural_key
-from stepcell.datasets.labels.annotations import Annotations, collect, measured
-from stepcell.datasets.labels.layouts import locate_images, walk_files
-from stepcell.datasets.splits import split_of
+import attrs
+import numpy as np
+
+from stepcell.datasets.accounting import set_aside, used
+from stepcell.datasets.imaging.images import is_image_name
+from stepcell.datasets.labels.annotations import Annotations, Reader, turned
+from stepcell.datasets.labels.draft import Draft, number
+from stepcell.datasets.labels.layouts import Search, head, images_of_files, walk_files
+from stepcell.datasets.labels.markup import Element, read_xml, root_tag
+from stepcell.datasets.splits import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
-
-log = logging.getLogger(__name__)
+from stepcell.runtime.io.written import folded
 
 MAX_XML_BYTES = 64 << 20
-_IMAGE_FOLDER = re.compile(r"(jpe?g|png)?_?(images?|imgs?|photos|pictures)", re.I)
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FLAG = re.compile(r"\s+-?[01]$")  # in a class's list: whether the image shows that class
+_OTHER_TASKS = (
+    "SegmentationClass",
+    "SegmentationObject",
+    "ImageSets/Segmentation",
+    "ImageSets/Layout",
+    "ImageSets/Action",
+    "labelmap.txt",
+)
+
+
+def find(search: Search) -> dict[str, Reader]:
+    return {name: partial(read_voc, split, search.root) for name, split in _splits(search).items()}
 
 
 def voc_splits(source: Path) -> dict[str, Path | list[Path]]:
-    """By split name, a list in `ImageSets` or the XML files themselves. Empty if there are none."""
+    """By split name, its list or lists in `ImageSets`, or the XML files themselves. Empty if there are none."""
+    return _splits(Search(source))
+
+
+def _splits(search: Search) -> dict[str, Path | list[Path]]:
+    source = search.source
     if source.is_file():
         return {source.stem: source} if _voc_root(source) else {}
-    lists = [
-        file for depth in range(3) for file in sorted(source.glob("*/" * depth + "ImageSets/Main/*.txt"))
-    ]
-    lists = [
-        file for file in lists or sorted(source.glob("ImageSets/*.txt")) if not file.name.startswith(".")
-    ]
+    texts = search.files(".txt")
+    lists = [file for file in texts if file.parts[-3:-1] == ("ImageSets", "Main")]
+    lists = lists or [file for file in texts if file.parent == source / "ImageSets"]
     if len(roots := sorted({str(_voc_root(file)) for file in lists})) > 1:
         raise InputError(f"{source}: holds several VOC sets ({', '.join(roots)}). Give --data one of them.")
-    if lists:
-        names = {file.stem for file in lists}  # VOC also has a list for each class, such as cat_train.txt
-        return {
-            file.stem: file
-            for file in lists
-            if "_" not in file.stem or file.stem.rpartition("_")[2] not in names
-        }
-    groups = defaultdict(list)
-    for file in walk_files(source, ".xml"):
-        groups[split_of(file.parent, source)].append(file)
-    return dict(groups)
+    if not lists:
+        return {**search.groups(search.files(".xml"), lambda file: root_tag(file) == "annotation")}
+    set_aside(Path(roots[0], name) for name in _OTHER_TASKS)
+    names, per_class = {file.stem for file in lists}, defaultdict(list)
+    for file in lists:  # such as cat_train.txt
+        _, bar, split = file.stem.rpartition("_")
+        if bar and (
+            split in names or (split_in(split) and _FLAG.search(head(file).partition("\n")[0].strip()))
+        ):
+            per_class[split].append(file)
+    set_aside(taken := {file for files in per_class.values() for file in files})
+    return {**per_class, **{file.stem: file for file in lists if file not in taken}}
 
 
 def read_voc(split: Path | list[Path], root: Path) -> Annotations:
     """Read one of `voc_splits(root)`. Corners are taken as they stand, and difficult objects as crowds."""
-    source = split if isinstance(split, Path) else split[0].parent
-    labels = _listed(split) if isinstance(split, Path) else split
-    root = (_voc_root(split) if isinstance(split, Path) else None) or root.absolute()
-    declared, sizes, owners, boxes, names, crowd = [], [], [], [], [], []
-    for image, file in enumerate(labels):
-        tree = _parse(file)
-        declared.append((tree.findtext("filename") or "").strip() or file.stem)
-        sizes.append([round(_number(file, tree, f"size/{side}", "it", "0")) for side in ("width", "height")])
-        for number, item in enumerate(tree.iterfind("object"), 1):
-            if not (name := (item.findtext("name") or "").strip()):
-                raise InputError(f"{file}: object {number} has no <name>. Give it its class.")
-            owners.append(image)
-            names.append(name)
-            boxes.append([_number(file, item, f"bndbox/{side}", f"object {number}") for side in _CORNERS])
-            crowd.append((item.findtext("difficult") or "").strip().lower() in ("1", "true"))
-    classes = {name: i for i, name in enumerate(sorted(set(names), key=natural_key))}
-    files = _images(source, labels, declared, root, announce=not isinstance(split, Path))
-    return collect(
-        source,
-        files=files,
-        image_ids=[file.stem for file in labels] if len({f.stem for f in labels}) == len(labels) else None,
-        sizes=measured(files, sizes),
-        owners=owners,
-        boxes=boxes,
-        labels=[classes[name] for name in names],
-        crowd=crowd,
-        classes=tuple(classes),
-    )
+    labels = [split] if isinstance(split, Path) else split
+    draft = Draft(split if isinstance(split, Path) else split[0].parent)
+    if listed := labels[0].suffix.lower() != ".xml":
+        root = _voc_root(labels[0]) or labels[0].parent
+        labels = _listed(labels, root)
+    read = []
+    for file in labels:
+        tree = read_xml(file, MAX_XML_BYTES)
+        if tree.tag.lower() == "annotation":
+            _add_image(draft, file, tree)
+            read.append(file)
+        elif listed or len(labels) == 1:  # else it is a stray, and named as one
+            raise InputError(f"{file}: starts with <{tree.tag}>, not <annotation>. Export it as Pascal VOC.")
+    used(read)
+    found = draft.finish(images_of_files(draft.source, read, draft.names, root))
+    stems = [file.stem for file in read]
+    return attrs.evolve(found, image_ids=np.array(stems)) if len(set(stems)) == len(stems) else found
+
+
+def _add_image(draft: Draft, file: Path, tree: Element) -> None:
+    size = [number(_text(tree, f"size/{side}") or 0, f"{file}: <{side}>") for side in ("width", "height")]
+    image = draft.image(_text(tree, "filename") or file.stem, *size)
+    for place, item in enumerate(tree.iterfind("object"), 1):
+        if not (name := _text(item, "name")):
+            raise InputError(f"{file}: object {place} has no <name>. Give it its class.")
+        draft.add(
+            image, name, _box(item, file, place), crowd=_text(item, "difficult").lower() in ("1", "true")
+        )
+
+
+def _box(item: Element, file: Path, place: int) -> list[float]:
+    def numbers(*paths: str) -> list[float]:
+        return [number(_text(item, path), f"{file}: <{path}> of object {place}") for path in paths]
+
+    if item.find("bndbox") is None and item.find("robndbox") is not None:  # roLabelImg
+        x, y, width, height, angle = numbers(*(f"robndbox/{tag}" for tag in ("cx", "cy", "w", "h", "angle")))
+        return turned([x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(angle))
+    return numbers("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+
+
+def _text(element: Element, path: str) -> str:
+    return str(element.findtext(path) or "").strip()
 
 
 def _voc_root(split_list: Path) -> Path | None:
     return next((up.parent for up in split_list.absolute().parents[:2] if up.name == "ImageSets"), None)
 
 
-def _listed(split_list: Path) -> list[Path]:
-    root = _voc_root(split_list) or split_list.parent
-    known = {file.stem: file for file in walk_files(root, ".xml")}
+def _listed(lists: list[Path], root: Path) -> list[Path]:
+    known = defaultdict(list)
+    for file in walk_files(root, ".xml"):
+        known[folded(unquote(file.stem))].append(file)
     files = []
-    for number, line in read_lines(split_list):
-        name = (
-            line if line in known else re.sub(r"\s+-?[01]$", "", line).replace("\\", "/").rpartition("/")[2]
-        )
-        if name not in known and (is_image_name(name) or name.endswith(".xml")):
-            name = name.rpartition(".")[0]
-        if name not in known:
-            raise InputError(
-                f"{split_list}, line {number}: there is no {name}.xml under {root}. Add it there."
-            )
-        files.append(known[name])
+    for path in lists:
+        for row, line in read_lines(path):
+            files.append(_entry(f"{path}, line {row}", line, known, root))
     if not files:
-        raise InputError(f"{split_list}: lists no images. Fill it, or choose another split.")
+        raise InputError(f"{lists[0]}: lists no images. Fill it, or choose another split.")
+    used(lists)
     return list(dict.fromkeys(files))
 
 
-class _WithoutDoctype(ElementTree.TreeBuilder):
-    def doctype(self, name: str, pubid: str | None, system: str | None) -> None:
-        raise ElementTree.ParseError("it has a DOCTYPE, which could define entities")
-
-
-def _parse(file: Path) -> ElementTree.Element:
-    try:
-        if file.stat().st_size > MAX_XML_BYTES:
-            raise InputError(f"{file}: exceeds the limit of {MAX_XML_BYTES >> 20} MB for one image's labels.")
-        tree = ElementTree.fromstring(
-            file.read_bytes().lstrip(), ElementTree.XMLParser(target=_WithoutDoctype())
-        )
-    except (OSError, ValueError, LookupError, ElementTree.ParseError) as error:
-        raise InputError(f"{file}: cannot be read as XML ({error}). Fix or remove it.") from None
-    if tree.tag.lower() != "annotation":
-        raise InputError(f"{file}: starts with <{tree.tag}>, not <annotation>. Export as Pascal VOC or COCO.")
-    return tree
-
-
-def _number(file: Path, element: ElementTree.Element, path: str, owner: str, default: str = "") -> float:
-    text = (element.findtext(path) or "").strip() or default
-    try:
-        if abs(value := float(text)) < 1e9:
-            return value
-    except ValueError:
-        pass
-    raise InputError(f"{file}: {owner} has {text!r} in <{path}>, where a number such as 12.5 should be.")
-
-
-def _images(
-    source: Path, labels: Sequence[Path], declared: Sequence[str], root: Path, announce: bool
-) -> list[str]:
-    """An XML file's image has its name. `<filename>` goes stale on renaming, so it comes second."""
-    near = {folder: _images_near(folder.absolute()) for folder in {file.parent for file in labels}}
-    names = []
-    for file, name in zip(labels, declared, strict=True):
-        choices = near[file.parent].get(file.stem, [])
-        names.append(
-            str(next((choice for choice in choices if choice.name == name), choices[0])) if choices else name
-        )
-    files = locate_images(source, names, [root], root.parent if "annot" in root.name.lower() else root)
-    spare = {str(choices[0]) for found in near.values() for choices in found.values()} - set(files)
-    if spare and announce:
-        log.warning(
-            "%s: %d images have no XML file and are left out, such as %s.", source, len(spare), min(spare)
-        )
-    return files
-
-
-def _images_near(folder: Path) -> dict[str, list[Path]]:
-    """By stem, the images in `folder`, or else in its counterpart: images/train for annotations/train."""
-    choices = (
-        sibling / folder.relative_to(up)
-        for up in (folder, *folder.parents[:1])
-        for sibling in list_folders(up.parent)
-        if _IMAGE_FOLDER.fullmatch(sibling.name)
+def _entry(where: str, line: str, known: dict[str, list[Path]], root: Path) -> Path:
+    """The XML file that a list's line means: by its name, and by its folders where several have that name."""
+    bare = _FLAG.sub("", line).replace("\\", "/")
+    short = (
+        bare.rpartition(".")[0] if is_image_name(bare.rpartition("/")[2]) or bare.endswith(".xml") else bare
     )
-    images = list_images(folder, recursive=False)
-    while not images and (choice := next(choices, None)):
-        images = list_images(choice, recursive=False) if choice.is_dir() else []
-    by_stem = defaultdict(list)
-    for image in images:
-        by_stem[image.stem].append(image)
-    return by_stem
+    for name in (line, bare, short):
+        *folders, stem = name.split("/")
+        if choices := known.get(folded(unquote(stem))):
+            break
+    else:
+        raise InputError(f"{where}: there is no {short}.xml under {root}. Add it there.")
+
+    def rank(file: Path) -> tuple[int, ...]:
+        own = file.relative_to(root).parts[:-1]
+        alike = sum(takewhile(bool, map(str.__eq__, own[::-1], folders[::-1])))
+        return alike, file.stem == stem, own[:1] == ("Annotations",), len(own) - alike == 1
+
+    best = sorted(choices, key=rank, reverse=True) if len(choices) > 1 else choices
+    if len(best) > 1 and rank(best[0]) == rank(best[1]):
+        raise InputError(f"{where}: {line!r} could be {best[0]} or {best[1]}. Give its folder too.")
+    return best[0]

@@ -1,21 +1,31 @@
-"""YOLO text labels, with a `data.yaml` or with a bare list of class names."""
+"""YOLO text labels with a `data.yaml`, as Ultralytics defines them."""
 
 import os
 import re
-from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
+from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import list_images
-from stepcell.datasets.labels.annotations import Annotations, collect, measured
-from stepcell.datasets.labels.layouts import class_names, locate_images
-from stepcell.datasets.splits import split_of
-from stepcell.datasets.text import read_lines, read_text
+from stepcell.datasets.labels.annotations import Annotations, Reader, collect, measured, ordered_corners
+from stepcell.datasets.labels.draft import MAX_JOINTS, flip_order, numbered_joints
+from stepcell.datasets.labels.formats import yolo_rows
+from stepcell.datasets.labels.formats.box_lists import MAX_CLASS_NUMBER
+from stepcell.datasets.labels.formats.yolo_paths import LabelFiles, locate_entry, unescaped
+from stepcell.datasets.labels.layouts import Search, class_names, head, locate_images, read_names
+from stepcell.datasets.splits import role
+from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.yamlfile import read_yaml
+
+_SIDED = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+_COCO_JOINTS = ("nose", *(f"{side}_{part}" for part in _SIDED for side in ("left", "right")))
+_COCO_MIRROR = (0, *(i + (1 if i % 2 else -1) for i in range(1, 17)))
 
 
 @attrs.frozen
@@ -24,140 +34,199 @@ class YoloSplit:
 
     source: Path
     entries: tuple[str, ...]  # folders, images and lists of images, as `source` gives them
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # none if they go by their numbers
     base: str = ""  # data.yaml's `path`
     has_keypoints: bool = False
+    others: tuple[str, ...] = ()  # the entries of the other splits
+    settings: dict[str, Any] = attrs.field(factory=dict, eq=False)  # all of data.yaml
+
+
+def find(search: Search) -> dict[str, Reader]:
+    return readers(_splits(search), search)
+
+
+def readers(splits: dict[str, YoloSplit], search: Search) -> dict[str, Reader]:
+    """`search.classes` names the classes of splits that have only numbers."""
+    if search.classes:
+        splits = {
+            name: split
+            if any(not c.isdecimal() for c in split.classes)
+            else attrs.evolve(split, classes=tuple(search.classes))
+            for name, split in splits.items()
+        }
+    return {name: partial(read_yolo, split, search.keypoints) for name, split in splits.items()}
 
 
 def yolo_splits(source: Path) -> dict[str, YoloSplit]:
     """The splits of the `data.yaml` at or just below `source`. Empty if there is none."""
-    files = (
-        [source] if source.is_file() else sorted(source.glob("*.y*ml")) or sorted(source.glob("*/data.y*ml"))
-    )
-    found = [file for file in files if _names_classes(file)]
-    if len(found) > 1:
-        raise InputError(
-            f"{source}: holds {' and '.join(file.name for file in found)}. Give --data one of them."
-        )
-    if not found:
-        return {}
-    file, settings = found[0], read_yaml(found[0], as_text=True)  # a class may be called `no` or `007`
-    classes, base = _classes(file, settings), str(settings.get("path", ""))
-    splits = {}
-    for name in ("train", "val", "valid", "test"):
-        given = settings.get(name) or []
-        entries = tuple(str(entry) for entry in (given if isinstance(given, list) else [given]))
-        if entries and entries[0].lower() not in ("null", "~"):
-            splits[name] = YoloSplit(file, entries, classes, base, "kpt_shape" in settings)
-    if not splits:
-        raise InputError(f"{file}: names no split. Add `train:` with a folder of images.")
-    return splits
+    return _splits(Search(source))
 
 
 def bare_yolo_splits(source: Path) -> dict[str, YoloSplit]:
-    """The splits of a folder with `classes.txt` and no `data.yaml`, as labelImg and Label Studio leave it."""
-    folders = (source, source / "labels", source / "images") if source.is_dir() else ()
-    classes = next(filter(None, map(class_names, folders)), None)
-    if classes is None:
+    """The splits of a folder of images and label files without a `data.yaml`."""
+    from stepcell.datasets.labels.formats.darknet import in_folders  # which imports this module
+
+    return in_folders(Search(source))
+
+
+def _splits(search: Search) -> dict[str, YoloSplit]:
+    files = search.files(".yaml", ".yml", depth=1)
+    found = [file for file in files if file.parent == search.root and _describes_data(file)]
+    found = [file for file in found if _has_key(file, "names")] or found
+    found = found or [file for file in files if file.stem in ("data", "dataset") and _describes_data(file)]
+    if len(found) > 1:
+        raise InputError(f"{search.source}: holds {' and '.join(map(str, found))}. Give --data one of them.")
+    if not found:
         return {}
-    images, groups = list_images(source), defaultdict(list)
-    for image in images if any(map(_label_file, images)) else ():
-        groups[split_of(image.parent, source)].append(str(image.absolute()))
-    return {name: YoloSplit(source, tuple(group), classes) for name, group in groups.items()}
+    used(found)
+    file, settings = found[0], _settings(found[0])
+    classes, base, entries = _classes(file, settings), unescaped(str(settings.get("path", ""))), {}
+    for name, given in settings.items():
+        paths = tuple(
+            unescaped(str(path)) for path in (given if isinstance(given, list) else [given]) if path
+        )
+        if role(name) in ("train", "val", "test") and paths and paths[0].lower() not in ("null", "~", "none"):
+            entries[name] = paths
+    if not entries:
+        raise InputError(f"{file}: names no split. Add `train:` with a folder of images.")
+    everywhere = tuple(path for paths in entries.values() for path in paths)
+    return {
+        name: YoloSplit(file, paths, classes, base, "kpt_shape" in settings, everywhere, settings)
+        for name, paths in entries.items()
+    }
 
 
-def read_yolo(split: YoloSplit) -> Annotations:
+def read_yolo(split: YoloSplit, keypoints: bool = False) -> Annotations:
     """Read a split. An image without a label file has no objects; a polygon gives its extent."""
     files = list(dict.fromkeys(file for entry in split.entries for file in _images(split, entry)))
-    label_files = [_label_file(Path(file)) for file in files]
+    label_files = list(map(LabelFiles(), files))
     if not any(label_files):
         raise InputError(
             f"{split.source}: no image in {split.entries[0]} has a label file. The labels of images/x.jpg "
             "belong in labels/x.txt, or in images/x.txt."
         )
-    sizes = measured(files)
-    owners, rows = [], []
-    for image, file in enumerate(label_files):
-        for number, line in read_lines(file) if file else ():
-            owners.append(image)
-            rows.append(_object(split, f"{file}, line {number}", line))
-    table = np.array(rows).reshape(-1, 5)
+    used(filter(None, label_files))
+    rows = [row for image, file in enumerate(label_files) if file for row in yolo_rows.read_rows(image, file)]
+    shape = _shape(split) if split.has_keypoints else yolo_rows.guess_shape(rows)
+    if keypoints and not shape:
+        raise InputError(
+            f"{split.source}: its rows have no keypoints with flags. If they have others, give "
+            "`kpt_shape: [joints, 2]` in data.yaml."
+        )
+    classes, sizes, owners = _named(split, rows), measured(files), [row.image for row in rows]
+    scale = np.maximum(sizes[owners], 1)
+    fractions = np.array([yolo_rows.corners(row, shape) for row in rows]).reshape(-1, 4)
+    boxes, remarks = ordered_corners(fractions * np.tile(scale, 2), owners, files)
+    points = yolo_rows.keypoints(rows, shape) if keypoints and shape else np.zeros((len(rows), 0, 3))
+    points[..., :2] *= scale[:, None]
     stems = [Path(file).stem for file in files]
-    return collect(
+    firsts: dict[object, int] = {}
+    for place, row in enumerate(rows):
+        firsts.setdefault((row.image, row.label, row.values), place)
+    once = list(firsts.values())
+    found = collect(
         split.source,
         files=files,
         image_ids=stems if len(set(stems)) == len(stems) else None,
         sizes=sizes,
-        owners=owners,
-        boxes=table[:, 1:] * np.tile(np.maximum(sizes[owners], 1), 2),
-        labels=table[:, 0],
-        classes=split.classes,
-        class_ids=range(len(split.classes)),
+        owners=np.array(owners, np.int64)[once],
+        boxes=boxes[once],
+        labels=[rows[place].label for place in once],
+        keypoints=points[once],
+        classes=classes,
+        class_ids=range(len(classes)),
     )
+    repeats = tuple(files[owner] for owner in np.delete(np.array(owners, np.int64), once))
+    found = attrs.evolve(
+        found,
+        dropped={**found.dropped, **({"a repeat of another row": repeats} if repeats else {})},
+        remarks=(*remarks, *(() if shape else yolo_rows.remarks(rows))),
+    )
+    return _with_joints(found, split.settings) if keypoints else found
 
 
-def _names_classes(file: Path) -> bool:
-    """Tell a data.yaml from other YAML, such as a run's settings."""
-    is_yaml = file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith(".")
-    return is_yaml and re.search(r"""^["']?names["']?\s*:""", read_text(file), re.M) is not None
+def _has_key(file: Path, key: str) -> bool:
+    return re.search(rf"""^["']?(?:{key})["']?\s*:""", head(file, 1 << 22), re.M | re.I) is not None
+
+
+def _describes_data(file: Path) -> bool:
+    """Tell a data.yaml from other YAML, such as a run's settings or a network's."""
+    counted = _has_key(file, "nc") or file.stem.lower() in ("data", "dataset")
+    return _has_key(file, "names") or (counted and _has_key(file, "train(ing)?|val(id(ation)?)?"))
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    try:
+        settings = read_yaml(file, as_text=True)  # a class may be called `no` or `007`
+    except InputError as error:
+        if not re.search(r'"[^"\n]*\\', head(file)):
+            raise
+        raise InputError(
+            f"{error} A backslash in double quotes starts an escape: write / in paths."
+        ) from None
+    return {str(key).strip().lower(): value for key, value in settings.items()}
 
 
 def _classes(file: Path, settings: dict[str, Any]) -> tuple[str, ...]:
-    names = settings.get("names")
+    names, count = settings.get("names"), str(settings.get("nc", ""))
+    if isinstance(names, str) and names.endswith((".names", ".txt")):
+        names = list(read_names(locate_entry(file, names)))
+    if names is None and not (names := list(class_names(file.parent) or ())):
+        if count and not (count.isdecimal() and 0 < int(count[:9]) <= MAX_CLASS_NUMBER):
+            raise InputError(f"{file}: `nc` is {count:.20}, where the number of classes should be.")
+        return tuple(map(str, range(int(count or 0))))
     if isinstance(names, dict):
         names = [names.get(str(i)) for i in range(len(names))]
     if not names or not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{file}: `names` should list the classes, or number them from 0 without gaps.")
     if len(set(names)) < len(names):
         raise InputError(f"{file}: `names` has {max(names, key=names.count)!r} twice. Rename one.")
-    if settings.get("nc", str(len(names))) != str(len(names)):
-        raise InputError(
-            f"{file}: `nc` is {settings['nc']!s:.20}, but `names` has {len(names)}. Correct one."
-        )
+    if count not in ("", str(len(names))):
+        raise InputError(f"{file}: `nc` is {count:.20}, but `names` has {len(names)}. Correct one.")
     return tuple(names)
 
 
+def _named(split: YoloSplit, rows: Sequence[yolo_rows.Row]) -> tuple[str, ...]:
+    """The split's classes, once every row is known to have one of them."""
+    count = len(split.classes) or MAX_CLASS_NUMBER
+    for row in rows:
+        if not row.label.is_integer() or not 0 <= row.label < count:
+            raise row.error(f"class {row.label:g} is not from 0 to {count - 1}, as in {split.source}.")
+    return split.classes or tuple(map(str, range(1 + int(max((row.label for row in rows), default=0)))))
+
+
 def _images(split: YoloSplit, entry: str) -> list[str]:
-    """Paths in a data.yaml are often another machine's, so ever shorter endings are tried beside it."""
-    home = split.source.absolute().parent
-    given = Path(split.base.replace("\\", "/"), entry.replace("\\", "/"))
-    endings = [home.joinpath(*given.parts[start:]) for start in range(len(given.parts) + 1)]
-    if given.parts[:1] == ("..",):  # Roboflow writes ../train/images for a folder beside the file
-        endings[:2] = endings[1::-1]
-    path = next((ending for ending in endings[: max(len(given.parts), 1)] if ending.exists()), None)
-    if path is None:
-        raise InputError(f"{split.source}: there is no {given}, nor its like in {home}. Correct the path.")
-    if path.suffix.lower() == ".txt":
-        return locate_images(path, [line for _, line in read_lines(path)], [path.parent, home], home)
-    return [os.path.normpath(image) for image in list_images(path)]
+    home, path = split.source.absolute().parent, locate_entry(split.source, entry, split.base, split.others)
+    if path.suffix.lower() != ".txt":
+        return [os.path.normpath(image) for image in list_images(path)]
+    used([path])
+    if not (names := [line.strip('"') for _, line in read_lines(path)]):
+        raise InputError(f"{path}: lists no images. Fill it, or remove it.")
+    return locate_images(path, names, [path.parent, home], home)
 
 
-def _label_file(image: Path) -> Path | None:
-    parts = image.with_suffix(".txt").parts
-    folders = [i for i, part in enumerate(parts[:-1]) if part.lower() in ("images", "jpegimages")]
-    places = [Path(*parts[:i], name, *parts[i + 1 :]) for i in folders[-1:] for name in ("labels", "Labels")]
-    return next((place for place in (*places, Path(*parts)) if place.is_file()), None)
+def _shape(split: YoloSplit) -> tuple[int, int]:
+    match split.settings.get("kpt_shape", ["1", "3"]):
+        case [str(count), "2" | "3" as depth] if count.isdecimal() and 0 < int(count[:9]) <= MAX_JOINTS:
+            return int(count), int(depth)
+    raise InputError(
+        f"{split.source}: `kpt_shape` should be [joints, 2] or [joints, 3], with up to {MAX_JOINTS} joints."
+    )
 
 
-def _object(split: YoloSplit, where: str, line: str) -> list[float]:
-    """The class, and the corners as fractions of the image."""
-    try:
-        label, *values = map(float, line.split()[: 5 if split.has_keypoints else None])
-    except ValueError:
-        label, values = 0, []
-    if len(values) != 4 and (len(values) < 6 or len(values) % 2):
+def _with_joints(found: Annotations, settings: dict[str, Any]) -> Annotations:
+    count, given = found.keypoints.shape[1], settings.get("kpt_names") or []
+    mirror = flip_order(found.source, settings.get("flip_idx"), count)
+    lists = list(given.values()) if isinstance(given, dict) else [given]  # by class, or one for all
+    if not given:
+        joints = _COCO_JOINTS if mirror == _COCO_MIRROR else numbered_joints(count)
+    elif (
+        all(isinstance(names, list) and names == lists[0] for names in lists)
+        and len({*map(str, lists[0])}) == len(lists[0]) == count
+    ):
+        joints = tuple(map(str, lists[0]))
+    else:
         raise InputError(
-            f"{where}: {line!r:.80} should be: class, centre x, centre y, width, height, as 0 0.5 0.5 1 1."
+            f"{found.source}: `kpt_names` should give every class the same {count} different names."
         )
-    if not label.is_integer() or not 0 <= label < len(split.classes):
-        raise InputError(
-            f"{where}: class {label:g} is not from 0 to {len(split.classes) - 1}, as in {split.source}."
-        )
-    if max(values) > 1.5:
-        raise InputError(
-            f"{where}: {max(values):g} looks like pixels. Divide by the image's width and height."
-        )
-    if len(values) > 4:
-        return [label, min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
-    x, y, width, height = values
-    return [label, x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    return attrs.evolve(found, joints=joints, mirror=mirror)

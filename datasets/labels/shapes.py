@@ -1,0 +1,73 @@
+"""What drawing tools save, such as LabelMe and CVAT: loose shapes, to be made into boxes or into poses."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import attrs
+
+from stepcell.datasets.labels.draft import Draft, Joints
+from stepcell.runtime.errors import InputError
+
+UNNAMED = "object"  # the class of points without a box
+
+
+@attrs.frozen
+class Shape:
+    """An area by its `box`, a whole skeleton or a lone point by its `joints`, or neither, such as a line."""
+
+    label: str
+    box: Sequence[float] | None = None
+    joints: Joints = attrs.Factory(dict)
+    whole: bool = False
+    group: Hashable = None  # shapes that the user joined into one object
+
+
+def extent(points: Sequence[Sequence[float]]) -> list[float]:
+    xs, ys = zip(*points, strict=True)
+    return [min(xs), min(ys), max(xs), max(ys)]
+
+
+def add_boxes(draft: Draft, image: int, shapes: Sequence[Shape]) -> None:
+    """Each area is an object. Points that belong to one are its keypoints, and no loss to detection."""
+    boxes = [shape for shape in shapes if shape.box]
+    for shape in shapes:
+        if shape.box:
+            draft.add(image, shape.label, shape.box)
+        elif not (shape.joints and _owners(shape, boxes)):
+            draft.drop(image, "points or a line, without a box")
+
+
+def add_poses(draft: Draft, image: int, shapes: Sequence[Shape], where: str) -> None:
+    """Points go to the box of their group, else to the one around them. Those without make one object."""
+    boxes = [shape for shape in shapes if shape.box]
+    objects: dict[tuple[int | None, Hashable], dict[str, Sequence[float]]] = defaultdict(dict)
+    for place, shape in enumerate(shapes):
+        if shape.whole and shape.joints:
+            own = [box for box in boxes if shape.group is not None and box.group == shape.group]
+            draft.add(image, shape.label, own[0].box if own else None, shape.joints)
+        elif shape.joints:
+            owners = _owners(shape, boxes) or ([0] if len(boxes) == 1 and shape.group is None else [])
+            joints = objects[(owners[0], None) if owners else (None, shape.group)]
+            if len(owners) > 1 or joints.keys() & shape.joints:
+                raise InputError(
+                    f"{where}: it is not clear whose point {shape.label!r} (shape {place + 1}) is. "
+                    "Put the points and the box of each object in a group of their own."
+                )
+            joints.update(shape.joints)
+        elif not shape.box and not shape.whole:
+            draft.drop(image, "a line, or another shape that is no point")
+    for (owner, _), joints in objects.items():
+        box = Shape(UNNAMED) if owner is None else boxes[owner]
+        draft.add(image, box.label, box.box, joints)
+
+
+def _owners(shape: Shape, boxes: Sequence[Shape]) -> list[int]:
+    """The boxes that a shape's points may belong to."""
+    if grouped := [i for i, box in enumerate(boxes) if shape.group is not None and box.group == shape.group]:
+        return grouped[:1]
+    left, top, right, bottom = extent([point[:2] for point in shape.joints.values()])
+    return [
+        i
+        for i, (x1, y1, x2, y2) in enumerate(box.box or () for box in boxes)
+        if None in (shape.group, boxes[i].group) and x1 <= left and y1 <= top and right <= x2 and bottom <= y2
+    ]
