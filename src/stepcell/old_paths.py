@@ -124,6 +124,7 @@ MODULES = {
 }
 NAMES = {
     "datasets.detection.drawing": {"sheet_picture": "panel_picture"},
+    "datasets.labels.formats.yolo": {"bare_yolo_splits": "datasets.labels.formats.darknet:bare_yolo_splits"},
     "datasets.paired.clips": {
         "by_folder": "datasets.paired.matching:by_folder",
         "match": "datasets.paired.matching:match",
