@@ -1,9 +1,12 @@
 """Every use of MindSpore's private API, so that a new release of it breaks one module and its tests."""
 
+from types import MethodDescriptorType
 from typing import Any
+from unittest import mock
 
-from mindspore import nn
+from mindspore import Tensor, nn
 from mindspore.graph.api import _pynative_executor
+from mindspore.ops._primitive_cache import _PRIM_CACHE
 
 _CALL_WRAPPERS = (
     "_forward_pre_hook",
@@ -44,3 +47,33 @@ def checkpoint_message() -> Any:
     from mindspore.train.checkpoint_pb2 import Checkpoint
 
     return Checkpoint()
+
+
+def set_note(tensor: Tensor, note: Any) -> None:
+    """An attribute would not do: a dispatch mode gets new Python objects for the same tensors."""
+    tensor._set_user_data("stepcell", note)
+
+
+def note_of(tensor: Tensor) -> Any:
+    return tensor._get_user_data("stepcell")
+
+
+def bare_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape, whatever has replaced the property."""
+    return tensor._shape
+
+
+def native_tensor_methods() -> list[str]:
+    """The public methods and the operators that `Tensor` has from C++."""
+    return [
+        name
+        for name, method in vars(Tensor.__base__).items()
+        if isinstance(method, MethodDescriptorType)
+        and name not in vars(Tensor)
+        and (name.startswith("__") or not name.startswith("_"))
+    ]
+
+
+def fresh_primitives() -> Any:
+    """A block in which functions such as `ops.interpolate` neither reuse earlier primitives nor leave theirs."""
+    return mock.patch.dict(_PRIM_CACHE, clear=True)

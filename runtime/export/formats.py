@@ -1,6 +1,8 @@
 """Writing a network as MindIR, ONNX or a MindSpore checkpoint, and proving that the file matches it."""
 
+import functools
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -13,8 +15,20 @@ import mindspore as ms
 from mindspore import nn
 
 from stepcell.runtime.errors import InputError, RunError, StepcellError
-from stepcell.runtime.export.onnx_export import run_onnx, tensor_names, write_onnx
-from stepcell.runtime.export.outputs import Arrays, flatten, largest_difference, largest_value, run_network
+from stepcell.runtime.export.nms import Nms, WithNms, detections_difference
+from stepcell.runtime.export.onnx_export import require_onnx, run_onnx, tensor_names, write_onnx
+from stepcell.runtime.export.outputs import (
+    Arrays,
+    Judge,
+    Proved,
+    Shape,
+    flatten,
+    largest_difference,
+    largest_value,
+    run_network,
+)
+
+log = logging.getLogger(__name__)
 
 FORMATS = ("mindir", "onnx", "ckpt")
 TOLERANCE = 1e-4
@@ -23,10 +37,11 @@ RELATIVE_TOLERANCE = 1e-5  # of the largest output, for outputs so large that fl
 
 @attrs.frozen
 class Exported:
-    """The files written, and how far the model in them is from the trained one."""
+    """The files written, how far the model in them is from the trained one, and the input shapes that showed it."""
 
     files: tuple[Path, ...]
     difference: float
+    shapes: tuple[tuple[int, ...], ...] = ()
 
 
 def export_model(
@@ -37,35 +52,96 @@ def export_model(
     description: dict[str, Any],
     rebuild: Callable[[], nn.Cell],
     difference: Callable[[Any, Any], float] = largest_difference,
+    *,
+    dynamic: bool = False,
+    resizable: bool = True,
+    nms: Nms | None = None,
 ) -> Exported:
     """Write `model.<fmt>` and `model.json` to `out`, or nothing unless the file agrees on `example`.
 
-    `network` is in eval mode and made of stock operators. `rebuild` gives an untrained one of its kind.
-    `difference` compares the network's outputs with the file's.
+    Args:
+        network: In eval mode, and made of stock operators.
+        rebuild: Gives an untrained network of its kind.
+        difference: Compares the network's outputs with the file's.
+        dynamic: Leave an ONNX file's batch size free, and if `resizable`, its height and width where they can be.
+        nms: Ends a detector's model with this suppression.
     """
     if fmt not in FORMATS:
-        raise InputError(f"--format {fmt}: is not one of {', '.join(FORMATS)}.")
-    expected = run_network(network, example)
+        raise InputError(f"The format {fmt} is not one of {', '.join(FORMATS)}.")
+    if (dynamic and fmt != "onnx") or (nms and fmt == "ckpt"):
+        raise InputError(f"A {fmt} file cannot hold {'free sizes' if dynamic else 'an NMS'}. Export as onnx.")
+    name = type(network).__name__
+    if nms:
+        network, difference = WithNms(network, nms), detections_difference
+        description = {**description, **nms.describe()}
+    expected, judge = run_network(network, example), functools.partial(_judge, fmt, difference)
     # Not in `out`: MindSpore refuses some characters in paths, and changes the folder's permissions.
     with tempfile.TemporaryDirectory(prefix="stepcell-export-") as folder:
         model, about = Path(folder, f"model.{fmt}"), Path(folder, "model.json")
-        try:
-            actual = _round_trip(network, example, expected, model, rebuild)
-        except StepcellError:
-            raise
-        except Exception as error:  # the exporters and onnxruntime raise many kinds
-            raise _cannot_export(network, fmt, error) from error
-        alike = [array.shape for array in expected] == [array.shape for array in actual]
-        gap = difference(tuple(expected), tuple(actual)) if alike else float("inf")
-        if not gap <= (limit := max(TOLERANCE, RELATIVE_TOLERANCE * largest_value(expected))):
-            raise RunError(
-                f"The exported {fmt} model differs from the trained one by {gap:.3g} "
-                f"(the limit is {limit:.2g}). Nothing was written."
-            )
-        tensors = {"inputs": _tensors("input", example), "outputs": _tensors("output", expected)}
-        facts = {"input_shape": list(example[0].shape), **description, "tensors": tensors}
+        proved = (
+            _record(name, network, example, expected, judge, dynamic, resizable) if fmt == "onnx" else None
+        )
+        if proved:
+            model.write_bytes(proved.data)
+        else:
+            try:
+                actual = _round_trip(network, example, expected, model, rebuild)
+            except StepcellError:
+                raise
+            except Exception as error:  # the exporters and onnxruntime raise many kinds
+                raise _cannot_export(name, fmt, error) from error
+            shapes = ([list(array.shape) for array in arrays] for arrays in (example, expected))
+            proved = Proved(b"", judge(expected, actual), [example[0].shape], *shapes)
+        facts = {"input_shape": list(example[0].shape), **description}
+        facts |= {"size_multiple": proved.multiple} if proved.multiple else {}
+        facts["tensors"] = {
+            "inputs": _tensors("input", example, proved.inputs),
+            "outputs": _tensors("output", expected, proved.outputs),
+        }
         about.write_text(json.dumps(facts, indent=2, ensure_ascii=False, default=str) + "\n", "utf-8")
-        return Exported(_publish([model, about], out), gap)
+        return Exported(_publish([model, about], out), proved.difference, tuple(proved.shapes))
+
+
+def _judge(fmt: str, difference: Callable[[Any, Any], float], expected: Arrays, actual: Arrays) -> float:
+    alike = [array.shape for array in expected] == [array.shape for array in actual]
+    gap = difference(tuple(expected), tuple(actual)) if alike else float("inf")
+    if not gap <= (limit := max(TOLERANCE, RELATIVE_TOLERANCE * largest_value(expected))):
+        raise RunError(
+            f"The exported {fmt} model differs from the trained one by {gap:.3g} "
+            f"(the limit is {limit:.2g}). Nothing was written."
+        )
+    return gap
+
+
+def _record(
+    name: str,
+    network: nn.Cell,
+    example: Arrays,
+    expected: Arrays,
+    judge: Judge,
+    dynamic: bool,
+    resizable: bool,
+) -> Proved | None:
+    """None leaves the network to MindSpore's exporter, which knows other operators and branches on values."""
+    require_onnx()
+    from stepcell.runtime.export.onnx_model import Unsupported, fixed_model, free_model
+
+    try:
+        if dynamic:
+            return free_model(network, example, expected, judge, resizable)
+        return fixed_model(network, example, expected, judge)
+    except (Unsupported, RunError) as error:
+        why = (
+            f"{name} {error}"
+            if isinstance(error, Unsupported)
+            else f"a recording of {name} gives other outputs"
+        )
+        if dynamic:
+            raise InputError(
+                f"The batch size cannot be freed: {why}. Nothing was written. Export it with fixed sizes."
+            ) from error
+        log.warning("Trying MindSpore's own ONNX exporter, at opset 11: %s.", why)
+        return None
 
 
 def _round_trip(
@@ -91,23 +167,22 @@ def _round_trip(
     return run_network(fresh.set_train(False), example)
 
 
-def _cannot_export(network: nn.Cell, fmt: str, error: Exception) -> StepcellError:
-    what = f"--format {fmt}: {type(network).__name__}"
+def _cannot_export(name: str, fmt: str, error: Exception) -> StepcellError:
     if operator := re.search(
         r"(\w+) operator (is not yet supported|in your model is not support)", str(error)
     ):
         return InputError(
-            f"{what} uses the operator {operator[1]}, which MindSpore cannot write in this format. "
-            "Nothing was written. Use --format mindir or ckpt."
+            f"{name} uses the operator {operator[1]}, which MindSpore cannot write in this format. "
+            "Nothing was written. Export it as mindir or ckpt."
         )
     cause = str(error).strip().partition("\n")[0]
-    return RunError(f"{what} could not be exported and loaded again: {cause} Nothing was written.")
+    return RunError(f"{name} could not be exported as {fmt} and loaded again: {cause} Nothing was written.")
 
 
-def _tensors(kind: str, arrays: Arrays) -> list[dict[str, Any]]:
+def _tensors(kind: str, arrays: Arrays, shapes: list[Shape]) -> list[dict[str, Any]]:
     return [
-        {"name": name, "shape": list(array.shape), "dtype": str(array.dtype)}
-        for name, array in zip(tensor_names(kind, len(arrays)), arrays, strict=True)
+        {"name": name, "shape": shape, "dtype": str(array.dtype)}
+        for name, array, shape in zip(tensor_names(kind, len(arrays)), arrays, shapes, strict=True)
     ]
 
 

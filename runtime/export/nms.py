@@ -1,5 +1,7 @@
 """A detector's final non-maximum suppression, as part of the exported model."""
 
+from typing import Any
+
 import attrs
 import mindspore as ms
 import numpy as np
@@ -18,6 +20,15 @@ class Nms:
     min_score: float
     iou: float
     max_detections: int
+
+    def describe(self) -> dict[str, Any]:
+        """What replaces the detector's own keys in `model.json`."""
+        outputs = {
+            "boxes": "(N, K, 4) x1, y1, x2, y2 as fractions of the input's width and height, best first",
+            "scores": "(N, K), 0 in unused rows",
+            "labels": "(N, K) positions in `classes`, -1 in unused rows",
+        }
+        return {"outputs": outputs, "postprocessing": None, "nms": attrs.asdict(self)}
 
 
 class WithNms(nn.Cell):
@@ -50,7 +61,7 @@ class WithNms(nn.Cell):
         return boxes, scores, (take(labels, best) + 1) * used.astype(ms.int32) - 1
 
 
-def difference(expected: Arrays, actual: Arrays) -> float:
+def detections_difference(expected: Arrays, actual: Arrays) -> float:
     """The largest difference between each detection and its nearest in the other outputs.
 
     Rounding decides near-ties, so rows may swap, and one in twenty may have lost its place to another.

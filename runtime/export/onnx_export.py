@@ -1,6 +1,5 @@
-"""MindSpore's ONNX exporter, with its mistakes fixed."""
+"""MindSpore's ONNX exporter, with its mistakes fixed. It takes the networks that cannot be recorded."""
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,7 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.export.onnx_cells import restated
-
-Arrays = Sequence[NDArray[Any]]
+from stepcell.runtime.export.outputs import Arrays
 
 
 def tensor_names(kind: str, count: int) -> list[str]:
@@ -20,10 +18,14 @@ def tensor_names(kind: str, count: int) -> list[str]:
     return [kind] if count == 1 else [f"{kind}{index}" for index in range(count)]
 
 
+def require_onnx() -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError("ONNX needs two more packages. Run `pip install onnx onnxruntime`.")
+
+
 def write_onnx(network: nn.Cell, example: Arrays, outputs: Arrays, path: Path) -> None:
     """Export for inputs shaped as `example`. `outputs` is what the network gives for them."""
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError("--format onnx: needs two more packages. Run `pip install onnx onnxruntime`.")
+    require_onnx()
     import onnx
 
     with restated(network) as portable:
@@ -32,7 +34,7 @@ def write_onnx(network: nn.Cell, example: Arrays, outputs: Arrays, path: Path) -
     model = onnx.load(path)
     for node in model.graph.node:
         if node.op_type in ("Conv", "ConvTranspose"):
-            _mend_convolution(node)
+            _fix_convolution(node)
     # The declared types are sometimes wrong (after ArgMax, say), which onnxruntime refuses.
     del model.graph.value_info[:]
     for output, name, array in zip(
@@ -44,8 +46,8 @@ def write_onnx(network: nn.Cell, example: Arrays, outputs: Arrays, path: Path) -
     onnx.save(model, path)
 
 
-def run_onnx(path: Path, example: Arrays) -> list[NDArray[Any]]:
-    """The outputs of an exported file in onnxruntime."""
+def run_onnx(path: Path | bytes, example: Arrays) -> list[NDArray[Any]]:
+    """The outputs of an exported file, or of its bytes, in onnxruntime."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -54,7 +56,7 @@ def run_onnx(path: Path, example: Arrays) -> list[NDArray[Any]]:
     return list(session.run(None, dict(zip(tensor_names("input", len(example)), example, strict=True))))
 
 
-def _mend_convolution(node: Any) -> None:
+def _fix_convolution(node: Any) -> None:
     for attribute in list(node.attribute):
         if attribute.name == "output_shape":  # wrongly holds batch and channels; the pads imply it
             node.attribute.remove(attribute)

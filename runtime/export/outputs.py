@@ -1,8 +1,9 @@
 """A network's outputs as arrays, and how far two sets of them are apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import mindspore as ms
 import numpy as np
 from mindspore import nn
@@ -12,6 +13,24 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.device import uncompiled
 
 Arrays = Sequence[NDArray[Any]]
+Judge = Callable[[Arrays, Arrays], float]
+"""The difference between the network's outputs and the file's. Too large a one raises `RunError`."""
+Shape = Sequence[int | str]
+
+
+@attrs.frozen
+class Proved:
+    """A serialised model, and its largest difference from the network at the first input's `shapes`.
+
+    `multiple` is what the height and width must be multiples of; None if they are fixed.
+    """
+
+    data: bytes
+    difference: float
+    shapes: list[tuple[int, ...]]
+    inputs: Sequence[Shape]
+    outputs: Sequence[Shape]
+    multiple: int | None = None
 
 
 def run_network(network: nn.Cell, example: Arrays) -> list[NDArray[Any]]:

@@ -9,6 +9,8 @@ from mindspore import nn, ops
 
 from stepcell.runtime.errors import InputError, RunError
 from stepcell.runtime.export.formats import export_model
+from stepcell.runtime.export.onnx_export import run_onnx, write_onnx
+from stepcell.runtime.export.outputs import largest_difference, run_network
 
 IMAGE = np.random.default_rng(0).normal(size=(1, 4, 7, 10)).astype(np.float32)
 
@@ -81,12 +83,12 @@ def test_each_format_is_written_with_its_description(tmp_path, fmt):
     assert [tensor["shape"] for tensor in facts["tensors"]["outputs"]] == [[1, 3, 7, 10], [1, 7, 10]]
 
 
-def test_awkward_stock_cells_reach_onnxruntime_and_are_put_back(tmp_path):
+def test_awkward_stock_cells_pass_mindspores_exporter_and_are_put_back(tmp_path):
     import onnxruntime
 
     network = Awkward()
     before = [(name, type(cell)) for name, cell in network.cells_and_names()]
-    model = export_model(network, (IMAGE,), "onnx", tmp_path, {}, Awkward).files[0]
+    write_onnx(network, [IMAGE], run_network(network, [IMAGE]), model := tmp_path / "model.onnx")
     assert [(name, type(cell)) for name, cell in network.cells_and_names()] == before
     unseen = -np.abs(IMAGE[..., ::-1])  # all negative, so that zero padding would win the pooling
     outputs = onnxruntime.InferenceSession(model).run(None, {"input": unseen})
@@ -94,10 +96,12 @@ def test_awkward_stock_cells_reach_onnxruntime_and_are_put_back(tmp_path):
         np.testing.assert_allclose(theirs, ours.asnumpy(), atol=1e-5)
 
 
-def test_sampling_functions_reach_onnxruntime_and_are_put_back(tmp_path):
+def test_sampling_functions_pass_mindspores_exporter_and_are_put_back(tmp_path):
     before = ops.grid_sample, ops.interpolate
     batch = np.concatenate([IMAGE, -IMAGE[..., ::-1]])
-    assert export_model(Sampling(), (batch,), "onnx", tmp_path, {}, Sampling).difference < 1e-5
+    expected = run_network(Sampling(), [batch])
+    write_onnx(Sampling(), [batch], expected, tmp_path / "model.onnx")
+    assert largest_difference(expected, run_onnx(tmp_path / "model.onnx", [batch])) < 1e-5
     assert (ops.grid_sample, ops.interpolate) == before
 
 
