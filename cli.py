@@ -1,6 +1,5 @@
 """The command line: `python cli.py <task> [verb] [flags]`, or `stepcell <task> ...` once installed."""
 
-import contextlib
 import os
 import sys
 import traceback
@@ -14,7 +13,7 @@ if __name__ == "__main__":
 
 from stepcell.runtime.errors import InputError, Interrupted, StepcellError, printable
 from stepcell.runtime.locate import locate
-from stepcell.runtime.process import environment, launch, signals
+from stepcell.runtime.process import environment, launch, signals, streams
 from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
 
 COMMANDS = {
@@ -36,7 +35,7 @@ tasks:
 {os.linesep.join(f"  {name:<15}{summary}" for name, summary in TASKS.items())}
   file.py:Class  Your own subclass of stepcell.Trainer (or module:Class)
 
-The verb defaults to train. `{{program}} <task> --help` lists the flags."""
+The verb defaults to train. `{{program}} <task> <verb> --help` lists its flags."""
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -50,8 +49,8 @@ def dispatch(arguments: Sequence[str]) -> int:
         return 0
     if task not in TASKS and ":" not in task:
         raise InputError(f"{task} is not a task. Choose {', '.join(TASKS)}, or give path/to/file.py:Class.")
-    verb = rest.pop(0) if rest and not rest[0].startswith("-") else "train"
-    if verb not in VERBS:
+    typed = rest.pop(0) if rest and not rest[0].startswith("-") else None
+    if (verb := typed or "train") not in VERBS:
         raise InputError(f"{verb} is not a verb. Choose {', '.join(VERBS)}.")
 
     from stepcell.trainers.configs.flags import Flags
@@ -62,7 +61,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         trainer, config_class = trainer_spec(task), locate(config_spec(task))
     else:
         trainer, config_class = task, _config_class(task)
-    config = resolve(config_class, Flags(config_class, f"{program} {task}").parse(rest), verb)
+    config = resolve(config_class, Flags(config_class, f"{program} {task}", typed).parse(rest), verb)
     if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "replay"):
         command = [sys.executable, str(Path(__file__).resolve()) if __name__ == "__main__" else "-mstepcell"]
         return launch.supervise([*command, *arguments], config.ranks, config.device_target)
@@ -84,7 +83,9 @@ def main(arguments: Sequence[str]) -> int:
     try:
         return dispatch(arguments)
     except StepcellError as error:
-        print(printable(str(error) if isinstance(error, Interrupted) else f"error: {error}"), file=sys.stderr)
+        # Further lines are indented, so that a line break in a name cannot pass for a message of ours.
+        message = str(error) if isinstance(error, Interrupted) else f"error: {error}".replace("\n", "\n  ")
+        print(printable(message), file=sys.stderr)
         return error.exit_code
     except Exception:
         traceback.print_exc()
@@ -92,6 +93,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run() -> None:
+    sys.stdout, sys.stderr = streams.lasting(sys.stdout), streams.lasting(sys.stderr)
     signals.watch()
     code = main(sys.argv[1:])
     # msrun takes a rank that does not sign off with the scheduler for one that crashed.
@@ -99,9 +101,8 @@ def run() -> None:
     if signs_off or "mindspore" not in sys.modules:
         sys.exit(code)
     # MindSpore's own shut-down takes seconds, waits for ranks that have failed, and sometimes crashes.
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
+    sys.stdout.flush()
+    sys.stderr.flush()
     os._exit(code)
 
 

@@ -133,6 +133,11 @@ class Finished(Event):
 Listener = Callable[[Event], None]
 
 
+def one_line(text: str) -> str:
+    """A file's or a class's name may hold a line break."""
+    return text.replace("\n", "\\n")
+
+
 class Emitter(logging.Handler):
     """Hands each event to the listeners, and turns the library's log records into notices."""
 
@@ -153,7 +158,12 @@ class Emitter(logging.Handler):
             listener(notice)
 
     def emit(self, record: logging.LogRecord) -> None:
-        notice = Notice(record.getMessage(), record.levelno >= logging.WARNING)
+        text = str(record.msg)
+        if isinstance(record.args, tuple) and record.args:  # Only our own words may break a line.
+            text %= tuple(one_line(str(part)) if "\n" in str(part) else part for part in record.args)
+        else:
+            text = one_line(record.getMessage())
+        notice = Notice(text, record.levelno >= logging.WARNING)
         if os.getpid() == self._process and notice not in self._notices:  # Hooks may run more than once.
             self._notices.append(notice)
             self(notice)

@@ -15,6 +15,7 @@ from stepcell.runtime.samples import Sample, Sampler, Samples, narrowed, shapes,
 
 _ORDER, _SAMPLE = 0, 1  # Keep the two kinds of generator apart.
 _PREFETCH = 4
+_LONGEST = 2**20  # batches in one `GeneratorDataset`, which lists all their indices
 
 
 class Loader:
@@ -28,7 +29,7 @@ class Loader:
         first = samples.sample(0, np.random.default_rng(seed))
         if not isinstance(first, tuple) or not all(np.asarray(x).dtype.kind in "biuf" for x in first):
             raise InputError(f"build_dataset: {samples.source(0)} must be a tuple of numeric arrays.")
-        self._shapes = shapes(first)
+        self.first, self._shapes = first, shapes(first)
 
     def picks(self, consumed: int) -> list[tuple[int, int]]:
         """The epoch and index of each sample in this rank's next batch."""
@@ -46,6 +47,10 @@ class Loader:
     def stream(self, consumed: int, count: int, workers: int) -> Generator[list[ms.Tensor], None, None]:
         """`count` batches, prepared ahead of their use."""
         positions = range(consumed, consumed + count * self.stride, self.stride)
+        for start in range(0, count, _LONGEST):
+            yield from self._prefetched(positions[start : start + _LONGEST], workers)
+
+    def _prefetched(self, positions: range, workers: int) -> Generator[list[ms.Tensor], None, None]:
         ms.dataset.config.set_prefetch_size(_PREFETCH)
         dataset = ms.dataset.GeneratorDataset(
             _Batches(self, positions),
@@ -58,7 +63,7 @@ class Loader:
         with threadpool_limits(1, "blas"):
             iterator = dataset.create_tuple_iterator(num_epochs=1)
             try:
-                for done in range(count):
+                for done in range(len(positions)):
                     try:
                         yield next(iterator)
                     except RuntimeError:

@@ -17,6 +17,12 @@ from stepcell.trainers.configs.base import LossScaleConfig
 from stepcell.trainers.step_parts import Average, FusedSum, LossScale, Packer, Tensors, counter
 
 _DRAWS = 2**16  # How often one `Uniform` may be called in a forward pass before its keys repeat.
+EXACT_RATES = 2**21
+
+
+def rate_stride(steps: int) -> int:
+    """The steps that share a rate after the first `EXACT_RATES`, so that no table is longer than twice that."""
+    return max(1, -(-(steps - EXACT_RATES) // EXACT_RATES))
 
 
 @attrs.frozen(eq=False)
@@ -58,6 +64,7 @@ class TrainStep(nn.TrainOneStepCell):
         accumulate: The calls in one step.
         ema: The decay of an average of `averaged`, by default of the optimizer's weights.
         seed: With the step and the rank, it decides what the loss's `Uniform` cells draw.
+        stride: The steps for each of the `rates` after the first `EXACT_RATES`.
     """
 
     def __init__(
@@ -72,6 +79,7 @@ class TrainStep(nn.TrainOneStepCell):
         ema: float | None = None,
         averaged: Sequence[Parameter] | None = None,
         seed: int | Sequence[int] = 0,
+        stride: int = 1,
     ) -> None:
         super().__init__(loss, optimizer)
         ranks = Ranks.current()
@@ -90,6 +98,7 @@ class TrainStep(nn.TrainOneStepCell):
         self.rate_holders = _rate_holders(optimizer)
         self.peaks = tuple(Tensor(holder.asnumpy().copy()) for holder in self.rate_holders)
         self.schedule = Tensor(np.ones(1) if rates is None else rates / rates.max(), ms.float32)
+        self.stride = stride
 
         self.keys = tuple({id(c): c.key for _, c in cells_of(loss) if isinstance(c, Uniform)}.values())
         streams = np.random.default_rng([ranks.rank, *np.atleast_1d(seed)]).integers(
@@ -173,7 +182,10 @@ class TrainStep(nn.TrainOneStepCell):
 
     def advance(self, ok: Tensor, scale: Tensor) -> Tensor:
         """Set this step's rate, then move the counters and the loss scale on, after a skip too."""
-        position = self.schedule[ops.minimum(self.steps, self.schedule.size - 1)]
+        entry = self.steps
+        if self.stride > 1:
+            entry = ops.minimum(entry, EXACT_RATES + ops.maximum(entry - EXACT_RATES, 0) // self.stride)
+        position = self.schedule[ops.minimum(entry, self.schedule.size - 1)]
         self.each(ops.partial(self.set_rate, position), self.rate_holders, self.peaks)
         self.scale.adjust(ok)
         skip = 1 - ok.astype(ms.int64)

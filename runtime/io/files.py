@@ -72,6 +72,8 @@ def write_tensors(
 ) -> str:
     """Write a safetensors file, and return its SHA-256."""
     content = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()}, header)
+    if header:
+        content = _with_sorted_header(content)
     with replacing(path) as partial:
         partial.write_bytes(content)
     return hashlib.sha256(content).hexdigest()
@@ -88,6 +90,14 @@ def sha256(path: Path) -> str:
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which NumPy's numbers are plain ones, and NaN and infinity are null."""
     return json.dumps(_plain(value), indent=indent)
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order, which would give equal models unequal bytes."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join((len(header).to_bytes(8, "little"), header, memoryview(content)[end:]))
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,8 @@ from stepcell.runtime.errors import InputError
 MARKER = ".stepcell"
 """The list of what was written into a folder: see `written.py`."""
 CONFIG, MODEL, BEST, RESULT = "config.yaml", "model.safetensors", "best.safetensors", "result.json"
-CHECKPOINTS, MANIFEST, LOCK = "checkpoints", "manifest.json", ".lock"
+CHECKPOINTS, MANIFEST = "checkpoints", "manifest.json"
+LOCK, LEASE = ".lock", ".lease"
 RUN_FILES = (
     *(CONFIG, MODEL, BEST, RESULT, CHECKPOINTS, "train.log", "metrics.jsonl", "validation.jsonl"),
     *("samples.png", "curves.png", "details.csv", "tensorboard", "profile", "blackbox"),
@@ -45,7 +46,7 @@ def make(path: Path) -> None:
     with _as_input_error(path):
         path.mkdir(parents=True, exist_ok=True)
     if not os.access(path, os.W_OK):
-        raise InputError(f"--out {path}: is read-only. Pick a folder that you can write to.")
+        raise InputError(f"{path}: is read-only. Pick a folder that you can write to.")
 
 
 def mark(path: Path) -> None:
@@ -55,12 +56,10 @@ def mark(path: Path) -> None:
 
 
 @contextmanager
-def claim(path: Path, flag: str = "--out") -> Iterator[None]:
+def claim(path: Path) -> Iterator[None]:
     """Hold the folder against other processes. The system lets go when this one ends, however it ends."""
     make(path)
-    busy = InputError(
-        f"{flag} {path}: another process is running there. Wait for it, or pick another folder."
-    )
+    busy = InputError(f"{path}: another process is running there. Wait for it, or pick another folder.")
     if (key := path.resolve()) in _held:
         raise busy
     with _as_input_error(path):
@@ -84,4 +83,4 @@ def _as_input_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"--out {path}: {error.strerror}. Pick a folder that you can write to.") from error
+        raise InputError(f"{path}: {error.strerror}. Pick a folder that you can write to.") from error

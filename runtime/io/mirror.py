@@ -4,13 +4,17 @@ import logging
 import posixpath
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
+from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.archives import inside
-from stepcell.runtime.io.folder import CHECKPOINTS, MANIFEST, MARKER
+from stepcell.runtime.io.folder import CHECKPOINTS, LEASE, LOCK, MANIFEST, MARKER, RESULT, claim
+from stepcell.runtime.io.lease import Lease
 from stepcell.runtime.io.remote import as_input_error, explain, list_files, open_url, redact, retry
+from stepcell.runtime.io.written import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +29,34 @@ class Mirror:
             isinstance(self._filesystem, LocalFileSystem) and Path(self._root).resolve() == local.resolve()
         )
         self._known: dict[str, tuple[int, int] | None] = {}  # remote files, with the local state they equal
+        self._lease: Lease | None = None
+
+    def held(self) -> AbstractContextManager[None]:
+        """Keep other runs from the copy. A local `--out` has a lock of its own."""
+        if self._in_place:
+            return nullcontext()
+        if isinstance(self._filesystem, LocalFileSystem):
+            return claim(Path(self._root))
+        self._lease = Lease(self._url)
+        return self._lease.held()
 
     def holds_run(self) -> bool:
         """Whether a run has been written there. An error if the storage does not answer."""
         with as_input_error(self._url, "cannot be reached"):
             self._require_bucket()
             return bool(self._filesystem.exists(f"{self._root}/{MARKER}"))
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Refuse to replace files that no run has put there."""
+        if isinstance(self._filesystem, LocalFileSystem):
+            OutputFolder(Path(self._root)).reserve(names)
+        elif not self.holds_run() and self._filesystem.exists(self._root):
+            there = {
+                posixpath.basename(path.rstrip("/")) for path in self._filesystem.ls(self._root, detail=False)
+            }
+            if taken := there.intersection(names):
+                where = f"{redact(self._url).rstrip('/')}/{min(taken)}"
+                raise InputError(f"{where}: would be overwritten. Move it away, or pick another folder.")
 
     def pull(self) -> None:
         """Download what is missing here. Local files are replaced only if the remote run has come further."""
@@ -39,6 +65,7 @@ class Mirror:
         with as_input_error(self._url, "cannot be fetched"):
             self._require_bucket()
             remote, local = list_files(self._filesystem, self._root), self._states()
+            remote = {name: info for name, info in remote.items() if name not in (LEASE, LOCK)}
             behind = _last_step(local) < _last_step(remote)
             self._known = dict.fromkeys(remote)
             whole = _finished(remote) | _finished(local) | {None}
@@ -55,14 +82,22 @@ class Mirror:
         """
         if self._in_place:
             return True
-        name = ""
+        name = "The run"
         try:
+            if self._lease and self._lease.is_lost():
+                where = redact(self._url)
+                log.warning(
+                    "Another run has taken over %s. This one goes on in %s alone.", where, self._local
+                )
+                return False
             states = self._states()
             for name in sorted(states, key=_manifests_last):
                 if self._known.get(name) != states[name]:
                     retry(self._upload, name)
                     self._known[name] = states[name]
-            dropped = [name for name in self._known if _checkpoint(name) and name not in states]
+            dropped = [
+                name for name in self._known if (_checkpoint(name) or name == RESULT) and name not in states
+            ]
             # An emptied local folder must not take the last remote checkpoints with it.
             for name in sorted(dropped if _finished(states) else [], key=_manifests_last, reverse=True):
                 retry(self._remove, name)

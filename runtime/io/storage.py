@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +16,7 @@ from fsspec.callbacks import Callback
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.archives import inside, is_archive_name, unpack
-from stepcell.runtime.io.folder import MARKER
+from stepcell.runtime.io.folder import LEASE, LOCK, MARKER, RUN_FILES
 from stepcell.runtime.io.remote import Listing, as_input_error, is_local, list_files, open_url, redact, retry
 
 log = logging.getLogger(__name__)
@@ -43,15 +43,28 @@ def fetch(url: str) -> Path:
         if not files:
             raise InputError(f"{redact(url)}: holds no files. Check the URL.")
         versions = [(name, [str(entry.get(key)) for key in _VERSION_KEYS]) for name, entry in files.items()]
-        target = (
-            _cache() / hashlib.sha256(repr((filesystem.protocol, path, versions)).encode()).hexdigest()[:24]
-        )
-        with _locked(target, url):
-            if not target.exists():
-                _fill(target, filesystem, path, files, url)
+        key = (filesystem.protocol, path, versions)
+        target = cached(key, url, lambda content: _fill(content, filesystem, path, files, url))
     entries = [entry for entry in target.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
     lone = len(entries) == 1 and (entries[0].is_dir() or entries[0].name == _file_name(url))
     return entries[0] if lone else target
+
+
+def cached(key: object, name: str, fill: Callable[[Path], None]) -> Path:
+    """The cache's folder for `key`, which `fill` writes once. Of the processes that ask together, the others wait."""
+    target = _cache() / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    with _locked(target, name):
+        if not target.exists():
+            # Renamed at the end, so that a killed attempt never passes for a finished one.
+            scratch = target.with_suffix(".partial")
+            shutil.rmtree(scratch, ignore_errors=True)
+            (scratch / "content").mkdir(parents=True)
+            try:
+                fill(scratch / "content")
+                (scratch / "content").rename(target)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    return target
 
 
 class _Progress(Callback):
@@ -92,32 +105,20 @@ def _locked(target: Path, url: str) -> Iterator[None]:
         lock.release()
 
 
-def _fill(target: Path, filesystem: Any, path: str, files: Listing, url: str) -> None:
-    """Work beside `target` and rename at the end, so that a killed fetch never passes for a finished one."""
-    scratch = target.with_suffix(".partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    content, name = scratch / "content", _file_name(url)
-    content.mkdir(parents=True)
-    try:
-        if is_local(url):
-            unpack(Path(path), content, url, _Progress("Unpacking", url).show)
-        elif "" not in files:
-            copies = [str(inside(content, file, redact(url))) for file in files]
-            retry(
-                _get_files,
-                filesystem,
-                [f"{path}/{file}" for file in files],
-                copies,
-                _Progress("Fetching", url),
-            )
-        elif is_archive_name(name) or "." not in name:  # download links often have no suffix
-            retry(filesystem.get_file, path, str(scratch / "archive"), callback=_Progress("Fetching", url))
-            unpack(scratch / "archive", content, redact(url), _Progress("Unpacking", url).show)
-        else:
-            retry(filesystem.get_file, path, str(content / name), callback=_Progress("Fetching", url))
-        content.rename(target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+def _fill(content: Path, filesystem: Any, path: str, files: Listing, url: str) -> None:
+    name, archive = _file_name(url), content.with_name("archive")
+    if is_local(url):
+        unpack(Path(path), content, url, _Progress("Unpacking", url).show)
+    elif "" not in files:
+        copies = [str(inside(content, file, redact(url))) for file in files]
+        retry(
+            _get_files, filesystem, [f"{path}/{file}" for file in files], copies, _Progress("Fetching", url)
+        )
+    elif is_archive_name(name) or "." not in name:  # download links often have no suffix
+        retry(filesystem.get_file, path, str(archive), callback=_Progress("Fetching", url))
+        unpack(archive, content, redact(url), _Progress("Unpacking", url).show)
+    else:
+        retry(filesystem.get_file, path, str(content / name), callback=_Progress("Fetching", url))
 
 
 def _get_files(filesystem: Any, sources: list[str], copies: list[str], progress: _Progress) -> None:
@@ -130,9 +131,13 @@ def _get_files(filesystem: Any, sources: list[str], copies: list[str], progress:
 
 
 def _without_runs(files: Listing) -> Listing:
-    """`--train_url` may lie inside `--data_url`."""
-    runs = tuple(name.removesuffix(MARKER) for name in files if name.endswith(f"/{MARKER}"))
-    return {name: info for name, info in files.items() if not name.startswith(runs)}
+    """`--train_url` may lie inside `--data_url`. A run's own files stay behind, and whatever else is there comes."""
+    runs = [name.removesuffix(MARKER) for name in files if name.endswith(f"/{MARKER}")]
+    own = tuple(f"{run}{name}/" for run in runs for name in (*RUN_FILES, MARKER, LEASE, LOCK))
+    kept = {name: info for name, info in files.items() if not f"{name}/".startswith(own)}
+    # Beside other files the list comes too, and tells predictions from data.
+    lists = [run + MARKER for run in runs if any(name.startswith(run) for name in kept)]
+    return kept | {name: files[name] for name in lists}
 
 
 def _file_name(url: str) -> str:

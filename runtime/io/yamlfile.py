@@ -7,9 +7,41 @@ import yaml
 
 from stepcell.runtime.errors import InputError
 
+_DEEPEST, _LARGEST = 30, 100_000
+
+
+class _Wild(yaml.MarkedYAMLError):
+    """YAML that would take unbounded time, memory or stack."""
+
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that stands twice, where PyYAML would silently keep the last."""
+    """Refuses a key that stands twice, where PyYAML would silently keep the last. A date stays text."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in own if not tag.endswith(":timestamp")]
+        for first, own in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            raise _Wild(problem="this is nested too deeply", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # An alias is a node that was measured before. One that has no size yet is still open, around the alias.
+        if node is not None and node.end_mark is None:
+            raise _Wild(problem="an alias stands inside itself", problem_mark=node.start_mark)
+        if not hasattr(node, "extent"):
+            _measure(node, _LARGEST + 10 * self.index)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError) as error:
+            problem = f"this is no {node.tag.rpartition(':')[2]}, so put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from error
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -22,6 +54,33 @@ class _Loader(yaml.SafeLoader):
 
 class _TextLoader(_Loader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+def _measure(node: Any, most: int) -> None:
+    """Note a node's size and depth with its aliases written out, which a few lines can make astronomical."""
+    if isinstance(node, yaml.ScalarNode):
+        vars(node)["extent"] = len(node.value) + 1, 0
+        return
+    children = (
+        [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
+    )
+    size, depth = (
+        1 + sum(c.extent[0] for c in children),
+        1 + max((c.extent[1] for c in children), default=0),
+    )
+    if size > most or depth > _DEEPEST:
+        raise _Wild(problem="the aliases multiply beyond reason", problem_mark=node.start_mark)
+    node.extent = size, depth
+
+
+def require_tame(text: str) -> None:
+    """Refuse text that another YAML reader would choke on. Other mistakes are left to that reader."""
+    try:
+        yaml.compose(text, _Loader)
+    except _Wild as error:
+        raise InputError(f"{error.problem}.") from error
+    except yaml.YAMLError:
+        pass
 
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: while training, the first asks for a stop after the step; otherwise it ends the process."""
+"""Ctrl-C, SIGTERM and SIGHUP: in training, the first asks for a stop after the step; else it ends the process."""
 
 import multiprocessing.util
 import os
@@ -8,25 +8,26 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOPS = (signal.SIGINT, signal.SIGTERM)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _pending: list[int] | None = None  # A list while a loop is there to read it.
 _watching = False
 
 
 def watch() -> None:
-    """Receive both signals on a thread of their own. Call it before anything has started a thread.
+    """Receive the signals on a thread of their own. Call it before anything has started a thread.
 
     Every graph run installs a handler that turns SIGINT into SIGTERM. A blocked signal reaches no handler.
     """
     global _watching
     _watching = True
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+    heeded = _heeded()
+    signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
     multiprocessing.util.register_after_fork(threading.main_thread(), _in_data_worker)
 
     def receive() -> None:
         while True:
-            _request(signal.sigwait(STOPS))
+            _request(signal.sigwait(heeded))
 
     threading.Thread(target=receive, daemon=True).start()
 
@@ -36,7 +37,7 @@ def deferred() -> Iterator[list[int]]:
     """Collect the signals in a list. A second Ctrl-C still stops at once."""
     global _pending
     _pending = []
-    handled = STOPS if not _watching and threading.current_thread() is threading.main_thread() else ()
+    handled = _heeded() if not _watching and threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, lambda number, _: _request(number)) for number in handled}
     try:
         yield _pending
@@ -44,6 +45,11 @@ def deferred() -> Iterator[list[int]]:
         _pending = None
         for number, handler in handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _heeded() -> tuple[int, ...]:
+    """Under nohup, a hang-up stays ignored."""
+    return STOPS[:-1] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else STOPS
 
 
 def _request(number: int) -> None:

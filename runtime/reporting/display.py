@@ -25,16 +25,19 @@ from stepcell.runtime.events import (
     Progressed,
     Stepped,
     Validated,
+    one_line,
 )
+from stepcell.runtime.process.streams import lasting
 from stepcell.runtime.reporting import lines
 
 
 @contextmanager
 def display() -> Iterator[Listener]:
     """The listener that suits standard output."""
-    console = Console(highlight=False)
+    stdout = lasting(sys.stdout)
+    console = Console(file=stdout, highlight=False)
     if not console.is_interactive:
-        yield lines.PlainLog(sys.stdout)
+        yield lines.PlainLog(stdout)
         return
     with Live(console=console, transient=True, refresh_per_second=4) as live:
         yield _Terminal(live)
@@ -42,7 +45,7 @@ def display() -> Iterator[Listener]:
 
 def text(value: str, style: str = "") -> Text:
     """Users' words as they are: never markup."""
-    return Text(printable(value), style, overflow="fold")
+    return Text(printable(one_line(value)), style, overflow="fold")
 
 
 class _Terminal:
@@ -54,7 +57,7 @@ class _Terminal:
         match event:
             case Notice():
                 # Not wrapped by us, so that a command or a path in it can be copied.
-                self.show(text(event.text, "yellow" if event.warning else "dim"), soft_wrap=True)
+                self.show(Text(printable(event.text), "yellow" if event.warning else "dim"), soft_wrap=True)
             case Listing():
                 self.show(Panel(_grid(event.rows), title=text(event.title, "bold"), expand=False))
             case Busy():

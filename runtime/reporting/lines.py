@@ -17,6 +17,7 @@ from stepcell.runtime.events import (
     Progressed,
     Saved,
     Validated,
+    one_line,
 )
 
 DETAILS, MOST_DETAILS = "details.csv", 12
@@ -37,7 +38,9 @@ class PlainLog:
                 return
             self._progressed = time.monotonic()
         for line in _lines(event):
-            print(printable(line), file=self.file, flush=True)
+            print(
+                printable(line if isinstance(event, Notice) else one_line(line)), file=self.file, flush=True
+            )
 
 
 def numbers(values: Mapping[str, float]) -> str:
@@ -47,7 +50,7 @@ def numbers(values: Mapping[str, float]) -> str:
 def time_left(event: Logged | Progressed | None) -> str:
     if event is None or event.seconds_left is None:
         return ""
-    return f"{datetime.timedelta(seconds=round(event.seconds_left))} left"
+    return f"{datetime.timedelta(seconds=round(min(event.seconds_left, 1e13)))} left"
 
 
 def details(event: Validated) -> Mapping[str, Mapping[str, float]]:

@@ -26,7 +26,7 @@ _NOT_TERMS = ("step", "epoch", "lr", "loss_scale", "skipped")
 def recording(folder: Path, step: int) -> Iterator[Listener]:
     """Record a run from `step` on. What an earlier process logged beyond it is dropped: it will happen again."""
     for name in (STEPS, VALIDATIONS):
-        kept = [line for line in read_lines(folder / name) if line["step"] <= step]
+        kept = [line for line in read_lines(folder / name) if step and line["step"] <= step]
         files.write_text(folder / name, "".join(f"{json.dumps(line)}\n" for line in kept))
     with ExitStack() as stack:
         with files.writing(folder):
@@ -71,7 +71,9 @@ class _Board:
         self.writer = EventsWriter(str(folder.resolve() / "events"), f".{step}")
         self.close = self.writer.close
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # hides what was logged beyond it
-        self.writer.write_event(event_pb2.Event(wall_time=time.time(), step=step + 1, session_log=start))
+        self.writer.write_event(
+            event_pb2.Event(wall_time=time.time(), step=step and step + 1, session_log=start)
+        )
 
     def add(self, step: int, values: Any) -> None:
         self.writer.write_event(event_pb2.Event(wall_time=time.time(), step=step, summary=values))

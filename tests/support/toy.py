@@ -156,3 +156,17 @@ def notices(events):
 
 def weights(run):
     return safetensors.numpy.load_file(run / "model.safetensors")
+
+
+def variant(**hooks):
+    return type("Variant", (Toy,), {"__module__": __name__, **hooks})
+
+
+def run(verb, trainer=Toy, listeners=(), **settings):
+    config = stepcell.resolve(ToyConfig, settings, verb)
+    return getattr(trainer(config, listeners, quiet=True), {"eval": "evaluate"}.get(verb, verb))()
+
+
+def without_curves(monkeypatch):
+    """Drawing them takes longer than a toy run."""
+    monkeypatch.setattr("stepcell.runtime.reporting.records.draw_curves", lambda folder: folder)

@@ -6,19 +6,10 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
-from toy import Loss, Toy, ToyConfig, fit, notices, weights
+from toy import Loss, fit, notices, run, variant, weights
 
 import stepcell
 from stepcell.runtime.reporting.records import read_lines
-
-
-def variant(**hooks):
-    return type("Variant", (Toy,), {"__module__": __name__, **hooks})
-
-
-def run(verb, trainer=Toy, listeners=(), **settings):
-    config = stepcell.resolve(ToyConfig, settings, verb)
-    return getattr(trainer(config, listeners, quiet=True), {"eval": "evaluate"}.get(verb, verb))()
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,38 @@ import attrs
 import docstring_parser
 import jsonargparse
 
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.io.yamlfile import require_tame
 from stepcell.trainers.configs.base import Settings, TrainConfig, old_names, settings_of
 
 Config = TypeVar("Config")
+
+_DATA = "data val_data train_split val_split data_format bit_depth skip_bad data_url seed"
+_DEVICE = "threads fast_kernels device_target device_id"
+_VERBS = {
+    "train": ("Train, validate and save.", ""),
+    "eval": ("Score a model on validation data.", f"weights out batch_size ranks {_DATA} {_DEVICE}"),
+    "predict": (
+        "Run a model on files.",
+        f"weights input out format bit_depth skip_bad resume batch_size {_DEVICE}",
+    ),
+    "export": ("Write a model for another runtime.", "weights out format dynamic data val_data"),
+    "check": (
+        "Read all data and test the gradients, without training.",
+        f"weights out preset batch_size amp {_DATA} {_DEVICE}",
+    ),
+    "replay": ("Repeat the step that stopped a run on NaN.", f"input mode ranks {_DEVICE}"),
+}
+"""What each verb does, and which of the settings of every task its help lists. All are accepted."""
+_LISTED_FOR = {
+    "predict": "gallery threshold holes draw_score strength",
+    "train eval predict": "tile tile_frames boxes box_threshold joint_threshold nms_threshold",
+    "train check": "augment margin targets loss adversarial discriminator patch stride flow_weights beta_rate "
+    "model_parallel sample_rate per_identity two_view two_view_weight upper_joints",
+    "train check eval": "blur masks hole_share hole_width input_dir target_dir stills score_on border oks_sigmas "
+    "mindrecord_dir",
+}
+"""The built-in tasks' settings that only some verbs read. A field's metadata `{"verbs": [...]}` says the same."""
 
 
 @attrs.frozen
@@ -49,13 +77,14 @@ def flags_of(cls: type, defaults: Any = None, prefix: str = "") -> Iterator[Flag
 class Flags:
     """Turns what users type, in a command, a file or a dict, into checked settings with dotted names."""
 
-    def __init__(self, cls: type[TrainConfig], program: str = "stepcell") -> None:
+    def __init__(self, cls: type[TrainConfig], program: str = "stepcell", verb: str | None = None) -> None:
         self.flags = {flag.name: flag for flag in flags_of(cls)}
         self.old_names = old_names(cls)
+        summary = docstring_parser.parse(inspect.getdoc(cls) or "").short_description or ""
         self.parser = _Parser(
             prog=program,
-            usage="%(prog)s [train|eval|predict|export|check|replay] [flags]",
-            description=docstring_parser.parse(inspect.getdoc(cls) or "").short_description,
+            usage=f"%(prog)s {verb or '[' + '|'.join(_VERBS) + ']'} [flags]",
+            description=_VERBS[verb][0] if verb else f"{summary} A verb before --help lists only its flags.",
             formatter_class=_Help,
             allow_abbrev=False,
         )
@@ -66,8 +95,11 @@ class Flags:
         common = self.parser.add_argument_group("Settings of every task")
         shared = {field.name for field in attrs.fields(TrainConfig)}
         for flag in self.flags.values():
-            group = common if flag.name.partition(".")[0] in shared else own
-            group.add_argument(f"--{flag.name}", type=_TEXTS.get(flag.kind, flag.kind), **_options(flag, cls))
+            is_shared, options = flag.name.partition(".")[0] in shared, _options(flag, cls)
+            if verb and not _is_listed(flag, verb, is_shared, bool(cls.TASK)):
+                options["help"] = argparse.SUPPRESS
+            group = common if is_shared else own
+            group.add_argument(f"--{flag.name}", type=_TEXTS.get(flag.kind, flag.kind), **options)
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Only the settings that `arguments` give."""
@@ -75,6 +107,11 @@ class Flags:
         for name in (word[2:].partition("=")[0] for word in arguments if word.startswith("--")):
             if name not in ("config", "help"):
                 self._require(name, "--")
+        for word, before in zip(arguments, ["", *arguments], strict=False):
+            name, _, value = word[2:].partition("=") if word.startswith("--") else (before[2:], "", word)
+            if name in self.flags and self.flags[name].kind not in _TEXTS and value:
+                with about(f"--{name}:"):
+                    require_tame(value)  # jsonargparse reads it as YAML.
         return self._given(self.parser.parse_args(list(arguments), defaults=False))
 
     def check(self, settings: Settings, source: str = "") -> dict[str, Any]:
@@ -157,6 +194,18 @@ def _optional_text(value: str) -> str | None:
 _TEXTS: dict[Any, Any] = {str: None, str | None: _optional_text}
 _METAVARS = {int: "N", float: "X", bool: "true|false", str: "TEXT"}
 _MEANINGS = {"N": "a whole number", "X": "a number, such as 0.5 or 1e-4", "true|false": "true or false"}
+
+
+def _is_listed(flag: Flag, verb: str, is_shared: bool, built_in: bool) -> bool:
+    head = flag.name.partition(".")[0]
+    if "verbs" in flag.metadata:
+        return verb in flag.metadata["verbs"]
+    if is_shared:
+        return (
+            head not in ("input", "format", "dynamic") if verb == "train" else head in _VERBS[verb][1].split()
+        )
+    readers = [verbs.split() for verbs, names in _LISTED_FOR.items() if built_in and head in names.split()]
+    return verb in readers[0] if readers else verb != "replay"
 
 
 def _options(flag: Flag, cls: type[TrainConfig]) -> dict[str, Any]:

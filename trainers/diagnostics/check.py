@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.kernels.fastpath import stock_operators
 from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.events import Listener, Listing
 from stepcell.runtime.io import files
@@ -102,14 +104,16 @@ def gradients(assembly: Assembly, batch: Sample, emit: Listener) -> list[str]:
             max(_norm(a - c), _norm(b - c)) / max(_norm(c), floor, 1e-30)
             for a, b, c in zip(first, second, plain, strict=True)
         ]
-        rows[name] = f"{len(names)} tensors; compiled and uncompiled differ by at most {np.max(apart):.1e}"
+        ways = "compiled, and uncompiled without the fast path,"
+        rows[name] = f"{len(names)} tensors; {ways} differ by at most {np.max(apart):.1e}"
         if non_finite := [n for n, grad in zip(names, plain, strict=True) if not np.isfinite(grad).all()]:
             errors.append(f"build_loss: the first gradient of {listed(non_finite)} is not finite.")
         elif wrong := [n for n, value in zip(names, apart, strict=True) if not value <= GRADIENT_TOLERANCE]:
             errors.append(
                 f"The gradient of {listed(wrong[::-1])} differs between two compiled calls and an uncompiled one. "
                 "Suspect the operator just after the first of them. Known causes: constant ops.pad, nn.ZeroPad2d "
-                "and nn.ConstantPad2d (use nn.Pad), and nn.Dropout (use stepcell.Dropout)."
+                "and nn.ConstantPad2d (use nn.Pad), and nn.Dropout (use stepcell.Dropout). "
+                "If it passes with --fast_kernels false, train with that."
             )
         if zero := [n for n, grad in zip(names, plain, strict=True) if not grad.any()]:
             log.warning("build_loss: one batch gave no gradient to %s.", listed(zero))
@@ -139,7 +143,7 @@ def _three_gradients(
     for plain in (False, False, True):
         restore(assembly.model, start)
         restore(keys, {path: np.array(number << 32) for number, path in enumerate(keys)})
-        with uncompiled(plain):
+        with uncompiled(plain), stock_operators(step.network) if plain else nullcontext():
             grads = gradient(*batch)
         yield [grad.asnumpy().astype(np.float64) for grad in grads]
 

@@ -1,15 +1,21 @@
 """Naming the hook at fault when a step fails. The compiler's own message names only its internals."""
 
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import mindspore as ms
-from mindspore.graph.api import _pynative_executor
 
-from stepcell.runtime.errors import InputError, StepcellError
+from stepcell.kernels.operators import NO_SECOND_DERIVATIVES
+from stepcell.runtime.errors import InputError, RunError, StepcellError
+from stepcell.runtime.internals import abandon_gradient
 from stepcell.runtime.process.device import uncompiled
 from stepcell.trainers.engine.assembly import Assembly
+
+_NO_MEMORY = re.compile(
+    r"out of memory|memory (is ?n.t|not) enough|bad_alloc|alloc\w* (\w+ )?memory failed", re.I
+)
 
 
 @contextmanager
@@ -20,9 +26,14 @@ def explained(assembly: Assembly, batch: Sequence[ms.Tensor]) -> Iterator[None]:
     except StepcellError:
         raise
     except Exception as error:
-        # A failure inside an uncompiled gradient leaves MindSpore recording one, which ruins every later step.
-        _pynative_executor.set_grad_flag(False)
-        _pynative_executor.clear_res()
+        abandon_gradient()
+        if NO_SECOND_DERIVATIVES in str(error):
+            raise InputError(f"{NO_SECOND_DERIVATIVES} Pass --fast_kernels false.") from error
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise RunError(
+                f"A batch of {len(batch[0]):,} samples does not fit into memory. "
+                "Lower --batch_size, and raise --accumulate to keep the samples in a step."
+            ) from error
         steps = list(assembly.steps.values())
         if steps[0].world == 1 or not any(step.steps.asnumpy() for step in steps):  # Else a peer may be gone.
             with uncompiled():

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from stepcell.kernels.fastpath import accelerate
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.device import Device
-from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, is_under, snapshot, state_of
+from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, snapshot, state_of
 from stepcell.runtime.state import running_statistics as statistics_of
 from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.engine.naming import assign_parts, holder
 from stepcell.trainers.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -45,17 +46,12 @@ def prepare(network: nn.Cell, loss: nn.Cell, config: TrainConfig) -> None:
     """Before the optimizers are built: name each parameter by its path, and freeze what the config freezes."""
     state = _joined({"network": network, "loss": loss})
     _rename(state)
-    optimizer = config.optimizer
-    for flag, parts in ("frozen", optimizer.frozen), ("rates", optimizer.rates), ("thaw", optimizer.thaw):
-        for part in parts:
-            if not any(is_under(path, part) for path in state):
-                known = ", ".join(dict.fromkeys(path.split(".")[1] for path in state))
-                raise InputError(f"--optimizer.{flag}: the network has no part {part}. Its parts: {known}.")
+    assign_parts(state, config.optimizer)
     for parameter in state.values():
-        if any(is_under(parameter.name, part) for part in optimizer.frozen):
+        if holder(config.optimizer.frozen, parameter):
             parameter.requires_grad = False
     for _, cell in cells_of(loss):
-        if isinstance(cell, BATCH_NORMS) and any(is_under(cell.gamma.name, p) for p in optimizer.frozen):
+        if isinstance(cell, BATCH_NORMS) and holder(config.optimizer.frozen, cell.gamma):
             cell.use_batch_statistics = False
     if not loss.trainable_params():
         raise InputError(
@@ -64,8 +60,12 @@ def prepare(network: nn.Cell, loss: nn.Cell, config: TrainConfig) -> None:
         )
 
 
+def uses_fast_path(config: TrainConfig, device: Device) -> bool:
+    return config.fast_kernels and device.target == "CPU" and config.amp == "O0"
+
+
 def speed_up(cell: nn.Cell, config: TrainConfig, device: Device) -> nn.Cell:
-    if config.fast_kernels and device.target == "CPU" and config.amp == "O0":
+    if uses_fast_path(config, device):
         accelerate(cell, device.threads)
     return cell
 
@@ -80,10 +80,11 @@ class Assembly:
         rates: NDArray[np.float32],
         config: TrainConfig,
         device: Device,
+        stride: int = 1,
     ) -> None:
         if len({objective.name for objective in objectives} - {"network"}) != max(1, len(objectives)):
             raise InputError("build_objectives: return at least one Objective, each under a name of its own.")
-        self.network = network
+        self.network, self._stride = network, stride
         self.model = _joined({"network": network, **{o.name: o.loss for o in objectives}})
         """The tensors of the network and the losses."""
         _rename(self.model)
@@ -131,6 +132,7 @@ class Assembly:
             ema=config.ema if averaged else None,
             averaged=averaged + statistics_of(self.network),
             seed=(config.seed, number),
+            stride=self._stride,
         ).set_train()
 
 

@@ -106,7 +106,7 @@ class Poll:
         self.interval = np.inf if config.save_every else SAVE_SECONDS
         # An accelerator's answer is read a step later, when it is there without a wait.
         self.lags = self.ranks.size > 1 and config.device_target != "CPU"
-        self.ballot = self.ranks.sum([0] * 4)
+        self.ballot = self.ranks.sum([0] * (len(signals.STOPS) + 2))
         self.signal: int | None = None
         self.stop = self.save = False
         self.saved()

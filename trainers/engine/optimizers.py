@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from stepcell.runtime.state import is_under
 from stepcell.trainers.configs.base import OptimizerConfig
+from stepcell.trainers.engine.naming import holder
 
 Tensors = tuple[Tensor, ...]
 
@@ -28,12 +28,11 @@ class _Grouped(nn.Optimizer):
     def __init__(self, config: OptimizerConfig, params: list[Parameter], lr: float, steps: int) -> None:
         super().__init__(float(lr), params)
         kinds = [
-            (_lookup(config.rates, p.name, 1.0), math.ceil(_lookup(config.thaw, p.name, 0.0) * steps))
-            for p in params
+            (_lookup(config.rates, p, 1.0), math.ceil(_lookup(config.thaw, p, 0.0) * steps)) for p in params
         ]
         groups = sorted(set(kinds))
         self.multiples = tuple(Tensor(multiple, ms.float32) for multiple, _ in groups)
-        self.starts = tuple(Tensor(start, ms.int32) for _, start in groups)
+        self.starts = tuple(Tensor(min(start, 2**31 - 1), ms.int32) for _, start in groups)
         self.groups = tuple(groups.index(kind) for kind in kinds)
         self.decays = tuple(float(config.weight_decay) * (config.decay_all or _is_matrix(p)) for p in params)
         self.each, self.scaled = ops.Map(), ops.Mul()
@@ -109,7 +108,6 @@ def _is_matrix(parameter: Parameter) -> bool:
     return parameter.ndim > 1 and (parameter.name.endswith("weight") or max(parameter.shape) < parameter.size)
 
 
-def _lookup(parts: Mapping[str, float], path: str, default: float) -> float:
-    """The value of the longest part that holds `path`."""
-    holders = [part for part in parts if is_under(path, part)]
-    return parts[max(holders, key=len)] if holders else default
+def _lookup(parts: Mapping[str, float], parameter: Parameter, default: float) -> float:
+    part = holder(parts, parameter)
+    return default if part is None else parts[part]

@@ -65,11 +65,14 @@ class Output:
         if url and (folder.holds_run(_local(url)) if is_local(url) else Mirror(url, Path()).holds_run()):
             raise InputError(f"--train_url {redact(url)}: holds another run. {fix}")
 
-    def reserve(self, names: Iterable[str]) -> None:
+    def reserve(self, names: Sequence[str]) -> None:
         """Refuse, before the work, to replace a file that is the user's."""
         if self.ranks.is_main and (out := self._path or self.named):
             with about("--out"):
                 OutputFolder(out).reserve(names)
+        if self.ranks.is_main and self._config.train_url:
+            with about("--train_url"):
+                Mirror(self._config.train_url, Path()).reserve(names)
 
     def draw(self, scores: Scores, title: str = "") -> None:
         if scores.pictures:
@@ -95,7 +98,7 @@ class Output:
             yield Path(staged)
             made = sorted(Path(staged).iterdir(), key=lambda file: (file.suffix == ".json", file.name))
             out = OutputFolder(self.path)
-            self.reserve(file.name for file in made)
+            self.reserve([file.name for file in made])
             for file in made:
                 with out.writing(file.name) as partial:
                     file.replace(partial)
@@ -143,19 +146,22 @@ class Output:
         self.write(folder.RESULT, result.as_json())
 
     def _open(self) -> Path:
-        url, is_new = self._config.train_url, self.named is None or not self.named.exists()
-        out = self.named or folder.default_folder(self.task)
-        if self._verb in ("predict", "export"):
+        url, alone = self._config.train_url, self._verb not in ("predict", "export")
+        is_new = self.named is None or not self.named.exists()
+        with about("--train_url" if self.named and not self._config.out else "--out"):
+            out = self.named or folder.default_folder(self.task)
             folder.make(out)
-        else:
-            self.stack.enter_context(folder.claim(out))
-            self.refuse_overwriting()  # Another process may have run there while we read the data.
+            if alone:
+                self.stack.enter_context(folder.claim(out))
         if is_new:
             self.stack.callback(_remove_if_unused, out)
-        if url:
-            self._mirror = Mirror(url, out)
-            if self._config.resume:
-                self._mirror.pull()
+        self._mirror = Mirror(url, out) if url else None
+        if self._mirror and alone:
+            with about("--train_url"):
+                self.stack.enter_context(self._mirror.held())
+        self.refuse_overwriting()  # Another process may have run there while we read the data.
+        if self._mirror and self._config.resume and self._verb == "train":
+            self._mirror.pull()
         return out
 
 

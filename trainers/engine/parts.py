@@ -18,10 +18,12 @@ from stepcell.runtime.samples import Facts, Sampler, Samples, Split
 from stepcell.runtime.state import Weights, cells_of, load_state
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.engine import assembly
+from stepcell.trainers.engine import assembly, memory
 from stepcell.trainers.engine.assembly import Assembly, Objective
 from stepcell.trainers.engine.resuming import Progress
+from stepcell.trainers.engine.schedules import table_steps
 from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
+from stepcell.trainers.step import rate_stride
 from stepcell.trainers.weights import starting
 
 
@@ -106,10 +108,16 @@ class Parts:
         loss = assembly.built("build_loss", hooks.build_loss(network))
         assembly.prepare(network, loss, config)
         rates = np.asarray(hooks.build_lr(max(1, len(loader.sampler) // per_step)), np.float32)
-        if rates.ndim != 1 or len(rates) < total or not rates.max() > 0:
+        if (
+            rates.ndim != 1
+            or (len(rates) < total and len(rates) != len(table_steps(total)))
+            or not rates.max() > 0
+        ):
             raise InputError(f"build_lr: return a rate for each of the {total} steps, some above 0.")
         objectives = hooks.build_objectives(network, loss, float(rates.max()))
-        return Assembly(network, objectives, rates, config, self.device), loss
+        memory.require_fit(config, loader.first, network, self.network)
+        stride = rate_stride(total) if len(rates) < total else 1
+        return Assembly(network, objectives, rates, config, self.device, stride), loss
 
     def validator(self, network: nn.Cell, trained_loss: nn.Cell | None = None) -> Validator:
         """`network` is not the one in training: it stays in eval mode and float32, and gets the averaged weights."""

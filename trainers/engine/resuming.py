@@ -33,6 +33,10 @@ class Progress:
     """Validations since the best."""
     protocol: str | None = None
     """How the validations were scored."""
+    val_data: str | None = None
+    """What they were scored on: a checksum of the samples, and where they lay."""
+    start: float | None = None
+    """The main score of `--weights`, before the first step."""
 
     def total_steps(self, config: TrainConfig, epoch: int, per_step: int) -> int:
         """The run's length, for `epoch` samples in an epoch and `per_step` in a step."""

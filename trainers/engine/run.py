@@ -11,26 +11,30 @@ import attrs
 from stepcell.runtime.errors import InputError, Interrupted
 from stepcell.runtime.events import Busy, Emitter, Result, Saved, Validated
 from stepcell.runtime.io import files
-from stepcell.runtime.io.folder import BEST, CHECKPOINTS, CONFIG, MODEL, RUN_FILES
+from stepcell.runtime.io.folder import BEST, CHECKPOINTS, CONFIG, MODEL, RESULT, RUN_FILES
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.device import Device
 from stepcell.runtime.reporting import records
+from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.profile import profiling
 from stepcell.runtime.samples import Samples
-from stepcell.runtime.state import Weights, is_sharded
+from stepcell.runtime.state import is_sharded
 from stepcell.runtime.weights.checkpoints import Checkpoint, Checkpoints
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.configs.layers import dump, storable
 from stepcell.trainers.engine.assembly import Assembly
+from stepcell.trainers.engine.best import Best
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.engine.resuming import Progress, check_agreement, check_fit
-from stepcell.trainers.engine.validation import Validator, beats, warn_if_beaten
+from stepcell.trainers.engine.validation import Validator, warn_if_beaten
 
 log = logging.getLogger(__name__)
+
+_UNSCORED = Scores({})
 
 
 def find_checkpoint(output: Output) -> Checkpoint | None:
@@ -38,10 +42,11 @@ def find_checkpoint(output: Output) -> Checkpoint | None:
     out = output.path
     checkpoint = Checkpoints(out / CHECKPOINTS, output.ranks).newest()
     if checkpoint is None:
-        if output.ranks.is_main and (out / MODEL).exists():
+        lost = any(out.glob(f"{CHECKPOINTS}/damaged-*")) and (out / BEST).exists()
+        if output.ranks.is_main and (lost or (out / MODEL).exists()):
             raise InputError(
-                f"--resume: {out} holds a finished run but no sound checkpoint. "
-                f"Start a new run from it with --weights {out / MODEL} and another --out."
+                f"--resume: {out} holds a trained model but no sound checkpoint. "
+                f"Start a new run from it with --weights {out / (BEST if lost else MODEL)} and another --out."
             )
         log.info("%s holds no checkpoint, so the run starts afresh.", out)
     elif checkpoint.notes["task"] != output.task:
@@ -77,9 +82,9 @@ class Run:
     _progress: Progress
     _epoch: int
     """The samples in an epoch."""
-    _scores: Scores | None = None
+    _scores: Scores = _UNSCORED
 
-    def begin(self, checkpoint: Checkpoint | None) -> None:
+    def begin(self, checkpoint: Checkpoint | None, total: int) -> None:
         """Bring every rank to the same state, and open the logs there."""
         config, output, state = self._config, self._output, self._assembly.state
         out, ranks = output.path, output.ranks
@@ -95,6 +100,8 @@ class Run:
             log.info("Resuming from %s.", checkpoint.path)
         if ranks.is_main:
             OutputFolder(out).claim(RUN_FILES)
+            for name in (RESULT, DETAILS) if self._progress.step < total else ():
+                (out / name).unlink(missing_ok=True)  # They tell of a shorter run.
             output.written += [files.write_text(out / CONFIG, dump(config))]
             output.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
             self._emit.add(output.stack.enter_context(records.recording(out, self._progress.step)))
@@ -102,23 +109,9 @@ class Run:
                 self._emit.add(output.stack.enter_context(profiling(out / "profile", self._emit)))
 
     def validate(self) -> None:
-        if self._validator is None:
-            return
-        progress, metric = self._progress, self._validator.metric
-        self._emit(Busy("Validating"))
-        weights = self._assembly.weights()
-        scores = self._validator.score(weights)
-        if self._scores is None and progress.protocol not in (None, scores.protocol):
-            log.warning("The best score so far no longer counts. Its protocol was: %s.", progress.protocol)
-            progress.best = None
-        self._scores, progress.protocol = scores, scores.protocol
-        best = beats(metric, scores.metrics[metric.main], (progress.best or {}).get(metric.main))
-        progress.stale = 0 if best else progress.stale + 1
-        if best:
-            progress.best = {"step": progress.step, **scores.metrics}
-            self._write_model(BEST, weights)
-        self._output.draw(scores)
-        self._emit(Validated(progress.step, scores, best))
+        if self._validator is not None:
+            self._score(self._validator)
+            self._record(self._validator)
 
     def save(self) -> None:
         step, checkpoints = (
@@ -138,26 +131,31 @@ class Run:
             attrs.evolve(self._model, step=step - 1).write(folder / MODEL, self._assembly.weights())
 
     def finish(self) -> Result:
-        scores, weights = Scores({}), self._assembly.weights()
-        if self._validator is not None:
+        if (validator := self._validator) is not None:
             # A run that was resumed at its very end has not validated in this process.
-            self._scores = scores = self._scores or self._validator.score(weights)
-            warn_if_beaten(self._validator.metric, scores)
-        self._write_model(MODEL, weights)
-        return self._result(scores, complete=True)
+            if self._scores is _UNSCORED and self._score(validator):
+                self._record(validator)
+                self.save()
+            warn_if_beaten(validator.metric, self._scores)
+            self._best(validator).compare_with_start(self._scores)
+        if self._output.ranks.is_main:
+            self.model().write(self._output.path / MODEL, self._assembly.weights())
+        return self._result(self._scores, complete=True)
 
     def pause(self, number: int | None, total: int) -> Result:
         """Leave a saved run, for the signal `number` or else for `--max_time`."""
         command = self.command("--resume", "--out", self._output.path)
-        message = f"Saved at step {self._progress.step} of {total}. To go on:\n{command}"
+        saved = f"Saved at step {self._progress.step} of {total}."
         if number is not None:
-            raise Interrupted(f"Stopped by {signal.Signals(number).name}. {message}", number)
-        log.warning("--max_time is up. %s", message)
-        return self._result(Scores({}), complete=False)
+            raise Interrupted(
+                f"Stopped by {signal.Signals(number).name}. {saved} To go on:\n{command}", number
+            )
+        log.warning("--max_time is up. %s To go on:\n%s", saved, command)
+        return self._result(_UNSCORED, complete=False)
 
     def model(self) -> ModelFile:
         """What a model file of this step says, with what the last validation learnt."""
-        facts = self._model.facts | (self._scores.facts if self._scores else {})
+        facts = self._model.facts | self._scores.facts
         return attrs.evolve(self._model, facts=facts, step=self._progress.step)
 
     def command(self, *arguments: str | Path) -> str:
@@ -165,6 +163,25 @@ class Run:
         built_in = self._model.trainer.startswith("stepcell.")
         words = [self._model.task if built_in else self._model.trainer, *map(str, arguments)]
         return f"{environment.program()} {shlex.join(words)}"
+
+    def _score(self, validator: Validator) -> bool:
+        """Validate, and tell whether that is another validation than the checkpoint's best score came from."""
+        progress, first = self._progress, self._scores is _UNSCORED
+        self._emit(Busy("Validating"))
+        self._scores = validator.score(self._assembly.weights())
+        settings = self._model.settings
+        data = f"{validator.digest} {settings['data'] or settings['data_url']} {settings['val_data']}"
+        changed = first and (progress.protocol, progress.val_data) != (self._scores.protocol, data)
+        progress.protocol, progress.val_data = self._scores.protocol, data
+        return changed and self._best(validator).rescore()
+
+    def _record(self, validator: Validator) -> None:
+        best = self._best(validator).offer(self._scores, self.model(), self._assembly.weights())
+        self._output.draw(self._scores)
+        self._emit(Validated(self._progress.step, self._scores, best))
+
+    def _best(self, validator: Validator) -> Best:
+        return Best(self._output.path, validator, self._progress)
 
     def _notes(self) -> dict[str, Any]:
         """What a checkpoint stores beside its tensors."""
@@ -181,7 +198,3 @@ class Run:
         result = Result.of(output.task, progress.step, scores, out, **more)
         output.finish(result)
         return result
-
-    def _write_model(self, name: str, weights: Weights) -> None:
-        if self._output.ranks.is_main:
-            self.model().write(self._output.path / name, weights)

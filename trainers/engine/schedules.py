@@ -4,17 +4,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.trainers.configs.base import ScheduleConfig
+from stepcell.trainers.step import EXACT_RATES, rate_stride
+
+
+def table_steps(steps: int) -> NDArray[np.float64]:
+    """The step of each rate in a table: every step, but for a run of many millions, whose later steps share rates."""
+    first = np.arange(min(steps, EXACT_RATES), dtype=float)
+    return np.concatenate([first, np.arange(EXACT_RATES, steps, rate_stride(steps), dtype=float)])
 
 
 def rate_table(config: ScheduleConfig, peak: float, steps: int) -> NDArray[np.float32]:
     """The warm-up reaches `peak` on its last step; the decay runs over the steps that are left."""
     # A warm-up given in steps was meant for a full-length run, and must not swallow a short one.
     warmup = min(int(config.warmup), steps // 2) if config.warmup >= 1 else round(config.warmup * steps)
-    step = np.arange(steps)
+    step = table_steps(steps)
     progress = np.maximum(step - warmup, 0) / max(steps - warmup, 1)
     match config.name:
         case "constant":
-            shape = np.ones(steps)
+            shape = np.ones(len(step))
         case "multistep":
             drops = sorted(max(1, round(share * steps)) for share in config.milestones)
             shape = config.gamma ** np.searchsorted(drops, step, side="right")
@@ -24,5 +31,6 @@ def rate_table(config: ScheduleConfig, peak: float, steps: int) -> NDArray[np.fl
             shape = config.floor + (1 - config.floor) * (1 - progress) ** config.power
         case "exponential":
             shape = config.gamma**progress
-    shape[:warmup] = np.linspace(config.warmup_from, 1, warmup + 1)[1:]
+    climbing = step < warmup
+    shape[climbing] = config.warmup_from + (step[climbing] + 1) * ((1 - config.warmup_from) / max(warmup, 1))
     return (peak * shape).astype(np.float32)

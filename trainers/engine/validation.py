@@ -1,6 +1,7 @@
 """Scoring a predictor on a split, with every sample counted once on any number of ranks."""
 
 import logging
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def validation_sample(samples: Samples, index: int) -> Sample:
     return samples.sample(index, np.random.default_rng(index))
 
 
-@attrs.frozen
+@attrs.define
 class Validator:
     network: nn.Cell
     predictor: Predictor
@@ -39,16 +40,19 @@ class Validator:
     ranks: Ranks
     trained_loss: nn.Cell | None = None
     """Where the predictor runs a loss: the one in training, which may have weights of its own."""
+    digest: int = attrs.field(default=0, init=False)
+    """A checksum of the samples that were scored last."""
 
     def score(self, weights: Weights) -> Scores:
         if self.trained_loss is not None:
             load_state(self.predictor.network, snapshot(state_of(self.trained_loss)))
         load_state(self.network, weights)
-        return score(self.predictor, self.metric, self.samples, self.ranks)
+        scores, _, self.digest = _scored(self.predictor, self.metric, self.samples, self.ranks)
+        return scores
 
     def examine(self) -> tuple[Scores, dict[str, Any]]:
         """The network's scores and, on rank 0, the files that show where it goes wrong."""
-        scores, records = _scored(self.predictor, self.metric, self.samples, self.ranks)
+        scores, records, _ = _scored(self.predictor, self.metric, self.samples, self.ranks)
         found = self.metric.breakdown(records) if self.ranks.is_main else Breakdown()
         if any(len(column) != len(records) for column in found.samples.values()):
             raise InputError(f"build_metric: breakdown must give {len(records):,} values in each column.")
@@ -75,36 +79,36 @@ class Validator:
         return list(rows)
 
 
-def score(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) -> Scores:
-    """The same scores on every rank; pictures on rank 0 alone."""
-    return _scored(predictor, metric, samples, ranks)[0]
-
-
-def _scored(predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks) -> tuple[Scores, list[Any]]:
+def _scored(
+    predictor: Predictor, metric: Metric, samples: Samples, ranks: Ranks
+) -> tuple[Scores, list[Any], int]:
+    """The same scores, records and checksum of the samples on every rank; pictures on rank 0 alone."""
     count = len(samples)
     # A loss may hold collective operators, so each rank then takes every sample.
     share = Ranks() if isinstance(metric, MeanLoss) else ranks
     indices = range(count * share.rank // share.size, count * (share.rank + 1) // share.size)
     drawn = set(np.linspace(0, count - 1, DRAWN).astype(int).tolist())
-    records, rows = [], []
+    records, rows, digest = [], [], 0
     predictions = predictor.infer(validation_sample(samples, index) for index in indices)
     for index, (sample, prediction) in zip(indices, predictions, strict=True):
         records.append(metric.record(index, sample, prediction))
+        digest += sum(zlib.crc32(np.asarray(array).tobytes(), index) for array in sample)
         if index in drawn and (row := predictor.draw(sample, prediction)):
             rows.append(row)
-    gathered = share.gather((records, rows))
-    scores, records = Scores({}), [record for records, _ in gathered for record in records]
+    gathered = share.gather((records, rows, digest))
+    scores, records = Scores({}), [record for records, _, _ in gathered for record in records]
     if ranks.is_main:
         scores = metric.summarise(records)
         if metric.main not in scores.metrics:
             raise InputError(
                 f"build_metric: the main score {metric.main} is not among {list(scores.metrics)}."
             )
-        rows = list(scores.pictures) or [row for _, rows in gathered for row in rows]
+        rows = list(scores.pictures) or [row for _, rows, _ in gathered for row in rows]
         rows = rows or [row for i in sorted(drawn) if (row := samples.draw(validation_sample(samples, i)))]
         metrics = {name: float(value) for name, value in scores.metrics.items()}
         scores = attrs.evolve(scores, metrics=metrics, pictures=())
-    return attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ()), records
+    scores = attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ())
+    return scores, records, sum(own for _, _, own in gathered)
 
 
 def beats(metric: Metric, value: float, other: float | None) -> bool:

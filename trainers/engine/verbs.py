@@ -4,15 +4,20 @@ import time
 import typing
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
+from mindspore import nn
 
-from stepcell.runtime.errors import InputError
+from stepcell.kernels.comparison import compare_outputs
+from stepcell.kernels.fastpath import stock_operators
+from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.events import Busy, Listing, Result, Validated
 from stepcell.runtime.export.formats import FORMATS, export_model
 from stepcell.runtime.io.files import to_json, write_text
 from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.locate import spec_of
+from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process import signals
 from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
@@ -23,6 +28,7 @@ from stepcell.trainers.configs.layers import storable
 from stepcell.trainers.diagnostics import blackbox
 from stepcell.trainers.diagnostics import check as checks
 from stepcell.trainers.engine import validation
+from stepcell.trainers.engine.assembly import uses_fast_path
 from stepcell.trainers.engine.loop import Loop, Poll
 from stepcell.trainers.engine.monitor import Monitor
 from stepcell.trainers.engine.parts import Fitted, Parts
@@ -44,10 +50,12 @@ def fit(parts: Parts, session: Session) -> tuple[Result, Fitted]:
     validator = None if val is None else parts.validator(parts.network(), loss)
     model = ModelFile(parts.task, spec_of(type(hooks)), storable(config), hooks.facts, 0)
     run = Run(config, output, emit, assembly, validator, model, progress, len(loader.sampler))
-    run.begin(checkpoint)
+    run.begin(checkpoint, hooks.total_steps)
     rows = header(config, parts.device, assembly, loader, val, hooks.total_steps)
     emit(Listing(parts.task, rows | {"out": str(output.path)}))
     output.upload()
+    if config.weights and checkpoint is None:
+        run.validate()  # The start is the score to beat.
     box = blackbox.BlackBox(assembly, loader, output, run.keep_apart, run.command)
     monitor = Monitor(config, loader, hooks.total_steps, emit, box)
     loop = Loop(config, assembly, loader, progress, hooks.total_steps, monitor, emit)
@@ -79,21 +87,34 @@ def export(parts: Parts, session: Session) -> list[Path]:
     network = parts.trained("export")
     output.reserve([f"model.{config.format}", "model.json"])
     predictor = hooks.build_predictor(network)
-    about = {"task": parts.task, **hooks.facts, **predictor.describe()}
+    description = {"task": parts.task, **hooks.facts, **predictor.describe()}
     session.emit(Busy("Exporting"))
     with output.staging() as folder:
         if config.format == "pth":
             published, arrays = state_dict(network, config)
             write_pytorch(folder / "model.pth", arrays)
-            write_text(folder / "model.json", to_json(about, 2))
+            write_text(folder / "model.json", to_json(description, 2))
             rows = {"tensor names": published.title}
         else:
-            sample = validation.validation_sample(parts.split("val") or hooks.samples("train"), 0)
-            arguments = (network, predictor.example(sample), config.format, folder, about, parts.network)
-            exported = export_model(*arguments, difference=predictor.difference)
-            rows = {"largest difference from the network": f"{exported.difference:.2g}"}
+            rows = _export_graph(parts, network, predictor, folder, description)
     session.emit(Listing("export", rows))
     return output.deliver([])
+
+
+def _export_graph(
+    parts: Parts, network: nn.Cell, predictor: Predictor, folder: Path, description: dict[str, Any]
+) -> dict[str, str]:
+    config, rows = parts.hooks.config, {}
+    samples = parts.split("val") or parts.hooks.samples("train")
+    example = predictor.example(validation.validation_sample(samples, 0))
+    if uses_fast_path(config, parts.device):
+        with about("--fast_kernels true:", "Pass --fast_kernels false."):
+            gap = compare_outputs(network, example, parts.device.threads, predictor.difference)
+        rows["largest difference on the fast path"] = f"{gap:.2g}"
+    with stock_operators(network):
+        arguments = (network, example, config.format, folder, description, parts.network)
+        exported = export_model(*arguments, difference=predictor.difference)
+    return {"largest difference from the network": f"{exported.difference:.2g}", **rows}
 
 
 def check(parts: Parts, session: Session) -> Result:

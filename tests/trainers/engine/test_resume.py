@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toy import Toy, fit, notices, weights
+from toy import Toy, fit, notices, weights, without_curves
 
 import stepcell
 from stepcell.runtime.weights import checkpoints, model_file
@@ -22,6 +22,11 @@ EVERYTHING = {
     "val_every": 4,
 }
 STORED = Path(__file__).parents[2] / "formats"
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    without_curves(monkeypatch)
 
 
 class Crash(Exception):
@@ -175,8 +180,8 @@ def test_patience_stops_after_validations_without_a_gain(tmp_path):
     assert model_file.ModelFile.read(tmp_path / "best.safetensors").step == 4
 
 
-@pytest.mark.parametrize(("protocol", "best"), [("easy", 1), ("hard", 2)])
-def test_a_best_score_outlasts_resuming_only_under_the_same_protocol(tmp_path, protocol, best):
+@pytest.mark.parametrize(("score", "protocol"), [(9, "easy"), (5, "hard")])
+def test_under_another_protocol_the_best_model_is_scored_again(tmp_path, score, protocol):
     def scoring(score, protocol):
         class Fixed(stepcell.Metric):
             main = "score"
@@ -190,14 +195,14 @@ def test_a_best_score_outlasts_resuming_only_under_the_same_protocol(tmp_path, p
         return type("Task", (Toy,), {"__module__": __name__, "build_metric": lambda self: Fixed()})
 
     fit(tmp_path, trainer=scoring(9, "easy"), steps=1)
-    _, events = fit(tmp_path, trainer=scoring(5, protocol), steps=2, resume=True)
-    assert model_file.ModelFile.read(tmp_path / "best.safetensors").step == best
-    assert ("no longer counts" in notices(events)) == (best == 2)
+    result, events = fit(tmp_path, trainer=scoring(5, protocol), steps=2, resume=True)
+    assert result.best == {"step": 1, "score": score}
+    assert ("The validation has changed" in notices(events)) == (protocol == "hard")
 
 
 def test_every_format_version_has_a_stored_run():
     newest = max(checkpoints.FORMAT, model_file.FORMAT, layers.FORMAT)
-    assert sorted(path.name for path in STORED.iterdir()) == [f"v{n + 1}" for n in range(newest)]
+    assert sorted(path.name for path in STORED.glob("v*")) == [f"v{n + 1}" for n in range(newest)]
 
 
 @pytest.mark.parametrize("stored", sorted(STORED.glob("v*")), ids=lambda path: path.name)
