@@ -6,6 +6,7 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
+from stepcell.datasets.denoising.noise_level import estimate_sigma
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.tiling import Array, Cut
 from stepcell.metrics.fidelity import psnr
@@ -24,9 +25,10 @@ class DenoisingPredictor(RestoringPredictor):
 
     config: DenoisingConfig
 
-    def __init__(self, network: nn.Cell, config: DenoisingConfig) -> None:
+    def __init__(self, network: nn.Cell, config: DenoisingConfig, real_noise: bool = False) -> None:
+        """A model of `real_noise` was trained on pairs, so `config.sigma` says nothing of it."""
         super().__init__(network, Cut(-1, config.tile, margin=config.net.depth))
-        self.config = config
+        self.config, self.real_noise = config, real_noise
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
         return (self.in_tiles(batch[0]),)
@@ -59,6 +61,8 @@ class DenoisingPredictor(RestoringPredictor):
             self.warn_once(
                 "grey", f"{item.name} is grey: a model trained with --channels 1 would denoise it better."
             )
+        if not self.real_noise:
+            self._compare_noise(item)
         return self._rows(item.picture)
 
     def restored(self, item: Item, output: Array) -> Picture:
@@ -66,6 +70,21 @@ class DenoisingPredictor(RestoringPredictor):
             noisy = self._rows(item.picture)
             output = noisy + np.float32(self.config.strength) * (output - noisy)
         return finished(item.picture, output.reshape(-1, *output.shape[2:]))
+
+    def _compare_noise(self, item: Item) -> None:
+        config, found = self.config, estimate_sigma(item.picture)
+        if found is None:
+            return
+        low, high = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
+        known = f"up to {high:g}" if config.blind else f"{high:g}"
+        start = f"{item.name} has noise of about sigma {found:.0f}, and the model was trained for {known}"
+        # Fine texture is taken for noise, hence the few levels of slack.
+        if found > 1.15 * high + 3:
+            self.warn_once("strong", f"{start}, so noise will remain. Use a model for stronger noise.")
+        elif found < 0.7 * low and config.strength == 1:
+            self.warn_once(
+                "weak", f"{start}, so detail will be lost. Lower --strength, or use a blind model."
+            )
 
     def _rows(self, picture: Picture) -> Array:
         planes = planes_of(picture, max(picture.pixels.shape[2], self.config.channels))

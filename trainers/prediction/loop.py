@@ -1,8 +1,11 @@
 """The one loop that writes predictions: plan the names, skip what is done, then read, answer and write."""
 
+import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +13,13 @@ import attrs
 
 from stepcell.datasets.imaging.images import Page, pages, read_picture, write_picture, write_stack
 from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
+from stepcell.datasets.imaging.video import open_video, write_video
+from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Progressed
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.trainers.prediction.items import Done, Input, Item
 from stepcell.trainers.prediction.journal import Journal, Results, fingerprint
+from stepcell.trainers.prediction.listing import skip_or_refuse
 from stepcell.trainers.prediction.threads import read_ahead, write_behind
 
 if TYPE_CHECKING:
@@ -27,15 +33,13 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
     folder, config = OutputFolder(out), predictor.config
     inputs = predictor.inputs(source)
     images = [given for given in inputs if given.kind == "image"]
-    outputs = _plan(predictor, inputs)
-    names = [*(predictor.reports if images else ()), *(name for own in outputs.values() for name in own)]
-    folder.reserve(names, (given.path for given in inputs))
+    reports, outputs = list(predictor.reports if images else ()), _plan(predictor, inputs)
+    folder.reserve(chain(reports, *outputs.values()), (given.path for given in inputs))
     model = fingerprint(predictor.network, config, predictor.side_inputs)
     journal = Journal(folder, source, model, config.resume)
 
-    clips = predictor.sequences(images)
     left = {given for given in inputs if not journal.is_done(given, outputs[given])}
-    clips = [clip for clip in clips if not left.isdisjoint(clip)]
+    clips = [clip for clip in predictor.sequences(images) if not left.isdisjoint(clip)]
     left.update(*clips)
     if config.resume:
         skipped = f"{len(inputs) - len(left):,} of {len(inputs):,}"
@@ -45,28 +49,36 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
     job = _Job(predictor, folder, journal, outputs, sum(given.count for given in left), unit)
     for sequence in clips or [[image for image in images if image in left]]:
         job.images(sequence)
-    for given in inputs:
-        if given in left and given.kind == "stack":
-            job.stack(given)
     if images:
         predictor.report(Results(journal, images), folder)
-    return [out / name for name in names]
+    for given in (given for given in inputs if given in left and given.kind != "image"):
+        try:
+            (job.video if given.kind == "video" else job.stack)(given)
+        except InputError as error:
+            skip_or_refuse(error, config.skip_bad, others=len(inputs) > 1)
+            del outputs[given]
+    return [out / name for name in chain(reports, *outputs.values())]
 
 
 def _plan(predictor: "PicturePredictor", inputs: Sequence[Input]) -> dict[Input, list[str]]:
-    """The files that each input gives. Its picture comes first."""
-    wishes = [(given, *wish) for given in inputs if (wish := _picture_name(predictor, given))]
-    owners, stems, suffixes = zip(*wishes, strict=True) if wishes else ((), (), ())
+    """The files that each input gives: its picture, stack or video, and then a video's JSON lines."""
+    pictures = {given: wish for given in inputs if (wish := _picture_name(predictor, given))}
+    videos = [given for given in inputs if given.kind == "video" and predictor.reports]
+    lines = {given: (without_suffix(given.name), ".jsonl") for given in videos}
     outputs: dict[Input, list[str]] = {given: [] for given in inputs}
-    for given, name in zip(
-        owners, distinct_names([own.name for own in owners], stems, suffixes), strict=True
-    ):
-        outputs[given].append(predictor.pictures + name)
+    for subfolder, wishes in ((predictor.pictures, pictures), ("", lines)):
+        stems, suffixes = ([wish[part] for wish in wishes.values()] for part in (0, 1))
+        for given, name in zip(
+            wishes, distinct_names([own.name for own in wishes], stems, suffixes), strict=True
+        ):
+            outputs[given].append(subfolder + name)
     return outputs
 
 
 def _picture_name(predictor: "PicturePredictor", given: Input) -> tuple[str, str] | None:
-    return (without_suffix(given.name), ".tif") if given.kind == "stack" else predictor.picture_name(given)
+    if given.kind == "image":
+        return predictor.picture_name(given)
+    return without_suffix(given.name), ".tif" if given.kind == "stack" else given.path.suffix.lower()
 
 
 @attrs.define
@@ -94,6 +106,27 @@ class _Job:
             pictures = (self.predictor.picture(answer) for _, answer in self._answers(items))
             write_stack(partial, pictures, given.count)
         self.journal.add(Done(given, (0, 0), []), [name])
+
+    def video(self, given: Input) -> None:
+        video, predictor = open_video(given.path), self.predictor
+        with ExitStack() as stack:
+            partial, *others = (
+                stack.enter_context(self.folder.writing(name)) for name in self.outputs[given]
+            )
+            writer = stack.enter_context(write_video(partial, video))
+            lines = stack.enter_context(others[0].open("w", encoding="utf-8")) if others else None
+
+            def write(number: int, item: Item, answer: Any) -> None:
+                writer.write(attrs.evolve(item.place, picture=predictor.picture(answer)))
+                if lines:
+                    line = {"frame": number, "time": round(float(item.place.time), 6)}
+                    print(json.dumps(line | {"objects": predictor.records(answer)}), file=lines)
+
+            frames = (Item(frame.picture, str(given.path), given.given, frame) for frame in video.frames())
+            with read_ahead(frames) as items, write_behind() as later:
+                for number, pair in enumerate(self._answers(items)):
+                    later(write, number, *pair)
+        self.journal.add(Done(given, video.size[::-1], []), self.outputs[given])
 
     def _item(self, given: Input, source: Path | Page) -> Item:
         picture = read_picture(source, exif=given.upright, bit_depth=self.predictor.config.bit_depth)

@@ -1,0 +1,149 @@
+"""Image to image: transparency, tiles, the noise's level, strength, and video."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mindspore import nn
+from PIL import Image
+from stored_models import stored_model
+from video_files import save_video, timing
+
+from stepcell.datasets.denoising.noise_level import estimate_sigma
+from stepcell.datasets.imaging.images import Picture, read_image
+from stepcell.datasets.imaging.photos import held_out_photos
+from stepcell.datasets.imaging.tiling import Cut, run_tiled
+from stepcell.datasets.imaging.video import open_video
+from stepcell.nets.restoration.enlarge import Bicubic
+from stepcell.runtime.errors import InputError
+from stepcell.trainers.configs.denoising import DenoisingConfig
+from stepcell.trainers.configs.editing import EditingConfig, NetConfig
+from stepcell.trainers.denoising.predictor import DenoisingPredictor
+from stepcell.trainers.editing.predictor import EditingPredictor
+
+
+class Halve(nn.Cell):
+    def construct(self, x):
+        return x / 2
+
+
+def noisy(sigma):
+    clean = read_image(held_out_photos()[0], 1)[..., 0]
+    return (
+        (clean + np.random.default_rng(0).normal(0, sigma, clean.shape)).round().clip(0, 255).astype(np.uint8)
+    )
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_white_disc_is_enlarged_without_a_rim_of_the_hidden_colour(channels):
+    disc = (np.hypot(*np.mgrid[-8:9, -8:9]) < 6).astype(np.uint8)
+    palette = Image.fromarray(disc).convert("P")
+    palette.putpalette([0, 255, 0, 255, 255, 255])
+    palette.info["transparency"] = 0
+    enlarge = EditingPredictor(Bicubic(channels, 4), EditingConfig(channels=channels))
+    for large in map(np.asarray, enlarge([np.dstack([disc * 255] * 4), palette])):
+        assert large[..., :3][large[..., 3] > 0].min() >= 254
+        assert large[..., 3].mean() / 255 == pytest.approx(disc.mean(), abs=0.01)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(length=st.integers(1, 150), size=st.integers(17, 40), multiple=st.sampled_from([2, 4, 8]))
+def test_tiles_start_where_a_networks_strides_do(length, size, multiple):
+    def first_of_each_cell(x):
+        return x[::multiple].repeat(multiple)[: len(x)]
+
+    values = np.arange(length, dtype=np.float32)
+    found = run_tiled(first_of_each_cell, values, [Cut(0, size, margin=3, blend=2, multiple=multiple)])
+    np.testing.assert_allclose(found, first_of_each_cell(values), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("reach", "side", "warnings"), [(None, 40, 1), (9, 40, 1), (8, 40, 0), (None, 32, 0)]
+)
+def test_tiles_that_change_the_result_are_announced_once(caplog, reach, side, warnings):
+    network = Halve()
+    network.reach = reach
+    config = EditingConfig(job="restore", tile=32)
+    EditingPredictor(network, config)([np.zeros((8, side, 3), np.uint8)] * 2)
+    assert caplog.text.count(f"--tile {side}") == warnings
+
+
+@pytest.mark.parametrize("sigma", [5, 15, 25, 50])
+def test_the_noise_of_a_photograph_is_estimated(sigma):
+    assert estimate_sigma(Picture(noisy(sigma)[..., None])) == pytest.approx(sigma, rel=0.1, abs=2.5)
+
+
+@pytest.mark.parametrize(
+    ("sigma", "blind", "message"),
+    [
+        (5, False, "detail will be lost"),
+        (25, False, ""),
+        (50, False, "noise will remain"),
+        (5, True, ""),
+        (50, True, ""),
+    ],
+)
+def test_noise_outside_the_models_range_is_announced_once(caplog, sigma, blind, message):
+    DenoisingPredictor(Halve(), DenoisingConfig(blind=blind))([noisy(sigma)] * 2)
+    assert [message in record.message for record in caplog.records] == [True] * bool(message)
+
+
+@pytest.mark.parametrize(("strength", "level"), [(0, 200), (0.25, 175), (1, 100)])
+def test_strength_blends_the_result_with_the_input(strength, level):
+    image = np.full((5, 6, 3), 200, np.uint8)
+    assert (DenoisingPredictor(Halve(), DenoisingConfig(strength=strength))(image) == level).all()
+
+
+def frames(count):
+    """A bright corner on a grey that tells the frames apart."""
+    clip = (
+        np.zeros((count, 16, 24, 3), np.uint8)
+        + np.arange(20, 20 + 8 * count, 8, np.uint8)[:, None, None, None]
+    )
+    clip[:, :8, :8] = 250
+    return clip
+
+
+@pytest.mark.parametrize("job", ["sr", "video"])
+def test_a_video_comes_out_upright_and_whole(tmp_path, job):
+    source, zoom = save_video(tmp_path / "in/a.MOV", frames(20), sound=0.8, rotation=-90), 1 + (job == "sr")
+    config = EditingConfig(job=job, scale=zoom, channels=3, net=NetConfig(name="any:Network"))
+    predictor = EditingPredictor(Bicubic(3, 2) if job == "sr" else nn.Identity(), config)
+    assert predictor.predict(source.parent, tmp_path / "out") == [tmp_path / "out/a.mov"]
+    assert timing(tmp_path / "out/a.mov") == timing(source)
+    found = np.array([frame.picture.pixels for frame in open_video(tmp_path / "out/a.mov").frames()])
+    expected = np.rot90(frames(20), -1, (1, 2)).repeat(zoom, 1).repeat(zoom, 2)
+    middles = np.s_[:, 4 * zoom :: 8 * zoom, 4 * zoom :: 8 * zoom]
+    np.testing.assert_allclose(found[middles], expected[middles].astype(int), atol=4)
+
+
+@pytest.mark.parametrize("task", ["pose", "face", "detection"])
+def test_what_is_found_in_a_video_is_listed_by_time(tmp_path, task):
+    source = save_video(tmp_path / "a.mkv", frames(3), [0, 40, 200])
+    video, lines = stored_model(task).predict(source, tmp_path / "out")
+    assert (video, lines) == (tmp_path / "out/pictures/a.mkv", tmp_path / "out/a.jsonl")
+    rows = [json.loads(line) for line in lines.read_text().splitlines()]
+    assert [(row["frame"], row["time"]) for row in rows] == [(0, 0), (1, 0.04), (2, 0.2)]
+    last = stored_model(task)(list(open_video(source).frames())[-1].picture.pixels)
+    np.testing.assert_allclose([found["box"] for found in rows[-1]["objects"]], last.boxes, atol=0.01)
+    assert timing(video) == timing(source)
+
+
+def test_an_interrupted_video_leaves_no_file_and_a_damaged_one_can_be_skipped(tmp_path):
+    def interrupt(event):
+        if event.done == 10:
+            raise KeyboardInterrupt
+
+    source, out = save_video(tmp_path / "in/a.mp4", frames(20)).parent, tmp_path / "out"
+    predictor = DenoisingPredictor(Halve(), DenoisingConfig())
+    predictor.listener = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        predictor.predict(source, out)
+    assert list(out.iterdir()) == []
+
+    (source / "b.mp4").write_bytes(b"not a video")
+    with pytest.raises(InputError, match=r"b.mp4: cannot be read as a video.*--skip_bad"):
+        predictor.predict(source, out)
+    assert DenoisingPredictor(Halve(), DenoisingConfig(skip_bad=True)).predict(source, out) == [out / "a.mp4"]
