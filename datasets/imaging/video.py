@@ -75,7 +75,7 @@ class Video:
         return (width, height) if self.turn[0] else (height, width)
 
     def frames(self) -> Iterator[VideoFrame]:
-        """Every frame in order, decoded one at a time. Their times rise strictly."""
+        """Every frame in order, decoded one at a time. Each lasts until the next, which is strictly later."""
         convert, last = VideoReformatter(), None
         for frame in self._decoded():
             time = frame.pts * self.time_base if frame.pts is not None else None
@@ -90,8 +90,11 @@ class Video:
                 interpolation=_EXACT,
                 threads=1,
             )
+            if last is not None:
+                yield attrs.evolve(last, duration=time - last.time)
             duration = frame.duration * self.time_base or 1 / self.rate
             last = VideoFrame(Picture(self._upright(rgb.to_ndarray())), time or Fraction(0), duration)
+        if last is not None:
             yield last
 
     def _decoded(self) -> Iterator[av.VideoFrame]:

@@ -30,6 +30,8 @@ class PicturePredictor(Predictor, ABC):
     side_inputs: ClassVar[Sequence[str]] = ()
     """The settings that name other files which the answers depend on. `--resume` starts anew if those change."""
     reads_stacks: ClassVar[bool] = False
+    factor: int = 1
+    """How many answers each item has, one after the other. They share a frame's time evenly."""
 
     def __init__(self, network: nn.Cell, batch_size: int) -> None:
         super().__init__(network, batch_size)
@@ -42,7 +44,8 @@ class PicturePredictor(Predictor, ABC):
         """
         many = isinstance(image, list | tuple)
         images: Sequence[Any] = image if isinstance(image, list | tuple) else [image]
-        pairs = zip(images, self.answers(map(self.item, images)), strict=True)
+        repeated = (given for given in images for _ in range(self.factor))
+        pairs = zip(repeated, self.answers(map(self.item, images)), strict=True)
         answers = [self.returned(given, item, answer) for given, (item, answer) in pairs]
         return answers if many else answers[0]
 

@@ -13,7 +13,7 @@ import attrs
 
 from stepcell.datasets.imaging.images import Page, pages, read_picture, write_picture, write_stack
 from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
-from stepcell.datasets.imaging.video import open_video, write_video
+from stepcell.datasets.imaging.video import VideoFrame, open_video, write_video
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Progressed
 from stepcell.runtime.io.written import OutputFolder
@@ -46,7 +46,8 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
         log.info("Resuming: %s inputs are done already with these weights and settings.", skipped)
 
     unit = "frames" if any(given.kind == "video" for given in left) else "images"
-    job = _Job(predictor, folder, journal, outputs, sum(given.count for given in left), unit)
+    total = predictor.factor * sum(given.count for given in left)
+    job = _Job(predictor, folder, journal, outputs, total, unit)
     for sequence in clips or [[image for image in images if image in left]]:
         job.images(sequence)
     if images:
@@ -62,23 +63,26 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
 
 def _plan(predictor: "PicturePredictor", inputs: Sequence[Input]) -> dict[Input, list[str]]:
     """The files that each input gives: its picture, stack or video, and then a video's JSON lines."""
-    pictures = {given: wish for given in inputs if (wish := _picture_name(predictor, given))}
+    pictures = [(given, *wish) for given in inputs for wish in _picture_names(predictor, given)]
     videos = [given for given in inputs if given.kind == "video" and predictor.reports]
-    lines = {given: (without_suffix(given.name), ".jsonl") for given in videos}
+    lines = [(given, without_suffix(given.name), ".jsonl") for given in videos]
     outputs: dict[Input, list[str]] = {given: [] for given in inputs}
     for subfolder, wishes in ((predictor.pictures, pictures), ("", lines)):
-        stems, suffixes = ([wish[part] for wish in wishes.values()] for part in (0, 1))
-        for given, name in zip(
-            wishes, distinct_names([own.name for own in wishes], stems, suffixes), strict=True
-        ):
+        owners, stems, suffixes = zip(*wishes, strict=True) if wishes else ((), (), ())
+        names = distinct_names([given.name for given in owners], stems, suffixes)
+        for given, name in zip(owners, names, strict=True):
             outputs[given].append(subfolder + name)
     return outputs
 
 
-def _picture_name(predictor: "PicturePredictor", given: Input) -> tuple[str, str] | None:
-    if given.kind == "image":
-        return predictor.picture_name(given)
-    return without_suffix(given.name), ".tif" if given.kind == "stack" else given.path.suffix.lower()
+def _picture_names(predictor: "PicturePredictor", given: Input) -> list[tuple[str, str]]:
+    """Stems and suffixes. An image's further answers sort between it and the next: `07.png`, `07_1.png`."""
+    if given.kind != "image":
+        return [(without_suffix(given.name), ".tif" if given.kind == "stack" else given.path.suffix.lower())]
+    if (wish := predictor.picture_name(given)) is None:
+        return []
+    (stem, suffix), digits = wish, len(str(predictor.factor - 1))
+    return [wish, *((f"{stem}_{part:0{digits}}", suffix) for part in range(1, predictor.factor))]
 
 
 @attrs.define
@@ -94,8 +98,8 @@ class _Job:
 
     def images(self, inputs: Sequence[Input]) -> None:
         with read_ahead(self._item(given, given.path) for given in inputs) as items, write_behind() as later:
-            for item, answer in self._answers(items):
-                later(self._write_image, item, answer)
+            for number, (item, answer) in enumerate(self._answers(items)):
+                later(self._write_image, number % self.predictor.factor, item, answer)
 
     def stack(self, given: Input) -> None:
         [name] = self.outputs[given]
@@ -104,7 +108,7 @@ class _Job:
             self.folder.writing(name) as partial,
         ):
             pictures = (self.predictor.picture(answer) for _, answer in self._answers(items))
-            write_stack(partial, pictures, given.count)
+            write_stack(partial, pictures, given.count * self.predictor.factor)
         self.journal.add(Done(given, (0, 0), []), [name])
 
     def video(self, given: Input) -> None:
@@ -113,13 +117,15 @@ class _Job:
             partial, *others = (
                 stack.enter_context(self.folder.writing(name)) for name in self.outputs[given]
             )
-            writer = stack.enter_context(write_video(partial, video))
+            writer = stack.enter_context(write_video(partial, video, predictor.factor))
             lines = stack.enter_context(others[0].open("w", encoding="utf-8")) if others else None
 
             def write(number: int, item: Item, answer: Any) -> None:
-                writer.write(attrs.evolve(item.place, picture=predictor.picture(answer)))
+                duration = item.place.duration / predictor.factor
+                start = item.place.time + number % predictor.factor * duration
+                writer.write(VideoFrame(predictor.picture(answer), start, duration))
                 if lines:
-                    line = {"frame": number, "time": round(float(item.place.time), 6)}
+                    line = {"frame": number, "time": round(float(start), 6)}
                     print(json.dumps(line | {"objects": predictor.records(answer)}), file=lines)
 
             frames = (Item(frame.picture, str(given.path), given.given, frame) for frame in video.frames())
@@ -132,13 +138,13 @@ class _Job:
         picture = read_picture(source, exif=given.upright, bit_depth=self.predictor.config.bit_depth)
         return Item(picture, str(source), given.given, given)
 
-    def _write_image(self, item: Item, answer: Any) -> None:
-        for name in self.outputs[item.place]:
-            with self.folder.writing(name) as partial:
+    def _write_image(self, part: int, item: Item, answer: Any) -> None:
+        if names := self.outputs[item.place]:
+            with self.folder.writing(names[part]) as partial:
                 write_picture(partial, self.predictor.picture(answer))
-        height, width = item.picture.pixels.shape[:2]
-        done = Done(item.place, (width, height), self.predictor.records(answer))
-        self.journal.add(done, self.outputs[item.place])
+        if part == self.predictor.factor - 1:
+            height, width = item.picture.pixels.shape[:2]
+            self.journal.add(Done(item.place, (width, height), self.predictor.records(answer)), names)
 
     def _answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
         for pair in self.predictor.answers(items):

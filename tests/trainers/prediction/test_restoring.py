@@ -119,6 +119,25 @@ def test_a_video_comes_out_upright_and_whole(tmp_path, job):
     np.testing.assert_allclose(found[middles], expected[middles].astype(int), atol=4)
 
 
+class Thrice(DenoisingPredictor):
+    factor = 3
+
+    def answers(self, items):
+        return ((item, Picture(item.pixels + 2 * part)) for item in items for part in range(3))
+
+
+def test_several_answers_share_their_frames_time(tmp_path):
+    predictor, out = Thrice(Halve(), DenoisingConfig()), tmp_path / "out"
+    source = save_video(tmp_path / "in/clip.mkv", frames(3), [0, 30, 330])
+    Image.fromarray(frames(1)[0]).save(tmp_path / "in/07.png")
+    *images, video = predictor.predict(source.parent, out)
+    assert images == [out / "07.png", out / "07_1.png", out / "07_2.png"]
+    assert [read_image(image)[-1, -1, 0] for image in images] == [20, 22, 24]
+    assert timing(video)[1][:7] == pytest.approx([0, 0.01, 0.02, 0.03, 0.13, 0.23, 0.33])
+    assert timing(video)[0] == pytest.approx(timing(source)[0], abs=0.002)
+    assert [image[-1, -1, 0] for image in predictor(list(frames(2)))] == [20, 22, 24, 28, 30, 32]
+
+
 @pytest.mark.parametrize("task", ["pose", "face", "detection"])
 def test_what_is_found_in_a_video_is_listed_by_time(tmp_path, task):
     source = save_video(tmp_path / "a.mkv", frames(3), [0, 40, 200])
