@@ -81,24 +81,24 @@ class Video:
             time = frame.pts * self.time_base if frame.pts is not None else None
             if last is not None and (time is None or time <= last.time):
                 time = last.time + (last.duration if time is None else self.time_base)
-            if frame.colorspace == _UNTAGGED:
-                frame.colorspace = _usual_matrix(*self.stored_size)
-            rgb = convert.reformat(
-                frame,
-                *self.stored_size[::-1],
-                "rgb48le" if self.deep else "rgb24",
-                interpolation=_EXACT,
-                threads=1,
-            )
             if last is not None:
                 yield attrs.evolve(last, duration=time - last.time)
             duration = frame.duration * self.time_base or 1 / self.rate
-            last = VideoFrame(Picture(self._upright(rgb.to_ndarray())), time or Fraction(0), duration)
+            last = VideoFrame(self.picture(frame, convert), time or Fraction(0), duration)
         if last is not None:
             yield last
 
+    def picture(self, frame: av.VideoFrame, convert: VideoReformatter | None = None) -> Picture:
+        """A decoded frame as upright RGB."""
+        if frame.colorspace == _UNTAGGED:
+            frame.colorspace = _usual_matrix(*self.stored_size)
+        (height, width), form = self.stored_size, "rgb48le" if self.deep else "rgb24"
+        convert = convert or VideoReformatter()
+        rgb = convert.reformat(frame, width, height, form, interpolation=_EXACT, threads=1)
+        return Picture(self._upright(rgb.to_ndarray()))
+
     def _decoded(self) -> Iterator[av.VideoFrame]:
-        with _opened(self.path) as container:
+        with opened_container(self.path) as container:
             stream, end = container.streams.best("video"), 0.0
             for packet in container.demux():
                 if packet.pts is not None:
@@ -115,7 +115,7 @@ class Video:
 
 
 def open_video(path: Path) -> Video:
-    with _opened(path) as container:
+    with opened_container(path) as container:
         stream = container.streams.best("video")
         if stream is None or (frame := next(container.decode(stream), None)) is None:
             raise InputError(f"{path}: holds no video frames.")
@@ -253,7 +253,7 @@ def _open(path: Path) -> Any:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened_container(path: Path) -> Iterator[Any]:
     try:
         with _open(path) as container:
             yield container
