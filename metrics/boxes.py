@@ -1,14 +1,16 @@
 """From a detector's raw outputs to detections, and from detections to COCO's box AP."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.metrics.box_errors import HIT, Curve, Matched, box_breakdown
 from stepcell.metrics.coco import Objects, coco_ap
-from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.metrics.overlap import iou
+from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
 
 Floats = NDArray[np.floating]
@@ -44,26 +46,72 @@ def suppress(boxes: Floats, scores: Floats, min_score: float, overlap: float, mo
 
 
 class BoxAP(Metric):
-    """COCO's box AP against the labels as their file gives them. `truth[i]` belongs to sample i."""
+    """COCO's box AP against the labels as their file gives them. `truth[i]` belongs to sample i.
+
+    Args:
+        truth: Each image's objects.
+        classes: The model's classes.
+        most: The detections that count in an image.
+        data: What the images are, for the protocol.
+        score: The breakdown counts the detections above this score.
+        labelled: The classes that the labels cover, by default all. Other detections are neither right nor wrong.
+        tunes: Have the score with the best F1 stored with the model, as the default for drawing.
+    """
 
     main = "ap"
 
-    def __init__(self, truth: Sequence[Objects], classes: Sequence[str], most: int, data: str) -> None:
+    def __init__(
+        self,
+        truth: Sequence[Objects],
+        classes: Sequence[str],
+        most: int,
+        data: str,
+        score: float = 0.5,
+        labelled: Collection[str] | None = None,
+        tunes: bool = True,
+    ) -> None:
         self.truth, self.classes, self.most, self.data = truth, classes, most, data
+        self.score, self.tunes = score, tunes
+        self.covered = np.array([labelled is None or name in labelled for name in classes])
 
     def record(self, index: int, sample: Sample, prediction: Detections) -> Objects:
-        return Objects(prediction.labels, prediction.boxes, prediction.scores)
+        kept = self.covered[prediction.labels]
+        return Objects(prediction.labels[kept], prediction.boxes[kept], prediction.scores[kept])
 
     def summarise(self, records: Sequence[Objects]) -> Scores:
         scores = coco_ap(self.truth, records, self.classes, max_detections=self.most)
         protocol = f"COCO box AP, up to {self.most} detections an image, {len(records):,} images: {self.data}"
-        return Scores(scores.overall, protocol, self.baseline, scores.per_class)
+        curve = Curve.of(self._matched(records))
+        threshold = curve.best_threshold()
+        best = {"f1": float(curve.f1.max(initial=0)), "threshold": threshold or self.score}
+        facts = {"settings": {"draw_score": threshold}} if threshold and self.tunes else {}
+        return Scores(scores.overall | best, protocol, self.baseline, scores.per_class, facts)
+
+    def breakdown(self, records: Sequence[Objects]) -> Breakdown:
+        return box_breakdown(self._matched(records), self.classes, self.score)
 
     @cached_property
     def baseline(self) -> Baseline:
-        """The score without a look at any image: one median box, of the commonest class, everywhere."""
-        labels = np.concatenate([objects.labels for objects in self.truth])
-        boxes = np.concatenate([np.asarray(objects.boxes) for objects in self.truth])
-        guess = Objects(np.array([np.bincount(labels).argmax()]), np.median(boxes, axis=0)[None])
-        scores = coco_ap(self.truth, [guess] * len(self.truth), self.classes).overall
-        return Baseline("one fixed box", {key: scores[key] for key in ("ap", "ap50")})
+        """The score without a look at any image: the boxes that are usual in the other half of the labels.
+
+        It is high where objects always lie in the same places, and a high AP then says little.
+        """
+        halves = [usual_boxes(self.truth[start::2]) for start in (1, 0)]
+        guesses = [halves[index % 2] for index in range(len(self.truth))]
+        scores = coco_ap(self.truth, guesses, self.classes, max_detections=self.most).overall
+        return Baseline("the usual boxes, in every image", {key: scores[key] for key in ("ap", "ap50")})
+
+    def _matched(self, records: Sequence[Objects]) -> list[Matched]:
+        return [Matched.of(truth, found) for truth, found in zip(self.truth, records, strict=True)]
+
+
+def usual_boxes(images: Sequence[Objects], count: int = 20, considered: int = 2000) -> Objects:
+    """The true boxes that most others of their class agree with, each scored by the share that does."""
+    boxes = np.concatenate([np.zeros((0, 4)), *(np.asarray(image.boxes) for image in images)])
+    labels = np.concatenate([np.zeros(0, np.int64), *(image.labels for image in images)])
+    step = len(labels) // considered + 1
+    boxes, labels = boxes[::step], labels[::step]
+    shares = ((iou(boxes, boxes) >= HIT) & (labels[:, None] == labels)).sum(1) / max(len(labels), 1)
+    scores = shares[:, None] * (labels[:, None] == np.arange(labels.max(initial=0) + 1))
+    kept = suppress(np.broadcast_to(boxes[:, None], (*scores.shape, 4)), scores, 0, HIT, count)
+    return Objects(kept.labels, kept.boxes, kept.scores)
