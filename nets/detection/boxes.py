@@ -27,6 +27,16 @@ def grid_anchors(
     return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4).astype(np.float32)
 
 
+def torchvision_anchors(
+    shape: tuple[int, int], canvas: tuple[int, int], size: float, ratios: Sequence[float]
+) -> NDArray[np.float32]:
+    """The same as torchvision lays them: whole pixels, around the cells' corners, with a rounded-down stride."""
+    rows, columns = np.indices(shape)
+    starts = np.stack([columns * (canvas[1] // shape[1]), rows * (canvas[0] // shape[0])] * 2, -1)
+    base = (grid_anchors((1, 1), 0, size, ratios)).round()
+    return np.asarray((starts.reshape(-1, 1, 4) + base).reshape(-1, 4), np.float32)
+
+
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     first, second = ops.Split(x.ndim - 1, 2)(x)  # a negative axis cannot be exported
     return first, second
@@ -36,6 +46,12 @@ def centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
     """(..., 4) -> (..., 2), (..., 2)."""
     low, high = _halves(boxes)
     return (low + high) * 0.5, high - low
+
+
+def corners(boxes: Tensor) -> Tensor:
+    """(..., 4) centres and sizes -> corners."""
+    centre, size = _halves(boxes)
+    return ops.concat((centre - size * 0.5, centre + size * 0.5), boxes.ndim - 1)
 
 
 def encode(boxes: Tensor, references: Tensor) -> Tensor:

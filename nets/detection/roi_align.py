@@ -1,7 +1,7 @@
 """RoIAlign over a feature pyramid, as one gather and one matrix product.
 
 `ops.ROIAlign` has a wrong gradient in one of its modes, and with static shapes it must pool every box from
-every level. This form equals torchvision's `aligned=True` for boxes inside the canvas.
+every level. This form equals torchvision's for boxes inside the canvas.
 """
 
 import math
@@ -13,16 +13,21 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.runtime.gather import take
 
+Shapes = tuple[tuple[int, ...], ...]
+
 
 class PyramidRoIAlign(nn.Cell):
     """Levels (N, C, H, W) and boxes (N, R, 4) -> (N * R, bins * bins * C), by row, column and channel.
 
     Args:
-        shapes: Height and width of each level to pool from, finest first. Further levels are passed over.
+        shapes: Height and width of each level to pool from, finest first, on the usual canvas. Further
+            levels are passed over.
         strides: Their strides, each twice the last.
         finest: Boxes with sides under twice this pool from the first level; each doubling moves up one.
         bins: Bins along each side.
         samples: Bilinear samples along each side of a bin.
+        aligned: A cell's value lies at its centre. Otherwise it lies at its corner, and a box is at least
+            one cell wide, as in the first RoIAlign.
     """
 
     def __init__(
@@ -32,11 +37,10 @@ class PyramidRoIAlign(nn.Cell):
         finest: float = 56,
         bins: int = 7,
         samples: int = 2,
+        aligned: bool = True,
     ) -> None:
         super().__init__()
-        heights, widths = np.array(shapes).T
-        starts = np.cumsum(heights * widths) - heights * widths
-        self.table = Tensor(np.stack([1 / np.array(strides), heights, widths, starts], 1), ms.float32)
+        self.shapes, self.strides, self.aligned = tuple(map(tuple, shapes)), tuple(strides), aligned
         self.depth, self.finest, self.bins, self.samples = len(shapes), float(finest), bins, samples
         spots = (np.arange(bins * samples) + 0.5) / (bins * samples)
         self.spots = Tensor(np.repeat(spots, 2), ms.float32)  # each sample has a pixel before and after it
@@ -47,7 +51,8 @@ class PyramidRoIAlign(nn.Cell):
     def construct(self, levels: tuple[Tensor, ...], boxes: Tensor) -> Tensor:
         batch, channels = levels[0].shape[:2]
         pixels = ops.concat(tuple([x.reshape(batch, channels, -1) for x in levels[: self.depth]]), 2)
-        indices, weights = self.taps(ops.stop_gradient(boxes).reshape(-1, 4))
+        shapes = tuple([x.shape[2:] for x in levels[: self.depth]])
+        indices, weights = self.taps(ops.stop_gradient(boxes).reshape(-1, 4), shapes)
         taps = 4 * self.samples * self.samples
         values = take(pixels.astype(ms.float32).transpose(0, 2, 1), indices.reshape(batch, -1)).reshape(
             -1, taps, channels
@@ -55,12 +60,13 @@ class PyramidRoIAlign(nn.Cell):
         pooled = self.product(weights.reshape(-1, 1, taps), values)
         return pooled.reshape(-1, self.bins * self.bins * channels)
 
-    def taps(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    def taps(self, boxes: Tensor, shapes: Shapes | None = None) -> tuple[Tensor, Tensor]:
         """(M, bins, bins, taps) each bin's pixels, numbered through all levels, and their weights."""
         x1, y1, x2, y2 = self.columns(boxes)
         octave = ops.log((x2 - x1) * (y2 - y1) * self.finest**-2 + 1e-6) * (0.5 / math.log(2))
         level = ops.minimum(ops.relu(octave), self.depth - 1.0).astype(ms.int32)
-        scale, height, width, start = self.columns(ops.gather(self.table, level.reshape(-1), 0))
+        table = _table(self.shapes if shapes is None else shapes, self.strides)
+        scale, height, width, start = self.columns(ops.gather(table, level.reshape(-1), 0))
         rows, row_weights = self.along(y1 * scale, y2 * scale, height)
         columns, column_weights = self.along(x1 * scale, x2 * scale, width)
         down, across = (-1, self.bins, 1, 2 * self.samples, 1), (-1, 1, self.bins, 1, 2 * self.samples)
@@ -71,6 +77,15 @@ class PyramidRoIAlign(nn.Cell):
     def along(self, low: Tensor, high: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """(M, bins * samples * 2) pixel numbers and weights along one axis."""
         last = length - 1.0
-        spots = ops.minimum(ops.relu(low - 0.5 + (high - low) * self.spots), last)
+        start, side = (low - 0.5, high - low) if self.aligned else (low, ops.maximum(high - low, 1.0))
+        spots = ops.minimum(ops.relu(start + side * self.spots), last)
         pixels = ops.floor(spots) + self.sides
         return ops.minimum(pixels, last), (1.0 - ops.abs(spots - pixels)) * (1 / self.samples)
+
+
+@ms.constexpr(reuse_result=False)
+def _table(shapes: Shapes, strides: tuple[int, ...]) -> Tensor:
+    """(levels, 4) each level's scale, height and width, and the number of its first pixel."""
+    heights, widths = np.array(shapes).T
+    starts = np.cumsum(heights * widths) - heights * widths
+    return Tensor(np.stack([1 / np.array(strides), heights, widths, starts], 1), ms.float32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import attrs
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -9,8 +10,10 @@ from mindspore.common.initializer import Normal
 from numpy.typing import NDArray
 
 from stepcell.nets.blocks import conv
-from stepcell.nets.detection.boxes import clip, decode
+from stepcell.nets.detection.boxes import centre_and_size, clip, decode, grid_anchors, torchvision_anchors
 from stepcell.runtime.gather import take
+
+TIE_BREAK = 0.02
 
 
 class RpnHead(nn.Cell):
@@ -32,6 +35,25 @@ class RpnHead(nn.Cell):
         return logits.astype(ms.float32), deltas.astype(ms.float32)
 
 
+@attrs.frozen
+class Anchors:
+    """Where the anchors lie. Their side is `scale` strides of their level, and ratios are height / width."""
+
+    strides: tuple[int, ...]
+    scale: float
+    ratios: Sequence[float]
+    torchvision: bool = False
+
+    def on(self, canvas: tuple[int, int], shapes: Sequence[tuple[int, int]]) -> list[NDArray[np.float32]]:
+        """(A, 4) for each level, from the height and width of the canvas and of the levels."""
+        levels = [
+            (shape, stride, self.scale * stride) for shape, stride in zip(shapes, self.strides, strict=True)
+        ]
+        if self.torchvision:
+            return [torchvision_anchors(shape, canvas, side, self.ratios) for shape, _, side in levels]
+        return [grid_anchors(shape, stride, side, self.ratios) for shape, stride, side in levels]
+
+
 class Proposals(nn.Cell):
     """The head's outputs -> the best boxes (N, count, 4) and which slots hold one (N, count), as 0 or 1.
 
@@ -41,6 +63,8 @@ class Proposals(nn.Cell):
         per_level: How many of each level's best anchors are decoded.
         count: How many boxes are kept after suppression within each level.
         overlap: The IoU above which the lesser of two boxes is suppressed.
+        tie_break: How much a level's last anchor is held back against its first. Flat areas give equal
+            logits, and each runtime would order those in its own way.
     """
 
     def __init__(
@@ -50,31 +74,45 @@ class Proposals(nn.Cell):
         per_level: int,
         count: int,
         overlap: float = 0.7,
+        tie_break: float = TIE_BREAK,
     ) -> None:
         super().__init__()
+        self.per_level, self.wanted, self.overlap, self.hold_back = per_level, count, overlap, tie_break
         sizes = [len(level) for level in anchors]
         starts, quotas = np.cumsum([0, *sizes[:-1]]).tolist(), [min(per_level, size) for size in sizes]
         self.levels = tuple(zip(starts, sizes, quotas, strict=True))
         self.candidates, self.count = sum(quotas), min(count, sum(quotas))
         self.anchors = Tensor(np.concatenate(anchors))
-        self.limits = Tensor(canvas[::-1] * 2, ms.float32)
+        self.canvas, self.limits = (canvas[0], canvas[1]), Tensor(canvas[::-1] * 2, ms.float32)
         self.starts = Tensor(np.repeat(starts, quotas), ms.int32)
         # Moving each level's boxes to a place of their own lets one suppression serve all levels.
         self.places = Tensor(np.repeat(np.arange(len(sizes)) * (max(canvas) + 1), sizes)[:, None], ms.float32)
-        # Flat areas give equal logits, and each runtime orders those in its own way.
-        self.tie_break = Tensor(np.concatenate([np.linspace(0, 0.02, size) for size in sizes]), ms.float32)
+        self.tie_break = Tensor(np.concatenate([np.linspace(0, tie_break, n) for n in sizes]), ms.float32)
         self.ranks = Tensor(np.arange(self.candidates, 0, -1), ms.float32)
         self.top, self.nms, self.slice = ops.TopK(), ops.NMSWithMask(overlap), ops.Slice()
         self.to_float(ms.float32)  # float16 is too coarse for pixels
 
-    def construct(self, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+    def construct(
+        self, logits: Tensor, deltas: Tensor, limits: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """With each image's own `limits` (N, 1, 4), boxes are cut to those, and any left empty is dropped."""
         best = self.best_anchors(ops.stop_gradient(logits) - self.tie_break)
         boxes = decode(take(ops.stop_gradient(deltas), best), ops.gather(self.anchors, best, 0))
-        boxes = clip(boxes, self.limits)
-        rank, kept = self.top(
-            self.survivors(boxes + ops.gather(self.places, best, 0)) * self.ranks, self.count
-        )
+        boxes = clip(boxes, self.limits if limits is None else limits)
+        ranks = self.survivors(boxes + ops.gather(self.places, best, 0)) * self.ranks
+        if limits is not None:
+            ranks = ranks * (ops.ReduceMin()(centre_and_size(boxes)[1], 2) > 1e-3).astype(ms.float32)
+        rank, kept = self.top(ranks, self.count)
         return take(boxes, kept), ops.minimum(rank, 1.0)
+
+    def with_quota(self, count: int) -> "Proposals":
+        """The same, with `count` boxes from each level and in all."""
+        anchors = np.split(self.anchors.asnumpy(), [start for start, _, _ in self.levels[1:]])
+        return Proposals(anchors, self.canvas, count, count, self.overlap, self.hold_back)
+
+    def with_anchors(self, anchors: Sequence[NDArray[np.float32]], canvas: tuple[int, int]) -> "Proposals":
+        """The same, for another canvas."""
+        return Proposals(anchors, canvas, self.per_level, self.wanted, self.overlap, self.hold_back)
 
     def best_anchors(self, logits: Tensor) -> Tensor:
         """(N, candidates) each level's best anchors, in one falling order."""

@@ -1,0 +1,124 @@
+"""DETR's loss: each object is matched with one query, and the other queries learn to say "no object"."""
+
+import sys
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+
+from stepcell.losses.detection import CROWDED, Terms
+from stepcell.nets.detection.boxes import centre_and_size, corners
+from stepcell.nets.detection.detr import DETR
+from stepcell.runtime.gather import take
+
+L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0  # in the matching and in the loss, where the class has 1
+NO_OBJECT_WEIGHT = 0.1
+UNWANTED = 100.0  # a cost above that of any real pair
+
+
+class Hungarian(nn.Cell):
+    """Costs (N, A, B) -> rows and columns (N, min(A, B)) of the one-to-one pairs that cost least in all."""
+
+    def __init__(self) -> None:
+        from mindspore.scipy.ops import LinearSumAssignment  # its package logs a warning on import
+
+        super().__init__()
+        self.solver, self.no_limit = LinearSumAssignment(), Tensor(sys.maxsize, ms.int64)
+        if ms.get_context("device_target") == "GPU":  # which has no kernel for it
+            self.solver.set_device("CPU")
+        self.each, self.stack, self.unstack = ops.Map(), ops.Stack(), ops.Unstack()
+
+    def construct(self, costs: Tensor) -> tuple[Tensor, Tensor]:
+        # The solver raises on NaN, where the train step would only skip the update.
+        costs = ops.stop_gradient(ops.where(ops.isfinite(costs), costs, ops.zeros_like(costs)))
+        pairs = ops.stop_gradient(self.stack(self.each(self.solve, self.unstack(costs))).astype(ms.int32))
+        return pairs[:, 0], pairs[:, 1]
+
+    def solve(self, costs: Tensor) -> Tensor:
+        return self.stack(self.solver(costs, self.no_limit, False))
+
+
+class SetLoss(nn.Cell):
+    """Images, boxes (N, G, 4), labels (N, G) from 1, crowd regions (N, C, 4) and sizes (N, 2) -> the terms.
+
+    `class`, `l1` and `giou` are the last decoder layer's. `auxiliary` is their sum over the earlier layers,
+    each with a matching of its own.
+
+    Args:
+        network: The detector.
+        objects: The mean number of objects in an image. The paper divides by each batch's own count, which
+            would make the loss depend on how the batch is split among ranks.
+        auxiliary: Whether the earlier layers are trained to detect too.
+        class_weight: The weight of the class term. The matching does not follow it.
+    """
+
+    def __init__(
+        self, network: DETR, objects: float, auxiliary: bool = True, class_weight: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.network, self.hungarian = network, Hungarian()
+        self.layers = len(network.decoder) if auxiliary else 1
+        queries = network.queries.shape[0]
+        self.objects = float(min(objects, queries))
+        self.class_share = class_weight / (self.objects + NO_OBJECT_WEIGHT * (queries - self.objects))
+        self.product = ops.BatchMatMul(transpose_b=True)
+
+    def construct(
+        self, images: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor, sizes: Tensor
+    ) -> Terms:
+        layers = self.layers
+        logits, guesses = self.network.head(ops.concat(self.network.states(images, sizes)[-layers:]))
+        extents = ops.concat((sizes, sizes), 1).astype(ms.float32).reshape(-1, 1, 4)
+        boxes, crowds = ops.tile(boxes / extents, (layers, 1, 1)), ops.tile(crowds / extents, (layers, 1, 1))
+        by_image = self.terms(logits, guesses, boxes, ops.tile(labels, (layers, 1)), crowds)
+        by_layer = by_image.reshape(layers, -1, 3).mean(1)
+        terms = {"class": by_layer[-1, 0], "l1": by_layer[-1, 1], "giou": by_layer[-1, 2]}
+        if layers > 1:
+            terms["auxiliary"] = by_layer[:-1].sum()
+        return terms
+
+    def terms(self, logits: Tensor, guesses: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor) -> Tensor:
+        """(N, 3) each image's terms, from the head's outputs and boxes as fractions of the image."""
+        log_chances = ops.log_softmax(logits, -1)
+        truth = ops.one_hot(ops.maximum(labels - 1, 0), logits.shape[2]).astype(ms.float32)
+        real = (labels > 0).astype(ms.float32)
+        slots, queries = self.match(ops.exp(log_chances), guesses, truth, boxes, real)
+        real = take(real, slots)
+        l1, giou = box_costs(take(guesses, queries), take(boxes, slots))
+        taken = (ops.one_hot(queries, logits.shape[1]).astype(ms.float32) * real.expand_dims(2)).sum(1)
+        idle = ops.stop_gradient((1 - taken) * outside(corners(guesses), crowds))
+        right = ((take(log_chances, queries) * take(truth, slots)).sum(2) * real).sum(1)
+        right += NO_OBJECT_WEIGHT * (log_chances[:, :, -1] * idle).sum(1)
+        shares = real / self.objects
+        return ops.stack((-right * self.class_share, (l1 * shares).sum(1), (giou * shares).sum(1)), 1)
+
+    def match(
+        self, chances: Tensor, guesses: Tensor, truth: Tensor, boxes: Tensor, real: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Pairs of a slot and a query. An empty slot costs the same with any query, so it takes one left over."""
+        l1, giou = box_costs(ops.stop_gradient(guesses).expand_dims(1), boxes.expand_dims(2))
+        costs, real = l1 + giou - self.product(truth, ops.stop_gradient(chances)), real.expand_dims(2)
+        return self.hungarian(costs * real + UNWANTED * (1 - real))
+
+
+def box_costs(guesses: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Centres and sizes (..., 4) against corners (..., 4): the weighted L1 distance and 1 - generalised IoU."""
+    l1 = ops.abs(guesses - ops.concat(centre_and_size(boxes), -1)).sum(-1)
+    guesses = corners(guesses)
+    inner, outer = ops.minimum(guesses, boxes), ops.maximum(guesses, boxes)
+    shared = _area(outer, inner)
+    union, hull = _area(guesses, guesses) + _area(boxes, boxes) - shared + 1e-12, _area(inner, outer) + 1e-12
+    return L1_WEIGHT * l1, GIOU_WEIGHT * (2 - shared / union - union / hull)
+
+
+def outside(boxes: Tensor, crowds: Tensor) -> Tensor:
+    """(N, Q, 4), (N, C, 4) -> (N, Q) 1 for each box that does not lie mostly in a crowd region."""
+    boxes, crowds = boxes.expand_dims(2), crowds.expand_dims(1)
+    shared = _area(ops.maximum(boxes, crowds), ops.minimum(boxes, crowds))
+    return (shared <= CROWDED * _area(boxes, boxes)).all(2).astype(ms.float32)
+
+
+def _area(first: Tensor, second: Tensor) -> Tensor:
+    """Of the box from `first`'s top left corner to `second`'s bottom right one; 0 if there is none."""
+    left, top, _, _ = ops.Unstack(-1)(first)
+    _, _, right, bottom = ops.Unstack(-1)(second)
+    return ops.relu(right - left) * ops.relu(bottom - top)

@@ -1,0 +1,24 @@
+"""COCO's classes, as published detectors number them."""
+
+from typing import Any
+
+# By category id, from 0. The ids that the data set never used keep their rows in those detectors.
+_NAMES = """
+    -, person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant, -,
+    stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, -,
+    backpack, umbrella, -, -, handbag, tie, suitcase, frisbee, skis, snowboard, sports ball, kite, baseball bat,
+    baseball glove, skateboard, surfboard, tennis racket, bottle, -, wine glass, cup, fork, knife, spoon, bowl,
+    banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut, cake, chair, couch, potted plant,
+    bed, -, dining table, -, -, toilet, -, tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven,
+    toaster, sink, refrigerator, -, book, clock, vase, scissors, teddy bear, hair drier, toothbrush
+"""
+COCO_SLOTS = [name.strip() for name in _NAMES.split(",")]
+
+
+def class_facts(count: int, first_id: int) -> dict[str, Any]:
+    """What a head with `count` classes tells of them: COCO's names if it has a row for each id up to 90."""
+    ids = list(range(first_id, first_id + count))
+    if ids[-1:] != [len(COCO_SLOTS) - 1]:
+        return {}
+    names = [f"unused {i}" if COCO_SLOTS[i] == "-" else COCO_SLOTS[i] for i in ids]
+    return {"classes": names, "class_ids": ids}
