@@ -1,8 +1,9 @@
-"""The fixed-size input of a detector, and how images and their boxes are laid on it."""
+"""The input of a detector, and how images and their boxes are laid on it."""
 
 import math
 
 import attrs
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -32,6 +33,10 @@ class Canvas:
         scale = min(self.width / width, self.height / height) / shrink
         return max(round(width * scale), 1), max(round(height * scale), 1)
 
+    def view(self, width: int, height: int) -> tuple["Canvas", tuple[int, int]]:
+        """The canvas on which an image is scored or predicted, and the size that it takes there."""
+        return self, self.fit(width, height)
+
     def paint(
         self, image: NDArray[np.uint8], size: tuple[int, int], corner: tuple[int, int] = (0, 0)
     ) -> Floats:
@@ -39,6 +44,9 @@ class Canvas:
         canvas = Image.new("RGB", (self.width, self.height))
         canvas.paste(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR), corner)
         planes = np.asarray(canvas).transpose(2, 0, 1).astype(np.float32, order="C")
+        return self.normalised(planes)
+
+    def normalised(self, planes: Floats) -> Floats:
         mean, std = np.array([self.mean, self.std], np.float32)[..., None, None]
         return np.asarray((planes / 255 - mean) / std)
 
@@ -46,3 +54,45 @@ class Canvas:
         """The network's input as (height, width, 3) RGB again."""
         values = planes.transpose(1, 2, 0) * self.std + self.mean
         return np.asarray((values * 255).round().clip(0, 255), np.uint8)
+
+
+@attrs.frozen
+class OwnShapeCanvas(Canvas):
+    """The input of published detectors: outside training, each image is seen at its own shape.
+
+    Its shorter side becomes `short_side`, unless the longer would pass `long_side`. Padding has the mean
+    colour. With `torchvision`, resizing does not smooth, and the sides are padded to multiples of 32.
+    """
+
+    short_side: int
+    long_side: int
+    torchvision: bool = False
+
+    @classmethod
+    def like(cls, usual: Canvas, short_side: int, long_side: int, torchvision: bool) -> "OwnShapeCanvas":
+        """With the size, for training and export, that an image of the shape of `usual` takes."""
+        scale, step = min(short_side / min(usual.width, usual.height), 1), 32 if torchvision else SIDE_STEP
+        height, width = (step * max(round(side * scale / step), 1) for side in (usual.height, usual.width))
+        return cls(height, width, usual.mean, usual.std, short_side, long_side, torchvision)
+
+    def view(self, width: int, height: int) -> tuple[Canvas, tuple[int, int]]:
+        scale = min(self.short_side / min(width, height), self.long_side / max(width, height))
+        slack = 0 if self.torchvision else 1e-6  # torchvision lets 427 * (800 / 427) round down to 799
+        across, down = (max(int(side * scale + slack), 1) for side in (width, height))
+        step = 32 if self.torchvision else 1
+        return attrs.evolve(self, width=_multiple(across, step), height=_multiple(down, step)), (across, down)
+
+    def paint(
+        self, image: NDArray[np.uint8], size: tuple[int, int], corner: tuple[int, int] = (0, 0)
+    ) -> Floats:
+        if self.torchvision:
+            resized = cv2.resize(image.astype(np.float32), size, interpolation=cv2.INTER_LINEAR)
+        else:
+            resized = np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR), np.float32)
+        planes, (left, top) = np.zeros((3, self.height, self.width), np.float32), corner
+        planes[:, top : top + size[1], left : left + size[0]] = self.normalised(resized.transpose(2, 0, 1))
+        return planes
+
+
+def _multiple(side: int, step: int) -> int:
+    return -(-side // step) * step

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.detection.canvas import Canvas, Floats
 from stepcell.datasets.detection.drawing import panel_picture
 from stepcell.datasets.detection.frequency import perturb
+from stepcell.datasets.detection.tiles import Tiles
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.inspection import audit_annotations
 from stepcell.runtime.errors import InputError
@@ -46,6 +47,7 @@ class Scenes(Samples):
 
     def __init__(self, found: Annotations, canvas: Canvas) -> None:
         self.found, self.canvas = found, canvas
+        self.whole = found.whole if isinstance(found, Tiles) else found
         self.slots, self.crowd_slots = (
             int(np.bincount(found.owners[rows]).max(initial=1)) for rows in (~found.crowd, found.crowd)
         )
@@ -55,9 +57,9 @@ class Scenes(Samples):
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         image = self.found.pixels(index)
-        size = self.canvas.fit(*_size(image))
+        canvas, size = self.canvas.view(*_size(image))
         boxes = self.scaled_boxes(index, _size(image), size)
-        return self.canvas.paint(image, size), *self.slotted(index, boxes), np.array(_size(image), np.int32)
+        return canvas.paint(image, size), *self.slotted(index, boxes), np.array(_size(image), np.int32)
 
     def scaled_boxes(
         self, index: int, original: tuple[int, int], size: tuple[int, int]
@@ -79,10 +81,15 @@ class Scenes(Samples):
         return str(self.found.files[index])
 
     def describe(self) -> str:
-        return f"{len(self):,} images, {int((~self.found.crowd).sum()):,} objects"
+        tiles = "" if self.whole is self.found else f", in {len(self):,} tiles"
+        return f"{len(self.whole):,} images, {int((~self.whole.crowd).sum()):,} objects{tiles}"
 
     def audit(self) -> Audit:
-        return audit_annotations(self.found)
+        return audit_annotations(self.whole)
+
+    @property
+    def objects_per_sample(self) -> float:
+        return float((~self.found.crowd).sum() / len(self))
 
     def draw(self, sample: Sample) -> Row:
         planes, boxes, labels, crowds, *rest = sample
@@ -94,14 +101,32 @@ class Scenes(Samples):
         ]
 
 
+class WholeScenes(Scenes):
+    """Validation samples that the predictor cuts into tiles: the image (H, W, 3) as it is, and its boxes."""
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        image = self.found.pixels(index)
+        boxes = self.scaled_boxes(index, _size(image), _size(image))
+        return image, *self.slotted(index, boxes), np.array(_size(image), np.int32)
+
+
 class TrainingScenes(Scenes):
-    """Augmented samples, without the size. With `two_view`, the perturbed image follows, placed alike."""
+    """Augmented samples, without the image's size.
+
+    With `two_view`, the perturbed image follows, placed alike. With `sized`, the width and height of the part
+    of the canvas that is not padding follow; a shrunk image moves about inside that part.
+    """
 
     def __init__(
-        self, found: Annotations, canvas: Canvas, augmentation: Augmentation, two_view: bool = False
+        self,
+        found: Annotations,
+        canvas: Canvas,
+        augmentation: Augmentation,
+        two_view: bool = False,
+        sized: bool = False,
     ) -> None:
         super().__init__(found, canvas)
-        self.augmentation, self.two_view = augmentation, two_view
+        self.augmentation, self.two_view, self.sized = augmentation, two_view, sized
         if found.crowd.all():
             raise InputError(f"{found.source}: has no boxes to train on. Check the labels.")
         self._warn_of_tiny_boxes()
@@ -110,8 +135,8 @@ class TrainingScenes(Scenes):
         image, odds, canvas = self.found.pixels(index), self.augmentation, self.canvas
         across, down, shrinks = rng.random(3) < (odds.flip, odds.flip_vertical, odds.shrink)
         size = canvas.fit(*_size(image), rng.uniform(1, odds.max_shrink) if shrinks else 1.0)
-        room = np.subtract(canvas.fit(*_size(image)), size)
-        left, top = rng.integers(0, room, endpoint=True).tolist()
+        whole = np.array(canvas.fit(*_size(image)), np.int32)
+        left, top = rng.integers(0, whole - size, endpoint=True).tolist()
         boxes = self.scaled_boxes(index, _size(image), size)
         if across:
             boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
@@ -121,7 +146,7 @@ class TrainingScenes(Scenes):
             canvas.paint(view[:: -1 if down else 1, :: -1 if across else 1], size, (left, top))
             for view in ([image, perturb(image, rng)] if self.two_view else [image])
         )
-        return first, *self.slotted(index, boxes + (left, top) * 2), *second
+        return first, *self.slotted(index, boxes + (left, top) * 2), *second, *[whole] * self.sized
 
     def facts(self) -> Facts:
         found = self.found
@@ -133,8 +158,11 @@ class TrainingScenes(Scenes):
         scales = ((canvas.width, canvas.height) / np.maximum(found.sizes, 1)).min(1)[found.owners]
         tiny = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) * scales**2 < TINY**2
         if tiny.mean() > 0.1:
-            message = "About %.0f%% of the boxes are under %g pixels on the %dx%d canvas. Raise --image_size."
-            log.warning(message, 100 * tiny.mean(), TINY, canvas.width, canvas.height)
+            log.warning(
+                "About %.0f%% of the boxes are under %g pixels on the %dx%d canvas. Raise --image_size, or cut "
+                "the images into tiles with --tile %d.",
+                *(100 * tiny.mean(), TINY, canvas.width, canvas.height, max(canvas.width, canvas.height)),
+            )
 
 
 def _size(image: NDArray[np.uint8]) -> tuple[int, int]:

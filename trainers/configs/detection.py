@@ -9,21 +9,25 @@ from attrs.validators import deep_iterable, ge, gt, le, lt, min_len, optional
 
 from stepcell.trainers.configs.backbone import BackboneConfig, WithBackbone
 from stepcell.trainers.configs.base import (
+    CODE,
     PATH,
     RUN_ONLY,
     OptimizerConfig,
     ScheduleConfig,
     Settings,
 )
+from stepcell.trainers.configs.network import NamedNetwork
 
 _SHARE = attrs.validators.and_(ge(0.0), le(1.0))
+_WITHOUT_NMS = {"net.name": "detr", "nms_iou": 1.0, "min_score": 0.0}
 
 
 @attrs.frozen(kw_only=True)
-class DetectorConfig:
-    """The parts after the backbone.
+class DetectorConfig(NamedNetwork):
+    """The detector. DETR's sizes are `options`; the other settings here are Faster R-CNN's.
 
     Args:
+        name: fasterrcnn, detr, or your own `module:Class`. A backbone gets Faster R-CNN on top.
         pyramid: Channels of the feature pyramid and the RPN.
         head: Units in each of the box head's two hidden layers.
         anchor_scale: An anchor's side in strides of its level. The strides run from 4 to 64.
@@ -32,8 +36,12 @@ class DetectorConfig:
         bin_samples: Its samples along each side of a bin.
         candidates: At test time, how many of each level's best anchors become boxes.
         proposals: At test time, how many of those reach the box head.
+        torchvision: Lay anchors, pool RoIs and resize images as torchvision does, so that weights carry over.
     """
 
+    TASK: ClassVar[str] = "detection"
+
+    name: str = field(default="fasterrcnn", metadata=CODE)
     pyramid: int = field(default=64, validator=ge(1))
     head: int = field(default=256, validator=ge(1))
     anchor_scale: float = field(default=4.0, validator=gt(0))
@@ -44,11 +52,12 @@ class DetectorConfig:
     bin_samples: int = field(default=1, validator=ge(1))
     candidates: int = field(default=600, validator=ge(1))
     proposals: int = field(default=300, validator=ge(1))
+    torchvision: bool = False
 
 
 @attrs.frozen(kw_only=True)
 class TargetConfig:
-    """What the RPN and the box head train on, in each image.
+    """What the detector trains on, in each image. All but the last two are Faster R-CNN's.
 
     Args:
         anchors: Anchors drawn, of which up to half are positive.
@@ -58,6 +67,8 @@ class TargetConfig:
         rois: RoIs drawn from those and the true boxes.
         positive_rois: The share of the RoIs that may be positive.
         beta: Where the box head's smooth L1 loss turns from square to linear.
+        auxiliary: Train every decoder layer of DETR to detect, and not only the last.
+        class_weight: The weight of DETR's class term.
     """
 
     anchors: int = field(default=256, validator=ge(2))
@@ -67,6 +78,8 @@ class TargetConfig:
     rois: int = field(default=128, validator=ge(2))
     positive_rois: float = field(default=0.4, validator=[gt(0), le(1)])
     beta: float = field(default=0.1, validator=gt(0))
+    auxiliary: bool = True
+    class_weight: float = field(default=1.0, validator=gt(0))
 
 
 @attrs.frozen(kw_only=True)
@@ -88,19 +101,23 @@ class BoxAugmentConfig:
 
 @attrs.frozen(kw_only=True)
 class DetectionConfig(WithBackbone):
-    """Faster R-CNN with a feature pyramid, on COCO, Pascal VOC, YOLO, text-list or MindRecord data.
+    """Faster R-CNN or DETR, on COCO, Pascal VOC, YOLO, text-list or MindRecord data.
 
     Args:
         image_size: The longer side of the canvas that images are scaled to fit.
         aspect: The canvas's width over its height. By default it suits the training images.
+        short_side: Score and predict each image at its own shape, with this shorter side and a longer one of at
+            most `--image_size`, as published detectors do.
+        tile: Cut images into overlapping tiles of this side, in their own pixels. For small objects in large images.
         classes: Names for the class numbers 1, 2, ... of a text list, MindRecord files or foreign weights.
         mindrecord_dir: Pack the data into MindRecord files here, once, and read it from them.
         two_view: Train on a perturbed copy of each image too, against heads that tell the two apart.
         two_view_weight: The weight of the domain, reconstruction, diversity and consistency terms.
         min_score: Detections need a higher score.
-        draw_score: Pictures show the detections with a higher score.
+        draw_score: Pictures show the detections with a higher score. A trained model brings the one with its best F1.
         nms_iou: Of two detections of one class that overlap by more, only the better stays.
-        max_detections: The most detections in an image.
+        max_detections: The most detections in an image, or in a tile.
+        export_nms: For `export`: write the final NMS into the model.
     """
 
     TASK: ClassVar[str | None] = "detection"
@@ -125,7 +142,22 @@ class DetectionConfig(WithBackbone):
             "loss_scale": {"name": "static", "value": 256.0},
             "clip_norm": None,
         },
+        "detr": {
+            **_WITHOUT_NMS,
+            "backbone.depth": 50,
+            "image_size": 1333,
+            "short_side": 800,
+            "augment": {"shrink": 0.9, "max_shrink": 800 / 480},
+            "steps": None,
+            "epochs": 300,
+            "batch_size": 4,
+            "lr": 1e-4,
+            "optimizer": {"weight_decay": 1e-4, "decay_all": True, "rates": {"backbone": 0.1}},
+            "schedule": {"name": "multistep", "milestones": [2 / 3], "warmup": 0.0},
+            "clip_norm": 0.1,
+        },
     }
+    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {"detr": "detr"}
     DEMO: ClassVar[Settings] = {
         "backbone": {"width": 16, "pretrained": "none", "frozen_norm": False, "frozen_stages": 0},
         "net": {"pyramid": 32, "head": 128, "candidates": 100, "proposals": 50},
@@ -134,6 +166,25 @@ class DetectionConfig(WithBackbone):
         "batch_size": 8,
         "steps": 400,
         "lr": 2e-3,
+    }
+    DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "detr": {
+            "backbone": {"depth": 18, "width": 16, "pretrained": "none", "options": {"stages": 3}},
+            "net.options": {
+                **{"width": 64, "heads": 2, "hidden": 128, "encoders": 1, "decoders": 2, "queries": 8},
+                **{"dropout": 0.0, "temperature": 0.25},
+            },
+            "targets.class_weight": 6.0,
+            "image_size": 64,
+            "short_side": None,
+            "augment": {"shrink": 0.7, "max_shrink": 1.25},
+            "steps": 2000,
+            "batch_size": 16,
+            "lr": 2e-3,
+            "optimizer": {"weight_decay": 0.01, "decay_all": False, "rates": {}},
+            "schedule": {"name": "cosine", "warmup": 0.05},
+            "clip_norm": 1.0,
+        }
     }
 
     steps: int | None = 800
@@ -149,6 +200,8 @@ class DetectionConfig(WithBackbone):
     augment: BoxAugmentConfig = BoxAugmentConfig()
     image_size: int = field(default=320, validator=ge(32))
     aspect: float | None = field(default=None, validator=optional(gt(0)))
+    short_side: int | None = field(default=None, validator=optional(ge(32)))
+    tile: int | None = field(default=None, validator=optional(ge(32)))
     classes: list[str] | None = field(default=None, metadata=RUN_ONLY)
     mindrecord_dir: str | None = field(default=None, metadata=RUN_ONLY | PATH)
     two_view: bool = False
@@ -157,8 +210,11 @@ class DetectionConfig(WithBackbone):
     draw_score: float = field(default=0.5, validator=[ge(0), lt(1)])
     nms_iou: float = field(default=0.5, validator=[gt(0), le(1)])
     max_detections: int = field(default=100, validator=ge(1))
+    export_nms: bool = field(default=False, metadata=RUN_ONLY)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ValueError(f"'classes' must all differ: {self.classes}")
+        if self.two_view and self.net.name == "detr":
+            raise ValueError("'two_view' needs Faster R-CNN's RoIs, and DETR has none")

@@ -1,4 +1,4 @@
-"""Boxes from a Faster R-CNN: the final NMS, the way back to the image, and what `predict` writes."""
+"""Boxes from a detector: the final NMS, the way back to the image, and what `predict` writes."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,11 +8,13 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.detection.canvas import Canvas
+from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
 from stepcell.datasets.detection.drawing import panel_picture
 from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.labels.inspection import verified
 from stepcell.metrics.boxes import Detections, suppress
+from stepcell.nets.detection.detr import DETR
+from stepcell.runtime.export.nms import Nms
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
@@ -39,29 +41,45 @@ class DetectionPredictor(FindingPredictor):
     ) -> None:
         super().__init__(network, config.batch_size)
         self.config, self.canvas, self.classes, self.class_ids = config, canvas, classes, class_ids
+        self.resizable = isinstance(network, DETR)  # Faster R-CNN's anchors belong to one canvas
+        self.nms = Nms(config.min_score, config.nms_iou, config.max_detections) if config.export_nms else None
 
     def prepare(self, image: NDArray[np.uint8]) -> Sample:
         """An (H, W, 3) RGB image."""
         height, width = image.shape[:2]
-        return self.canvas.paint(image, self.canvas.fit(width, height)), np.array([width, height], np.int32)
+        canvas, size = self.canvas.view(width, height)
+        return canvas.paint(image, size), np.array([width, height], np.int32)
+
+    def run(self, *batch: NDArray[Any]) -> Outputs:
+        return self.forward(*self._inputs(batch[0], [self._placed(size) for size in batch[-1]]))
 
     def decode(self, sample: Sample, outputs: Outputs) -> Detections:
-        config, size = self.config, np.tile(sample[-1], 2)
-        boxes = (outputs[0] * self._extent * self._zoom(sample)).clip(0, size)
+        config, zoom = self.config, np.tile(sample[-1] / self._placed(sample[-1]), 2)
+        boxes = (outputs[0] * _extent(sample) * zoom).clip(0, np.tile(sample[-1], 2))
         return suppress(boxes, outputs[1], config.min_score, config.nms_iou, config.max_detections)
 
     def ideal(self, sample: Sample) -> Outputs:
         _, boxes, labels, *_ = sample
         scores = (labels[:, None] == np.arange(1, len(self.classes) + 1)).astype(np.float32)
-        return np.broadcast_to((boxes / self._extent)[:, None], (*scores.shape, 4)), scores
+        return np.broadcast_to((boxes / _extent(sample))[:, None], (*scores.shape, 4)), scores
+
+    def seen(self, sample: Sample) -> NDArray[np.uint8]:
+        """The sample's image (H, W, 3), at the size to which its boxes refer."""
+        width, height = self._placed(sample[-1])
+        return self.canvas.picture(sample[0])[:height, :width]
 
     def draw(self, sample: Sample, prediction: Detections) -> Row:
-        planes, boxes, labels, *_ = sample
-        width, height = self.canvas.fit(*sample[-1].tolist())
-        image, sure = self.canvas.picture(planes)[:height, :width], prediction.above(self.config.draw_score)
-        found = panel_picture(image, sure.boxes / self._zoom(sample), sure.labels, self.classes, sure.scores)
+        _, boxes, labels, *_ = sample
+        image, sure = self.seen(sample), prediction.above(self.config.draw_score)
+        placed = sure.boxes * np.tile(image.shape[1::-1] / sample[-1], 2)
+        found = panel_picture(image, placed, sure.labels, self.classes, sure.scores)
         truth = panel_picture(image, boxes[labels > 0], labels[labels > 0] - 1, self.classes)
         return [Panel("predicted", found), Panel("labelled", truth)]
+
+    def example(self, sample: Sample) -> Sample:
+        """On the usual canvas, even where each image is otherwise seen at its own shape."""
+        size = self.canvas.fit(*sample[-1].tolist())
+        return self._inputs(self.canvas.paint(self.seen(sample), size)[None], [size])
 
     def difference(self, expected: Outputs, actual: Outputs) -> float:
         """The largest difference between each proposal's row and its nearest in the other outputs.
@@ -82,13 +100,17 @@ class DetectionPredictor(FindingPredictor):
 
     def describe(self) -> dict[str, Any]:
         config = self.config
+        padding = "`mean`" if isinstance(self.canvas, OwnShapeCanvas) else "black"
+        inputs = ["images (N, 3, H, W)", "sizes (N, 2): each image's width and height on the input, as int32"]
         return {
             "preprocessing": {
-                "resize": "bilinear, keeping the shape, to fit the input; at the top left, black elsewhere",
+                "resize": f"bilinear, keeping the shape, to fit the input; at the top left, {padding} elsewhere",
+                "padding": list(self.canvas.mean) if padding != "black" else [0.0, 0.0, 0.0],
                 "colour": "RGB from 0 to 1, less `mean`, over `std`",
                 "mean": list(self.canvas.mean),
                 "std": list(self.canvas.std),
             },
+            "inputs": inputs[: 1 + self._takes_sizes],
             "outputs": [
                 "boxes (N, proposals, classes, 4): x1, y1, x2, y2 as fractions of the input's size",
                 "scores (N, proposals, classes): probabilities, before the final NMS within each class",
@@ -149,10 +171,18 @@ class DetectionPredictor(FindingPredictor):
             "score": record["score"],
         }
 
-    @property
-    def _extent(self) -> NDArray[np.int64]:
-        return np.array([self.canvas.width, self.canvas.height] * 2)
+    def _placed(self, size: NDArray[np.int32]) -> tuple[int, int]:
+        """An image's width and height on its canvas."""
+        return self.canvas.view(*size.tolist())[1]
 
-    def _zoom(self, sample: Sample) -> NDArray[np.float64]:
-        """From corners on the canvas to corners in the image."""
-        return np.tile(sample[-1] / self.canvas.fit(*sample[-1].tolist()), 2)
+    def _inputs(self, planes: NDArray[Any], sizes: Sequence[tuple[int, int]]) -> Sample:
+        return (planes, np.array(sizes, np.int32)) if self._takes_sizes else (planes,)
+
+    @property
+    def _takes_sizes(self) -> bool:
+        return getattr(self.network, "takes_sizes", False)
+
+
+def _extent(sample: Sample) -> NDArray[np.int64]:
+    """The canvas's width, height, width, height."""
+    return np.tile(sample[0].shape[:0:-1], 2)

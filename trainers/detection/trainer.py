@@ -1,26 +1,33 @@
-"""Object detection: Faster R-CNN with a feature pyramid, plain or in its two-view form."""
+"""Object detection: Faster R-CNN, plain or in its two-view form, and DETR."""
 
 import logging
 from functools import cached_property
 from pathlib import Path
+from typing import Any, cast
 
 import attrs
 import numpy as np
 from mindspore import nn
 
-from stepcell.datasets.detection.canvas import Canvas
-from stepcell.datasets.detection.samples import Augmentation, Scenes, TrainingScenes, usual_aspect
+from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
+from stepcell.datasets.detection.samples import (
+    Augmentation,
+    Scenes,
+    TrainingScenes,
+    WholeScenes,
+    usual_aspect,
+)
+from stepcell.datasets.detection.tiles import training_tiles, windows
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.losses.detection import BoxSampler, DetectionLoss
+from stepcell.losses.set_prediction import SetLoss
 from stepcell.losses.two_view import TwoViewLoss
 from stepcell.metrics.boxes import BoxAP
 from stepcell.metrics.coco import Objects
-from stepcell.nets.detection.boxes import grid_anchors
-from stepcell.nets.detection.faster_rcnn import BoxHead, FasterRCNN
-from stepcell.nets.detection.fpn import FeaturePyramid
-from stepcell.nets.detection.roi_align import PyramidRoIAlign
-from stepcell.nets.detection.rpn import Proposals, RpnHead
+from stepcell.nets.detection.detr import DETR
+from stepcell.nets.detection.faster_rcnn import FasterRCNN
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.locate import locate
 from stepcell.runtime.samples import Facts, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
@@ -29,16 +36,18 @@ from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.detection.data import DetectionSplits
 from stepcell.trainers.detection.predictor import DetectionPredictor
 from stepcell.trainers.detection.records import pack
-from stepcell.trainers.detection.weights import for_classes, from_model_zoo
+from stepcell.trainers.detection.tiled import TiledPredictor
+from stepcell.trainers.detection.weights import fitted
+from stepcell.trainers.networks import build_named, is_backbone
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
 log = logging.getLogger(__name__)
 
-STRIDES = (4, 8, 16, 32, 64)
+PHOTOGRAPH = 4 / 3  # the shape at which weights that come without one are exported
 
 
 class DetectionTrainer(Trainer):
-    """Faster R-CNN with a feature pyramid, and its two-view form for unseen domains."""
+    """Faster R-CNN with a feature pyramid, its two-view form for unseen domains, and DETR."""
 
     name = "detection"
     config: DetectionConfig
@@ -46,29 +55,38 @@ class DetectionTrainer(Trainer):
     def build_dataset(self, split: Split) -> Scenes:
         config = self.config
         if split == "val":
-            return Scenes(self._packed(self._validation, split), self.canvas)
+            return (WholeScenes if config.tile else Scenes)(
+                self._packed(self._validation, split), self.canvas
+            )
         found = self._packed(self._images.train, split)
-        canvas = self._canvas(usual_aspect(found))
-        return TrainingScenes(found, canvas, Augmentation(**attrs.asdict(config.augment)), config.two_view)
+        found = training_tiles(found, config.tile) if config.tile else found
+        canvas, augmentation = self._canvas(usual_aspect(found)), Augmentation(**attrs.asdict(config.augment))
+        return TrainingScenes(found, canvas, augmentation, config.two_view, sized=self._is_detr)
 
-    def build_network(self) -> FasterRCNN:
-        net, backbone = self.config.net, build_backbone(self._backbone)
-        # A box with the side of a level's anchors pools from that level or the one below.
-        finest = 7 * net.anchor_scale
-        return FasterRCNN(
-            backbone,
-            FeaturePyramid(backbone.channels, net.pyramid),
-            RpnHead(net.pyramid, len(net.anchor_ratios)),
-            self._proposals(net.candidates, net.proposals),
-            PyramidRoIAlign(self._level_shapes[:-1], STRIDES[:-1], finest, net.bins, net.bin_samples),
-            BoxHead(net.bins**2 * net.pyramid, net.head, len(self.classes)),
-        )
+    def build_network(self) -> FasterRCNN | DETR:
+        net, canvas = self.config.net, self.canvas
+        needs: dict[str, Any] = {"classes": len(self.classes), "canvas": (canvas.height, canvas.width)}
+        network = build_named(net, backbone=build_backbone(self._backbone), **needs)
+        if is_backbone(network):
+            return build_named(attrs.evolve(net, name="fasterrcnn", options={}), backbone=network, **needs)
+        return network
 
-    def build_loss(self, network: FasterRCNN) -> nn.Cell:
+    def build_loss(self, network: FasterRCNN | DETR) -> nn.Cell:
         config, targets = self.config, self.config.targets
+        if isinstance(network, DETR):
+            scenes, queries = cast(Scenes, self.samples("train")), network.queries.shape[0]
+            if scenes.slots > queries:
+                message = "An image has %d objects, and DETR learns and finds at most %d. Try --tile."
+                log.warning(message, scenes.slots, queries)
+            return SetLoss(network, scenes.objects_per_sample, targets.auxiliary, targets.class_weight)
+        if not isinstance(network, FasterRCNN):
+            raise InputError(
+                f"--net.name {config.net.name}: is neither a FasterRCNN, a DETR, nor a backbone with `strides` "
+                "and `channels`. For another detector, override build_loss."
+            )
         loss = DetectionLoss(
             network,
-            self._proposals(targets.proposals, targets.proposals),
+            network.proposals.with_quota(targets.proposals),
             BoxSampler(targets.anchors, 0.5, positive=0.7, negative=0.3, rescue=targets.rescue),
             BoxSampler(targets.rois, targets.positive_rois, positive=0.5, negative=0.5),
             targets.inside_only,
@@ -77,11 +95,13 @@ class DetectionTrainer(Trainer):
         return TwoViewLoss(loss, config.net.pyramid, config.two_view_weight) if config.two_view else loss
 
     def initial_weights(self, network: nn.Cell) -> Weights:
-        return backbone_weights(self._backbone)
+        path = "backbone" if isinstance(network, DETR) else "trunk"
+        own_backbone = self._own_class and isinstance(getattr(network, path, None), self._own_class)
+        return {} if own_backbone else backbone_weights(self._backbone, path)
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         known = self.origin.facts.get("classes") if self.origin else None
-        return for_classes(from_model_zoo(weights), known, self.classes)
+        return fitted(weights, network, known, self.classes)
 
     def build_metric(self) -> BoxAP:
         found, config = self._validation, self.config
@@ -90,14 +110,23 @@ class DetectionTrainer(Trainer):
             for rows in map(found.objects, range(len(found)))
         ]
         fullest = int(np.bincount(found.owners[~found.crowd]).max())
-        if fullest > min(config.max_detections, config.net.proposals):
+        tiles = max(len(windows(*size, config.tile)) for size in found.sizes.tolist()) if config.tile else 1
+        if fullest > tiles * min(config.max_detections, config.net.proposals):
             message = "An image has %d objects: raise --max_detections (%d) and --net.proposals (%d)."
             log.warning(message, fullest, config.max_detections, config.net.proposals)
-        return BoxAP(truth, self.classes, config.max_detections, self._images.origin)
+        return BoxAP(
+            truth,
+            self.classes,
+            tiles * config.max_detections,
+            self._images.origin,
+            config.draw_score,
+            labelled=self._images.val.classes,
+            tunes=config.draw_score == attrs.fields(type(config)).draw_score.default,
+        )
 
     def build_predictor(self, network: nn.Cell) -> DetectionPredictor:
-        class_ids = self._model_facts["class_ids"]
-        return DetectionPredictor(network, self.config, self.canvas, self.classes, class_ids)
+        kind = TiledPredictor if self.config.tile else DetectionPredictor
+        return kind(network, self.config, self.canvas, self.classes, self._model_facts["class_ids"])
 
     @property
     def classes(self) -> list[str]:
@@ -110,13 +139,21 @@ class DetectionTrainer(Trainer):
         return self._canvas(self._model_facts["aspect"])
 
     def _canvas(self, aspect: float) -> Canvas:
-        return Canvas.of(self.config.image_size, self.config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
+        config = self.config
+        canvas = Canvas.of(config.image_size, config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
+        if config.short_side is None:
+            return canvas
+        return OwnShapeCanvas.like(canvas, config.short_side, config.image_size, config.net.torchvision)
 
     @property
     def _model_facts(self) -> Facts:
-        """Foreign weights bring no facts, and without `--data` the demo's must not stand in for them."""
-        if self.training or self.origin or self.data or not self.config.weights:
+        """Foreign weights may name no classes, and without `--data` the demo's must not stand in for them."""
+        if self.training or not self.config.weights:
             return self.facts
+        if self.origin and "classes" in self.origin.facts:
+            return {"aspect": 1.0 if self.config.tile else PHOTOGRAPH, **self.facts}
+        if self.data:
+            return self.samples("train").facts()
         if self.val_data and not self.config.classes:
             found = self._images.val
             return {"classes": found.classes, "class_ids": found.class_ids, "aspect": usual_aspect(found)}
@@ -150,17 +187,15 @@ class DetectionTrainer(Trainer):
     def _backbone(self) -> BackboneConfig:
         """Only learnt weights and statistics are worth freezing."""
         backbone = self.config.backbone
-        from_scratch = backbone.pretrained.lower() in ("none", "false", "") and not self.config.weights
+        from_scratch = backbone.from_scratch and not self.config.weights
         return attrs.evolve(backbone, frozen_norm=False, frozen_stages=0) if from_scratch else backbone
 
     @property
-    def _level_shapes(self) -> list[tuple[int, int]]:
-        return [(-(-self.canvas.height // stride), -(-self.canvas.width // stride)) for stride in STRIDES]
+    def _own_class(self) -> type | None:
+        """The class that `--net.name` names, if it is the user's."""
+        own = locate(self.config.net.name, "--net.name") if ":" in self.config.net.name else None
+        return own if isinstance(own, type) else None
 
-    def _proposals(self, per_level: int, count: int) -> Proposals:
-        net = self.config.net
-        anchors = [
-            grid_anchors(shape, stride, net.anchor_scale * stride, net.anchor_ratios)
-            for shape, stride in zip(self._level_shapes, STRIDES, strict=True)
-        ]
-        return Proposals(anchors, (self.canvas.height, self.canvas.width), per_level, count)
+    @property
+    def _is_detr(self) -> bool:
+        return self.config.net.name == "detr" or issubclass(self._own_class or object, DETR)

@@ -1,79 +1,66 @@
-"""Another detector's weights, made to fit: the MindSpore model zoo's names, and other classes."""
+"""Another detector's output layers, made to fit other classes."""
 
 import logging
-import re
 from collections.abc import Sequence
 
 import numpy as np
+from mindspore import nn
 
-from stepcell.nets.backbones.resnet import backbone_path
-from stepcell.runtime.state import Weights
+from stepcell.nets.detection.faster_rcnn_names import from_model_zoo
+from stepcell.runtime.errors import listed
+from stepcell.runtime.state import Weights, snapshot, state_of
 
 log = logging.getLogger(__name__)
 
 OUTPUT_LAYERS = ("head.logits.", "head.deltas.")
-_ZOO_LAYERS = {
-    r"fpn_n(?:ec|ce)k\.lateral_convs_list\.(\d)": r"neck.laterals.\1",  # older files spell it "ncek"
-    r"fpn_n(?:ec|ce)k\.fpn_convs_list\.(\d)": r"neck.outputs.\1",
-    r"rpn_with_loss\.rpn_convs_list\.0\.rpn_conv": "rpn.hidden.0",
-    r"rpn_with_loss\.rpn_convs_list\.0\.rpn_cls": "rpn.logits",
-    r"rpn_with_loss\.rpn_convs_list\.0\.rpn_reg": "rpn.deltas",
-    r"rcnn\.shared_fc_0": "head.hidden.0",
-    r"rcnn\.shared_fc_1": "head.hidden.2",
-    r"rcnn\.cls_scores": "head.logits",
-    r"rcnn\.reg_scores": "head.deltas",
-}
 
 
-def from_model_zoo(weights: Weights) -> Weights:
-    """A zoo Faster R-CNN or ResNet under our names and in our layout. Other weights pass through."""
-    landmark = "layer1.0.conv1.weight"
-    prefixes = [name.removesuffix(landmark) for name in weights if name.endswith(landmark)]
-    if not prefixes:
-        return weights
-    backbone = min(prefixes, key=len)  # an optimizer's moments add their prefix to the network's
-    paths = {name: _zoo_path(name, backbone) for name in weights}
-    found = {path: weights[name] for name, path in paths.items() if path}
-    is_detector = {"neck.outputs.0.weight", "head.hidden.0.weight"} <= set(found)
-    return found | _zoo_head(found) if is_detector else found
+def fitted(weights: Weights, network: nn.Cell, known: Sequence[str] | None, wanted: Sequence[str]) -> Weights:
+    """`weights`, which are for the `known` classes, as far as they serve a `network` for the `wanted` ones."""
+    fresh = snapshot({path: p for path, p in state_of(network).items() if path.startswith(OUTPUT_LAYERS)})
+    return for_classes(from_model_zoo(weights), known, wanted, fresh)
 
 
-def _zoo_head(found: Weights) -> Weights:
-    """The zoo keeps dense weights as (in, out), and flattens RoIs with their channels first."""
-    head = {path: value.T for path, value in found.items() if path.startswith("head.")}
-    first, channels = head["head.hidden.0.weight"], len(found["neck.outputs.0.weight"])
-    by_channel = first.reshape(len(first), channels, -1)
-    head["head.hidden.0.weight"] = by_channel.swapaxes(1, 2).reshape(first.shape)
-    if len(head.get("head.deltas.bias", ())) == 4 * len(head.get("head.logits.bias", ())):
-        # Older files have deltas for the background too.
-        head |= {path: value[4:] for path, value in head.items() if path.startswith("head.deltas.")}
-    return head
+def for_classes(
+    weights: Weights, known: Sequence[str] | None, wanted: Sequence[str], fresh: Weights | None = None
+) -> Weights:
+    """Keep the class and box layers' rows for the background and for each `wanted` class that is `known`.
 
-
-def for_classes(weights: Weights, known: Sequence[str] | None, wanted: Sequence[str]) -> Weights:
-    """Keep the class and box layers if they cover the `wanted` classes, else drop them.
-
-    Foreign weights name no classes, so their count has to decide.
+    Other classes take their rows from `fresh`, an untrained network's tensors. Without those, or if no class
+    matches, the layers are dropped. Where the weights name no classes, their count has to decide.
     """
-    if "head.logits.bias" not in weights:
+    if "head.logits.bias" not in weights or known == wanted:
         return weights
     if known is None and len(weights["head.logits.bias"]) == 1 + len(wanted):
         log.info("The weights name no classes. Taking theirs to be these %d, in the same order.", len(wanted))
         return weights
-    if known is None or not set(wanted) <= set(known):
-        log.info("The weights are for other classes, so the class and box layers start afresh.")
-        return {path: value for path, value in weights.items() if not path.startswith(OUTPUT_LAYERS)}
-    places = np.array([known.index(name) for name in wanted])
-    rows = {"logits": np.append(0, places + 1), "deltas": (4 * places[:, None] + np.arange(4)).ravel()}
     outputs = [path for path in weights if path.startswith(OUTPUT_LAYERS)]
-    return weights | {path: weights[path][rows[path.split(".")[1]]] for path in outputs}
+    pairs = _pairs(known or [], wanted)
+    fillable = fresh is not None and all(
+        path in fresh and weights[path].shape[1:] == fresh[path].shape[1:] for path in outputs
+    )
+    if not pairs or (len(pairs) < len(wanted) and not fillable):
+        log.info("The weights are for other classes, so the class and box layers start afresh.")
+        return {path: value for path, value in weights.items() if path not in outputs}
+    if new := [name for place, name in enumerate(wanted) if place not in pairs]:
+        log.info("The weights know %d of the %d classes. New: %s.", len(pairs), len(wanted), listed(new))
+    adapted = dict(weights)
+    for path in outputs:
+        ours, theirs = (_rows(path, np.array(list(places)), weights) for places in (pairs, pairs.values()))
+        adapted[path] = np.array(fresh[path] if fresh and new else weights[path][theirs])
+        adapted[path][ours] = weights[path][theirs]
+    return adapted
 
 
-def _zoo_path(name: str, backbone: str) -> str | None:
-    if name.startswith(backbone) and (path := backbone_path(name.removeprefix(backbone))):
-        return f"trunk.{path}"
-    layer, _, leaf = name.removeprefix(backbone.removesuffix("backbone.")).rpartition(".")
-    for pattern, ours in _ZOO_LAYERS.items():
-        if match := re.fullmatch(pattern, layer):
-            return f"{match.expand(ours)}.{leaf}"
-    return None
+def _pairs(known: Sequence[str], wanted: Sequence[str]) -> dict[int, int]:
+    """Each wanted class's place among the known ones: by its exact name, or else whatever its case."""
+    places = {name.casefold(): i for i, name in enumerate(known)} | {name: i for i, name in enumerate(known)}
+    found = (places.get(name, places.get(name.casefold())) for name in wanted)
+    return {ours: theirs for ours, theirs in enumerate(found) if theirs is not None}
+
+
+def _rows(path: str, places: np.ndarray, weights: Weights) -> np.ndarray:
+    """The rows of these classes, and the background's: DETR has that last, and Faster R-CNN first."""
+    if path.startswith("head.deltas."):
+        return (4 * places[:, None] + np.arange(4)).ravel()
+    return np.append(places, -1) if "queries" in weights else np.append(0, places + 1)

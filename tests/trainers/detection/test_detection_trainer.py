@@ -15,13 +15,14 @@ from safetensors.numpy import load_file
 from stepcell.datasets.labels.formats.coco import read_coco, read_results
 from stepcell.kernels.fastpath import accelerate
 from stepcell.nets.detection.boxes import overlaps
+from stepcell.nets.detection.faster_rcnn_names import from_model_zoo
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import stack
 from stepcell.runtime.state import load_state, snapshot, state_of
 from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.detection.trainer import DetectionTrainer
-from stepcell.trainers.detection.weights import for_classes, from_model_zoo
+from stepcell.trainers.detection.weights import for_classes
 
 TINY = {
     "backbone.width": 4,
@@ -55,7 +56,7 @@ def run(coco, tmp_path_factory):
 
 
 def test_r50_fpn_has_the_published_parameter_count():
-    paper = trainer("predict", preset="paper", classes=[f"class {i}" for i in range(80)])
+    paper = trainer(preset="paper", classes=[f"class {i}" for i in range(80)])
     paper._facts = {"classes": paper.config.classes, "aspect": 1.0}
     network = paper.build_network()
     sizes = {path: value.size for path, value in state_of(network).items() if "moving_" not in path}
@@ -255,3 +256,54 @@ def test_two_ranks_train_from_one_pack(coco, tmp_path):
     assert result["steps"] == 2 and len(list(packs.iterdir())) == 2
     alone = trainer("eval", weights=out / "model.safetensors", out=tmp_path / "eval").evaluate()
     assert alone.metrics == pytest.approx(result["metrics"], abs=1e-4)
+
+
+def test_true_boxes_come_back_through_tiles_and_at_an_images_own_shape(coco):
+    assert ideal_ap(trainer(data=coco, tile=32)) == pytest.approx(1)
+    assert ideal_ap(trainer(data=coco, short_side=50, **{"net.torchvision": True})) == pytest.approx(1)
+
+
+def test_detr_trains_on_tiles_and_exports(coco, tmp_path):
+    sizes = {"width": 8, "heads": 2, "hidden": 8, "encoders": 1, "decoders": 2, "queries": 5}
+    settings = {
+        "net.name": "detr",
+        "net.options": sizes,
+        "backbone.depth": 18,
+        "backbone.options": {"stages": 1},
+    }
+    settings |= {"backbone.width": 4, "backbone.pretrained": "none", "image_size": 32, "mode": "pynative"}
+    result = trainer(**settings, data=coco, out=tmp_path / "run", steps=2, val_every=2, tile=48).fit()
+    first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
+    assert first["loss"] == pytest.approx(sum(first[term] for term in ("class", "l1", "giou", "auxiliary")))
+    model = tmp_path / "run/model.safetensors"
+    again = trainer("eval", weights=model, out=tmp_path / "eval").evaluate()
+    assert again.metrics == pytest.approx(result.metrics, abs=1e-4)
+    for kind in ("onnx", "mindir"):
+        _, about = trainer("export", weights=model, format=kind, out=tmp_path / kind).export()
+        assert [x["shape"] for x in json.loads(about.read_text())["tensors"]["inputs"]][1] == [1, 2]
+
+
+class Floored(ms.nn.Cell):
+    """A backbone that rounds its maps' sides down."""
+
+    strides, channels = (16, 32), (4, 6)
+
+    def __init__(self):
+        super().__init__()
+        self.fine = ms.nn.Conv2d(3, 4, 16, 16, pad_mode="valid")
+        self.coarse = ms.nn.Conv2d(4, 6, 2, 2, pad_mode="valid")
+
+    def construct(self, x):
+        return self.fine(x), self.coarse(self.fine(x))
+
+
+@pytest.mark.parametrize("flag", ["net.name", "backbone.name"])
+def test_any_backbone_gets_a_pyramid_of_its_own_strides(coco, flag):
+    task = trainer(
+        **TINY | {flag: f"{__name__}:Floored", "backbone.pretrained": "imagenet"}, data=coco, aspect=1
+    )
+    network = task.build_network()
+    assert task.initial_weights(network) == {}
+    assert network.proposals.anchors.shape[0] == 3 * (5 * 5 + 2 * 2 + 1)
+    batch = stack([task.samples("train").sample(0, np.random.default_rng(0))])
+    assert all(np.isfinite(float(x)) for x in task.build_loss(network)(*map(ms.Tensor, batch)).values())
