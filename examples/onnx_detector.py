@@ -25,17 +25,22 @@ def detect(model: Path, photo: Path) -> list[dict[str, object]]:
     pixels = (np.asarray(canvas) / 255 - about["preprocessing"]["mean"]) / about["preprocessing"]["std"]
 
     session = onnxruntime.InferenceSession(str(model))
-    [boxes], [scores] = session.run(None, {"input": pixels.transpose(2, 0, 1)[None].astype(np.float32)})
+    outputs = session.run(None, {"input": pixels.transpose(2, 0, 1)[None].astype(np.float32)})
+    boxes, scores, *labels = (output[0] for output in outputs)
 
     zoom = np.array([width, height]) * image.size / size
     boxes = (boxes * np.tile(zoom, 2)).clip(0, image.size * 2)
+    if "nms" in about:  # exported with --export_nms true
+        found = [row for row in zip(boxes, labels[0], scores, strict=True) if row[1] >= 0]
+    else:
+        found = best_boxes(boxes, scores, **about["postprocessing"])
     return [
         {
             "category_name": about["classes"][label],
             "bbox": np.hstack([box[:2], box[2:] - box[:2]]).round(2).tolist(),
             "score": round(float(score), 5),
         }
-        for box, label, score in best_boxes(boxes, scores, **about["postprocessing"])
+        for box, label, score in found
     ]
 
 

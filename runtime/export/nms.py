@@ -10,7 +10,7 @@ from mindspore import Tensor, nn, ops
 from stepcell.runtime.export.outputs import Arrays
 from stepcell.runtime.gather import take
 
-CANDIDATES = 4096  # the best pairs of a box and a class; NMSWithMask compares each with each
+CANDIDATES = 2864  # the best pairs of a box and a class: as many as NMSWithMask takes on Ascend
 
 
 @attrs.frozen

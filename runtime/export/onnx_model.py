@@ -33,9 +33,7 @@ def free_model(network: nn.Cell, example: Arrays, expected: Arrays, judge: Judge
             multiple, sizes = _other_sizes(network, example)
             return attrs.evolve(_free_batch(network, example, expected, judge, sizes), multiple=multiple)
         except (Unsupported, RunError) as error:
-            why = (
-                error if isinstance(error, Unsupported) else "does not follow its sizes with operators alone"
-            )
+            why = error if isinstance(error, Unsupported) else "uses its input's size in Python or NumPy"
         proved = _free_batch(network, example, expected, judge, [None, None])
         height, width = example[0].shape[-2:]
         log.warning("The height and width stay %d and %d: the network %s.", height, width, why)

@@ -99,9 +99,9 @@ def test_a_loop_over_the_samples_frees_the_batch_too(tmp_path):
     ("function", "why"),
     [
         (lambda x: DENSE(x.reshape(x.shape[0], -1)), "does not run at other sizes"),
-        (lambda x: x + Tensor(np.arange(x.shape[3]), ms.float32), "does not follow its sizes"),
-        (lambda x: x / int(x.shape[3]), "does not follow its sizes"),
-        (lambda x: -x if x.shape[2] > x.shape[3] else x, "does not follow its sizes"),
+        (lambda x: x + Tensor(np.arange(x.shape[3]), ms.float32), "in Python or NumPy"),
+        (lambda x: x / int(x.shape[3]), "in Python or NumPy"),
+        (lambda x: -x if x.shape[2] > x.shape[3] else x, "in Python or NumPy"),
         (lambda x: -x if x.shape[2] > 512 else x, "compares a size with a limit (" + __file__),
     ],
 )
