@@ -25,6 +25,12 @@ def abandon_gradient() -> None:
     _pynative_executor.clear_res()
 
 
+def forget_kernels() -> None:
+    """Uncompiled operators keep a kernel for every shape, without limit: about 1 MB for each size of image."""
+    if not _pynative_executor.grad_flag():  # it would drop the gradient that is being recorded
+        _pynative_executor.clear_res()
+
+
 def is_wrapped(cell: nn.Cell) -> bool:
     """Whether calling the cell does more than its `construct`: hooks, recomputation, a gradient of its own."""
     return any(getattr(cell, name) for name in _CALL_WRAPPERS)

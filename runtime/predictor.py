@@ -13,11 +13,15 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Listener
 from stepcell.runtime.export.nms import Nms
 from stepcell.runtime.export.outputs import largest_difference
+from stepcell.runtime.internals import forget_kernels
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Row
 from stepcell.runtime.samples import Sample, narrowed, shapes, stack
 
 Outputs = tuple[NDArray[Any], ...]
+
+KEPT_SHAPES = 32
+_shapes_run: set[tuple[tuple[int, ...], ...]] = set()  # by any network, as MindSpore's cache is the process's
 
 
 class Predictor:
@@ -98,6 +102,10 @@ class Predictor:
 
     def forward(self, *inputs: NDArray[Any]) -> Outputs:
         """The bare network. It runs uncompiled, so that a new shape costs no compilation."""
+        _shapes_run.add(tuple(map(np.shape, inputs)))
+        if len(_shapes_run) > KEPT_SHAPES:
+            forget_kernels()
+            _shapes_run.clear()
         outputs = self.network(*(ms.Tensor(np.ascontiguousarray(narrowed(array))) for array in inputs))
         return tuple(x.asnumpy() for x in (outputs if isinstance(outputs, tuple | list) else (outputs,)))
 
