@@ -15,6 +15,7 @@ from stepcell.runtime.predictor import Predictor
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.prediction import listing, loop
 from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.prelabels import Labelling
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,10 @@ class PicturePredictor(Predictor, ABC):
 
     def report(self, results: Iterable[Done], out: OutputFolder) -> None:
         """Write `reports`. The results come from the disk, and can be gone through more than once."""
+
+    def labelling(self) -> Labelling | None:
+        """How `records` become a data set, for `--format coco`, `yolo` or `voc`."""
+        return None
 
     def warn_once(self, topic: str, message: str) -> None:
         """A folder or a video would repeat it for every picture."""

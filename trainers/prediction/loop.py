@@ -17,6 +17,7 @@ from stepcell.datasets.imaging.video import VideoFrame, open_video, write_video
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Progressed
 from stepcell.runtime.io.written import OutputFolder
+from stepcell.trainers.prediction import prelabels
 from stepcell.trainers.prediction.items import Done, Input, Item
 from stepcell.trainers.prediction.journal import Journal, Results, fingerprint
 from stepcell.trainers.prediction.listing import skip_or_refuse
@@ -29,9 +30,10 @@ log = logging.getLogger(__name__)
 
 
 def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) -> list[Path]:
-    """The reports, and then what was made from each input, in this run or in the one that it resumes."""
+    """The labels and reports, then what was made from each input, in this run or in the one that it resumes."""
     folder, config = OutputFolder(out), predictor.config
     inputs = predictor.inputs(source)
+    labelling = prelabels.wanted(predictor.labelling(), config.format, inputs)
     images = [given for given in inputs if given.kind == "image"]
     reports, outputs = list(predictor.reports if images else ()), _plan(predictor, inputs)
     folder.reserve(chain(reports, *outputs.values()), (given.path for given in inputs))
@@ -58,7 +60,8 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
         except InputError as error:
             skip_or_refuse(error, config.skip_bad, others=len(inputs) > 1)
             del outputs[given]
-    return [out / name for name in chain(reports, *outputs.values())]
+    labels = [labelling.write(Results(journal, images), source, out, config.format)] if labelling else []
+    return [*labels, *(out / name for name in chain(reports, *outputs.values()))]
 
 
 def _plan(predictor: "PicturePredictor", inputs: Sequence[Input]) -> dict[Input, list[str]]:
