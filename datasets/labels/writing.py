@@ -51,6 +51,8 @@ def write_labels(splits: Mapping[str, Annotations], out: Path, form: str) -> lis
     that are not written again are removed, or they would be read as part of this set.
     """
     writer = writer_of(form, any(found.joints for found in splits.values()))
+    if len({found.joints for found in splits.values()}) > 1:
+        raise ValueError("The splits must have the same joints, in the same order.")
     classes = list({spelled(name): name for found in splits.values() for name in found.classes}.values())
     images: dict[str, Callable[[Path], object]] = {}
     stems: dict[tuple[str, str], str] = {}

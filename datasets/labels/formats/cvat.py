@@ -64,21 +64,14 @@ def _frames(file: Path, tree: Element) -> Iterator[_Frame]:
 def _read(file: Path, tree: Element, frames: Sequence[_Frame], keypoints: bool) -> Annotations:
     used([file])
     draft = Draft(file)
-    seen: dict[str, None] = {}
     for frame in frames:
         image = draft.image(
             frame.name, *(number(side or 0, f"{file}: the size of {frame.name}") for side in frame.size)
         )
-        shapes = [
-            _shape(file, *pair)
-            for pair in frame.shapes
-            if pair[0].tag != "tag" and pair[0].get("outside") != "1"
-        ]
-        seen.update({name: None for shape in shapes for name in shape.joints})
         if keypoints:
-            add_poses(draft, image, shapes, f"{file}, {frame.name}")
+            add_poses(draft, image, _shapes(file, frame), f"{file}, {frame.name}")
         else:
-            add_boxes(draft, image, shapes)
+            add_boxes(draft, image, _shapes(file, frame))
     files = images_of_list(file, draft.names, frames[0].subset.replace("default", ""))
     labels = [label for label in tree.iterfind("meta//labels/label") if label.findtext("name")]
     if not keypoints:
@@ -88,9 +81,11 @@ def _read(file: Path, tree: Element, frames: Sequence[_Frame], keypoints: bool) 
             if label.findtext("type") not in _WITHOUT_AREA and label.find("parent") is None
         ]
         return draft.finish(files, [label.findtext("name") for label in areas])
+    everywhere = list(_frames(file, tree))  # one subset may lack a joint that another has
+    seen = {name: None for frame in everywhere for shape in _shapes(file, frame) for name in shape.joints}
     parents = {
         shape.get("label") or track.get("label")
-        for frame in frames
+        for frame in everywhere
         for shape, track in frame.shapes
         if shape.tag == "skeleton"
     }
@@ -103,6 +98,11 @@ def _read(file: Path, tree: Element, frames: Sequence[_Frame], keypoints: bool) 
     ]
     ordered = [label.findtext("name") for label in labels if label.findtext("name") in seen]
     return draft.finish(files, joints=[*joints, *ordered, *seen], limbs=limbs)
+
+
+def _shapes(file: Path, frame: _Frame) -> list[Shape]:
+    shown = (pair for pair in frame.shapes if pair[0].tag != "tag" and pair[0].get("outside") != "1")
+    return [_shape(file, *pair) for pair in shown]
 
 
 def _shape(file: Path, element: Element, holder: Element) -> Shape:
