@@ -40,6 +40,7 @@ _LITTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _LABEL_SUFFIXES = (".txt", ".xml", ".json")
+_LISTS = re.compile(r"classes|labels|train(ing|val)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _TRAINS = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _MOST_KINDS, _MOST_NAMES = 4, 3
 _current: ContextVar["Account | None"] = ContextVar("account", default=None)
@@ -151,7 +152,7 @@ class _Survey:
     def __init__(
         self, root: Path, aside: Collection[str], unused: Collection[Path], left: list[Path]
     ) -> None:
-        self.left = left
+        self.left, self.aside = left, aside
         self.images = [file for file in left if is_image_name(file.name)]
         self.used_images, self.trains = 0, bool(_TRAINS.search(root.name))
         self.stems: set[str] = set()  # of all images, where label files are left
@@ -182,7 +183,8 @@ class _Survey:
 
     def doubt(self) -> str | None:
         """Why the reading is probably wrong. Spare images alone are no reason: sets are often part labelled."""
-        labels = {file.stem for file in self.left if file.suffix.lower() in _LABEL_SUFFIXES}
+        unread = chain(self.left, map(Path, self.aside if self.images else ()))  # another format's too
+        labels = {file.stem for file in unread if file.suffix.lower() in _LABEL_SUFFIXES}
         if (count := sum(file.stem in labels for file in self.images)) > self.used_images:
             return f"{count:,} images with label files were left, and only {self.used_images:,} were used"
         folders = [file.parent for file in self.images if _TRAINS.search(str(file.parent))]
@@ -193,7 +195,8 @@ class _Survey:
     def _kind(self, file: Path) -> tuple[str, str]:
         if is_image_name(file.name):
             return "image", "not used"
-        if (file.parent, file.suffix) in self.label_places and file.stem not in self.stems:
+        among_labels = (file.parent, file.suffix) in self.label_places and not _LISTS.fullmatch(file.stem)
+        if among_labels and file.stem not in self.stems:
             return "label file", "no image"
         return f"{file.suffix.lower()} file" if file.suffix else "other file", "not read"
 

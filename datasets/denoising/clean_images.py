@@ -23,7 +23,7 @@ from stepcell.datasets.paired.folders import DIRECTIONS, namesakes
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.datasets.paired.matching import match_inputs, match_within
 from stepcell.datasets.paired.parts import Part, find_parts
-from stepcell.datasets.paired.photographs import photographs
+from stepcell.datasets.paired.photographs import doubt_repeats, photographs
 from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE, Indices, Splits, role
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
@@ -34,7 +34,21 @@ log = logging.getLogger(__name__)
 FORMATS = ("pairs", "clean", *DIRECTIONS)
 # Inputs that are worse than their targets in other ways than noise.
 _OTHER_JOBS = frozenset(
-    ("lr", "bicubic", "blur", "blurry", "blurred", "rain", "rainy", "hazy", "haze", "snow")
+    (
+        "lr",
+        "bicubic",
+        "blur",
+        "blurry",
+        "blurred",
+        "rain",
+        "rainy",
+        "hazy",
+        "haze",
+        "foggy",
+        "fog",
+        "snow",
+        "lowres",
+    )
 )
 _SURE_INPUTS = frozenset(("input", "inputs", "lq", "lr", "degraded"))
 
@@ -93,6 +107,8 @@ class CleanImages(Splits[Files | Part, list[Item]]):
             splits.setdefault(folders[0] if folders and role(folders[0]) in roles else WHOLE, []).append(file)
         if len(splits) == 1 and (both := namesakes(list_folders(path) if path.is_dir() else [])):
             log.warning("%s Both are taken as clean. For pairs, give --input_dir and --target_dir.", both)
+        else:
+            doubt_repeats(files)
         return {
             name: Part(path / name)
             if name != WHOLE and _inputs_among(group, path)

@@ -1,6 +1,7 @@
 """Decoding an image, whatever its name says it is."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,15 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "PPM", "GIF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# What gets saved under an image's name, by its first 12 bytes.
+_OTHER_KINDS = {
+    "JPEG XL": rb"\xff\n|\0\0\0\x0cJXL ",
+    "a web page or SVG": rb"(?i)\s*<(!doctype|html|\?xml|svg)",
+    "a Git LFS pointer": rb"version http",
+    "PDF": rb"%PDF",
+    "a Photoshop file": rb"8BPS",
+    "a video": rb"(?s).{4}ftyp(isom|mp4|qt)|\x1aE\xdf\xa3",
+}
 
 
 def read_picture(
@@ -133,6 +143,8 @@ def _open(stream: IO[bytes], page: int) -> Any:
         return Image.open(stream, "r", _FORMATS)
     except UnidentifiedImageError:
         if head[4:8] != b"ftyp" or head[8:] not in _HEIC_BRANDS:
+            if kind := next((kind for kind, start in _OTHER_KINDS.items() if re.match(start, head)), None):
+                raise InputError(f"is {kind}, which cannot be read as an image.") from None
             raise
     if not READS_HEIC:
         raise InputError(f"cannot be read. {HEIC_ADVICE}")

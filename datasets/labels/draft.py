@@ -13,7 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.images import natural_key
-from stepcell.datasets.labels.annotations import Annotations, collect, measured, ordered_corners, spelled
+from stepcell.datasets.labels.annotations import (
+    Annotations,
+    collect,
+    measured,
+    ordered_corners,
+    some,
+    spelled,
+)
+from stepcell.datasets.labels.layouts import images_of_files
 from stepcell.runtime.errors import InputError
 
 MAX_NUMBER = 1e9
@@ -64,6 +72,19 @@ class Draft:
     def drop(self, image: int, why: str) -> None:
         """Count a label that cannot be used."""
         self._dropped[why].append(image)
+
+    def finish_files(
+        self, labels: Sequence[Path], root: Path, joints: Sequence[str] | None = None
+    ) -> Annotations:
+        """`finish`, where each image came from one of these label files below `root`."""
+        files = images_of_files(self.source, labels, self.names, root)
+        if lost := [label for label, file in zip(labels, files, strict=True) if not file]:
+            count = "1 label file has" if len(lost) == 1 else f"{len(lost):,} label files have"
+            self.remarks.append(f"{count} no image ({some(lost)})")
+        found = self.finish(files, joints=joints)
+        if len(set(stems := [label.stem for label in labels])) == len(stems):
+            found = attrs.evolve(found, image_ids=np.array(stems))
+        return found.subset(np.flatnonzero(found.files != "")) if lost else found
 
     def finish(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote_plus
 
 import attrs
 
@@ -148,7 +148,10 @@ def images_of_list(path: Path, names: Sequence[str], split: str = "") -> list[st
 
 
 def images_of_files(source: Path, labels: Sequence[Path], declared: Sequence[str], root: Path) -> list[str]:
-    """The image of each label file has that file's name. A `declared` one goes stale, so it comes second."""
+    """The image of each label file has that file's name. A `declared` one goes stale, so it comes second.
+
+    Images get deleted without their label files, so a minority may be missing. Each of those is "".
+    """
     near = {folder: _images_near(folder.absolute()) for folder in {file.parent for file in labels}}
     names = []
     for file, name in zip(labels, declared, strict=True):
@@ -156,7 +159,8 @@ def images_of_files(source: Path, labels: Sequence[Path], declared: Sequence[str
         alike = (choice for choice in choices if choice.name == name.rpartition("/")[2])
         names.append(str(next(alike, choices[0])) if choices else name)
     root = root.absolute()
-    return locate_images(source, names, [root], root.parent if "annot" in root.name.lower() else root)
+    top = root.parent if "annot" in root.name.lower() else root
+    return locate_images(source, names, [root], top, may_lack=(len(names) - 1) // 2)
 
 
 def _images_near(folder: Path) -> dict[str, list[Path]]:
@@ -177,8 +181,10 @@ def _images_near(folder: Path) -> dict[str, list[Path]]:
     return by_stem
 
 
-def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], root: Path) -> list[str]:
-    """The file of each image that `source` names.
+def locate_images(
+    source: Path, names: Sequence[str], folders: Sequence[Path], root: Path, may_lack: int = 0
+) -> list[str]:
+    """The file of each image that `source` names, or "" for up to `may_lack` that are missing.
 
     Names are tried in the likeliest of `folders`. A Windows or stale path is then looked for anywhere under
     `root` by its base name, and by as many of its parent folders as it takes to make that unique. There,
@@ -203,12 +209,13 @@ def locate_images(source: Path, names: Sequence[str], folders: Sequence[Path], r
         found = _closest(names[i], by_name.get(_parts(names[i])[0], []), home)
         if not found:
             missing.append(names[i])
+            files[i] = ""
         elif len(found) > 1 or taken.setdefault(found[0], names[i]) != names[i]:
             rivals = " or ".join(found[:2]) if len(found) > 1 else f"the same file as {taken[found[0]]!r}"
             raise InputError(f"{source}: the image {names[i]!r} could be {rivals}. Correct its path.")
         else:
             files[i] = found[0]
-    if missing:
+    if len(missing) > may_lack:
         raise InputError(
             f"{source}: {len(missing)} of its {len(names)} images are not under {root}, such as "
             f"{missing[0]!r}. Put them there, or take them out of the labels."
@@ -241,7 +248,7 @@ def _parts(path: str) -> list[str]:
     """A path's names from its end, in the form in which two spellings of it are equal."""
     path = path.partition("?d=")[2] or path  # Label Studio's local files
     path = path.partition("?")[0] if "://" in path else path
-    return folded(unquote(path)).replace("\\", "/").split("/")[::-1]
+    return folded(unquote_plus(path)).replace("\\", "/").split("/")[::-1]
 
 
 def _closest(name: str, candidates: list[str], home: Path) -> list[str]:

@@ -27,7 +27,8 @@ def read_xml(file: Path, most_bytes: int) -> Element:
         root = etree.fromstring(file.read_bytes().lstrip(), parser)
     except (OSError, etree.LxmlError) as error:
         cause = " ".join(str(getattr(error, "msg", error)).split())
-        raise InputError(f"{file}: cannot be read as XML ({cause}). Fix or remove it.") from None
+        fix = "Declare its true encoding, or save it as UTF-8" if "encod" in cause else "Fix or remove it"
+        raise InputError(f"{file}: cannot be read as XML ({cause}). {fix}.") from None
     if root.getroottree().docinfo.doctype:
         raise InputError(f"{file}: has a DOCTYPE, which could define entities. Remove that.")
     return root

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 MIN_SIDE = 4  # of an input
 _NAMED_FAULTS = 5
+_UNLIKE, _ALIKE = 0.3, 0.9  # correlations
 
 
 @attrs.frozen
@@ -106,29 +107,34 @@ def mismatch(
     """What looks wrong with an input, beside its target at the same size."""
     if not may_equal and np.array_equal(given, expected):
         return f"{file} equals its target."
-    if _unlike(given, expected):
+    if _likeness(given, expected) < _UNLIKE:
         return f"{file} does not look like its target {target}."
     return None
 
 
 def look_unrelated(clips: Sequence[Clip]) -> bool:
     """Whether, of a few pairs, no input resembles its target: names may agree by chance."""
-
-    def thumbnail(frame: Frame) -> NDArray[np.float32]:
-        return cv2.resize(read_picture(frame).to_float(1), (16, 16), interpolation=cv2.INTER_AREA)
-
     return all(
-        clip.inputs and _unlike(thumbnail(clip.inputs[0]), thumbnail(clip.targets[0]))
+        clip.inputs and _likeness(_thumbnail(clip.inputs[0]), _thumbnail(clip.targets[0])) < _UNLIKE
         for clip in clips[:: 1 + len(clips) // 4]
     )
+
+
+def show_one_scene(first: Frame, second: Frame) -> bool:
+    return _likeness(_thumbnail(first), _thumbnail(second)) > _ALIKE
 
 
 def size_text(size: Sequence[int]) -> str:
     return f"{size[1]}x{size[0]}"
 
 
-def _unlike(first: NDArray[np.float32], second: NDArray[np.float32]) -> bool:
-    return bool(min(first.std(), second.std()) > 0.02 and np.corrcoef(first.flat, second.flat)[0, 1] < 0.3)
+def _thumbnail(frame: Frame) -> NDArray[np.float32]:
+    return cv2.resize(read_picture(frame).to_float(1), (16, 16), interpolation=cv2.INTER_AREA)
+
+
+def _likeness(first: NDArray[np.float32], second: NDArray[np.float32]) -> float:
+    """Their correlation. NaN if one is too flat to tell."""
+    return np.corrcoef(first.flat, second.flat)[0, 1] if min(first.std(), second.std()) > 0.02 else np.nan
 
 
 def _size_fault(clip: Clip, scale: int) -> str | None:

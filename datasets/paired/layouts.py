@@ -27,7 +27,7 @@ from stepcell.datasets.paired.matching import (
 )
 from stepcell.datasets.paired.names import role
 from stepcell.datasets.paired.parts import Part
-from stepcell.datasets.paired.photographs import photographs
+from stepcell.datasets.paired.photographs import doubt_repeats, photographs
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -147,6 +147,8 @@ class Layout(FolderSearch):
                 refuse_namesakes([folder for folder in folders if role(folder.name) != "mask"])
         files = self.files_of(part)
         if self._takes_all or not (found := match_within(files, "mask" if self.masks else "input")):
+            if not (self._takes_all or self.video or self.masks):
+                doubt_repeats(files)
             return self._unpaired(files, part.root)
         pairs, faults = found
         refuse(faults, self.skip_bad)

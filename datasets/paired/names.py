@@ -11,19 +11,22 @@ Role = Literal["target", "input", "mask"]
 INPUT_WORDS = frozenset(
     (
         *("lr", "lq", "bicubic", "input", "inputs", "degraded", "blur", "blurry", "blurred"),
-        *("noisy", "rain", "rainy", "hazy", "low"),
+        *("noisy", "rain", "rainy", "hazy", "foggy", "low", "lowres"),
     )
 )
 TARGET_WORDS = frozenset(
     (
         *("hr", "hq", "gt", "gtmod12", "groundtruth", "truth", "target", "targets", "sharp", "sequences"),
-        *("clean", "norain", "clear", "high"),
+        *("clean", "norain", "clear", "high", "highres"),
     )
 )
 MASK_WORDS = frozenset(("mask", "masks"))
 # These are ordinary words too, so they count only where the files then do pair up.
 LIKELY_INPUT_WORDS = frozenset(
-    ("real", "noise", "noised", "raw", "dark", "short", "haze", "snow", "source", "corrupted", "compressed")
+    (
+        *("real", "noise", "noised", "raw", "dark", "short", "haze", "fog", "snow", "source"),
+        *("corrupt", "corrupted", "compressed"),
+    )
 )
 LIKELY_TARGET_WORDS = frozenset(
     ("mean", "normal", "long", "ref", "reference", "original", "orig", "label", "labels", "denoised")
@@ -34,12 +37,12 @@ SPLIT_WORDS = frozenset(TRAIN_NAMES + VAL_NAMES)
 
 _LETTERS: dict[str, Role] = {"a": "input", "b": "target"}
 _SCALE_WORD = re.compile(r"(?:lr|bi|bd|bic|lrbic)?x([1-8])")
-_JOINED_SPLIT = re.compile(r"^([Tt]rain|[Tt]est|[Vv]al(?:id)?)(?=[A-Z])")
+_JOINED = re.compile(r"(?<=[a-z]{3})(?=[A-Z])")  # trainA, NoisyImages
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
 
 
 def words(name: str) -> list[str]:
-    return [word for word in re.split(r"[\W_]+", _JOINED_SPLIT.sub(r"\1 ", name).casefold()) if word]
+    return [word for word in re.split(r"[\W_]+", _JOINED.sub(" ", name).casefold()) if word]
 
 
 def tokens(name: str) -> tuple[str, ...]:

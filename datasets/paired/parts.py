@@ -26,9 +26,10 @@ def find_parts(root: Path) -> dict[str, Part]:
     """The splits in `root` by name, from Vimeo90K's lists or the names of folders. May be empty."""
     if not root.is_dir():
         return {}
-    lists = {name: root / f"sep_{name}list.txt" for name in ("train", "val", "test")}
-    if listed := {name: Part(root, listing=file) for name, file in lists.items() if file.is_file()}:
-        return listed
+    for kind in ("sep", "tri"):  # septuplets and triplets
+        lists = {name: root / f"{kind}_{name}list.txt" for name in ("train", "val", "test")}
+        if listed := {name: Part(root, listing=file) for name, file in lists.items() if file.is_file()}:
+            return listed
     folders: dict[str, tuple[Path, ...]] = {}
     for folder in list_folders(root):
         said = (word for word in names.words(folder.name) if word in names.SPLIT_WORDS)

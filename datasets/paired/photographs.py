@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from stepcell.datasets.accounting import set_aside
 from stepcell.datasets.imaging.images import read_picture
 from stepcell.datasets.paired import names
+from stepcell.datasets.paired.clips import show_one_scene
 from stepcell.datasets.paired.matching import unmarked
 from stepcell.runtime.errors import InputError
 
@@ -17,6 +20,12 @@ log = logging.getLogger(__name__)
 
 _PLAIN = names.NOISE_WORDS | {"image", "images", "img", "imgs", "real", "input", "inputs", "sigma"}
 _MASK_SHADES = 8
+# The part of a file's name that may name its scene: its numbers, or all but a mark at the end or the start.
+_SCENE_NAMES: tuple[Callable[[tuple[str, ...]], Hashable], ...] = (
+    lambda name: tuple(filter(str.isdigit, name)),
+    lambda name: name[:-1],
+    lambda name: name[1:],
+)
 
 
 def photographs(files: Sequence[Path], root: Path) -> list[Path]:
@@ -32,10 +41,11 @@ def photographs(files: Sequence[Path], root: Path) -> list[Path]:
         parts = folder.parts[len(root.parts) :]
         if any(map(says_noisy, parts)):
             left["noisy inputs"] += group
-        elif any(names.role(part) == "mask" for part in parts) and _is_mask(group[0]):
-            left["masks"] += group
-        elif any(mark in file.name.casefold() for file in group for mark in ("mask", "nois")):
-            _sort_namesakes(group, left)
+        elif any("nois" in file.name.casefold() for file in group):
+            left["noisy inputs"] += _noisy_namesakes(group)
+    noisy = set(left["noisy inputs"])
+    left["masks"] = _masks([file for file in files if file not in noisy], root)
+    left = {kind: group for kind, group in left.items() if group}
     for kind, group in left.items():
         log.warning("Leaving out %d files as %s, such as %s.", len(group), kind, group[0])
         set_aside(group)
@@ -55,18 +65,61 @@ def says_noisy(folder: str) -> bool:
     return bool(found & names.NOISE_WORDS) and found <= _PLAIN
 
 
-def _sort_namesakes(files: Sequence[Path], left: dict[str, list[Path]]) -> None:
-    """`a_mask` and `a_noisy` beside `a`."""
-    marks = [set(names.tokens(file.stem)) for file in files]
-    keys = unmarked(files)
-    plain = {
-        key for key, own in zip(keys, marks, strict=True) if not own & (names.NOISE_WORDS | names.MASK_WORDS)
-    }
-    for file, key, own in zip(files, keys, marks, strict=True):
-        if key in plain and own & names.NOISE_WORDS:
-            left["noisy inputs"].append(file)
-        elif key in plain and own & names.MASK_WORDS and _is_mask(file):
-            left["masks"].append(file)
+def doubt_repeats(files: Sequence[Path]) -> None:
+    """Warn if the files come in twos that look alike: pairs, whose names do not say which is the target."""
+    tokens = [names.tokens(file.stem) for file in files]
+    for key in _SCENE_NAMES:
+        groups = defaultdict(list)
+        for file, own in zip(files, tokens, strict=True):
+            groups[key(own)].append(file)
+        twos = [group for group in groups.values() if len(group) == 2]
+        with suppress(InputError):  # It is named with the other unreadable files.
+            if len(twos) > max(len(files) / 4, 1) and all(
+                show_one_scene(*two) for two in twos[:: 1 + len(twos) // 4]
+            ):
+                log.warning(
+                    "%d images come in twos of one scene, such as %s and %s. All are taken as targets. If they "
+                    "are pairs, put `input` and `target` in their names, or in those of their folders.",
+                    *(2 * len(twos), *twos[0]),
+                )
+                return
+
+
+def _noisy_namesakes(files: Sequence[Path]) -> list[Path]:
+    """`a_noisy` beside `a`."""
+    noisy = [not names.NOISE_WORDS.isdisjoint(names.tokens(file.stem)) for file in files]
+    rows = list(zip(files, unmarked(files), noisy, strict=True))
+    plain = {key for _, key, is_noisy in rows if not is_noisy}
+    return [file for file, key, is_noisy in rows if is_noisy and key in plain]
+
+
+def _masks(files: Sequence[Path], root: Path) -> list[Path]:
+    """Images of a few shades that are called masks, or named after photographs, as `labels/a` and `a_seg`."""
+    tokens = {file: names.tokens(file.stem) for file in files}
+    bearers = defaultdict(list)
+    for file, own in tokens.items():
+        bearers[own].append(file)
+    called: dict[tuple[Hashable, bool], list[Path]] = defaultdict(list)
+    derived: dict[Hashable, list[tuple[Path, Path]]] = defaultdict(list)
+    role = cache(names.role)
+    for file, own in tokens.items():
+        folders = file.parts[len(root.parts) : -1]
+        if "mask" in map(role, folders) or not names.MASK_WORDS.isdisjoint(own):
+            called[folders, "mask" in map(role, folders)].append(file)
+            continue
+        for name, mark in ((own, ()), (own[:-1], own[-1:]), (own[1:], own[:1])):
+            if other := next((other for other in bearers.get(name, ()) if other != file), None):
+                derived[folders[:2], mark].append((file, other))
+                break
+    found = []
+    for (_, whole_folder), group in called.items():
+        if _is_mask(group[0]) or _is_mask(group[-1]):
+            found += group if whole_folder else filter(_is_mask, group)
+    for group in derived.values():
+        probes = (group[0], group[-1]) if 10 * len(group) >= len(files) else ()
+        if probes and all(_is_mask(file) and not _is_mask(other) for file, other in probes):
+            found += [file for file, _ in group]
+    return found
 
 
 def _is_mask(file: Path) -> bool:

@@ -33,7 +33,7 @@ _PAIRS = [(a, b) for pair in _SIDES.split() for a, b in (pair.split("/"), pair.s
 _SIDE_WORDS = {side for side, _ in _PAIRS}
 _PAIRED_PART = re.compile(
     "(fore|hind|front|back)?(eye|ear|brow|cheek|shoulder|arm|elbow|wrist|hand|hip|leg|knee|ankle|foot|heel|paw|hoof"
-    "|wing|antenna|horn)"
+    "|wing|antenna|horn|side|flank|lateral)"
 )
 _MIDLINE = re.compile(
     "mid|cent|between|base|spin[ea]|tail|neck|back|body|head|nose|snout|thora|abdom|torso|chest|belly|dorsal|vertebra"
@@ -140,6 +140,7 @@ def _reflections(name: str) -> Iterator[str]:
             re.sub("^[lr]", lambda side: other[side[0]], word),
         ):
             yield "".join([*words[:i], swapped, *words[i + 1 :]])
+    yield re.sub(f"[lr](?={_PAIRED_PART.pattern})", lambda side: other[side[0]], plain)  # frontlpaw
 
 
 def _perhaps_sides(names: Sequence[str]) -> list[str]:
@@ -149,7 +150,7 @@ def _perhaps_sides(names: Sequence[str]) -> list[str]:
         words = _words(name)
         stem = "".join(word for word in words if len(word) > 2 and not word.isdecimal())
         part = next((match[2] for word in words if (match := _PAIRED_PART.match(word))), None)
-        if not _MIDLINE.search(re.sub("front|back|base", "", stem) if part else stem):
+        if not _MIDLINE.search(re.sub("front|back|base|body", "", stem) if part else stem):
             groups[part or stem].append(name)
     return next((group for group in groups.values() if len(group) > 1), [])
 

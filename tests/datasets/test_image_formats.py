@@ -210,3 +210,12 @@ def test_damaged_files_are_read_or_refused_in_a_sentence(tmp_path, rounds=40):
             with contextlib.suppress(InputError):
                 for page in pages(tmp_path / "a.tif"):
                     assert read_picture(page).pixels.shape[:2] == image_size(page)
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [(b"\n<!DOCTYPE html>", "web page"), (b"\xff\n0", "JPEG XL"), (b"version https://git-lfs", "Git LFS")],
+)
+def test_what_only_bears_an_images_name_is_called_what_it_is(content, kind):
+    with pytest.raises(InputError, match=f"a.jpg: is .*{kind}"):
+        read_picture(content, name="a.jpg")

@@ -61,11 +61,13 @@ NOISE = {
     "several shots": ("gt/{}.png", "noisy/{}_1.png", "noisy/{}_2.png"),
     "several shots in one folder": ("{}_gt.png", "{}_noisy_1.png", "{}_noisy_2.png"),
     "a folder for each level": ("gt/{}.png", "noisy/15/{}.png", "noisy/50/{}.png"),
+    "joined words": ("CleanImages/{}.png", "NoisyImages/{}.png"),
     "LOL-v2": ("Normal/normal{:05d}.png", "Low/low{:05d}.png"),
 }
 PAIRS = NOISE | {
     "RESIDE": ("clear/{}.png", "hazy/{}_1_0.9.png", "hazy/{}_2_0.85.png"),
     "DIV2K mild": ("HR/{:04d}.png", "LR_mild/{:04d}x4m.png"),
+    "fog": ("clear/{}.png", "foggy/{}.png"),
     "no rain": ("no_rain/{}.png", "rain/{}.png"),
     "unmarked inputs": ("{}_gt.png", "{}.png"),
     "FMD": ("gt/{}/avg50.png", "raw/{}/HV110_P0500510000.png", "raw/{}/HV110_P0500510001.png"),
@@ -168,6 +170,29 @@ def test_masks_are_no_photographs(tmp_path, form):
     ):
         assert named(tmp_path, found.val) == expected("{}.png")
     assert named(tmp_path, PairSplits(source, Layout(masks=True)).val) == expected("{}.png", form)
+
+
+@pytest.mark.parametrize("form", ["holes/{}.png", "a/b/{}.png", "{}_seg.png", "m{}.png", "{}_mask001.png"])
+def test_masks_of_any_name_are_known_by_their_shades(tmp_path, form, caplog):
+    make(tmp_path, "{}.png")
+    make(tmp_path, form, pixels=MASK)
+    assert named(tmp_path, CleanImages(Source(val_data=tmp_path)).val) == expected("{}.png")
+    assert "3 files as masks" in warned(caplog)
+    make(tmp_path, "{}.png", pixels=MASK)  # line art
+    assert len(CleanImages(Source(val_data=tmp_path)).val) == (3 if "mask" in form else 6)
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [("{}_before", "{}_after"), ("in/in{}", "out/out{}"), ("{}_ISO100", "{}_ISO3200"), ("n{}", "c{}")],
+)
+def test_pairs_whose_names_tell_no_target_are_doubted(tmp_path, forms, caplog):
+    for other, count in ((PHOTO.T.copy(), 0), (PHOTO // 2, 2)):
+        make(tmp_path, f"{forms[0]}.png")
+        make(tmp_path, f"{forms[1]}.png", pixels=other)
+        source = Source(val_data=tmp_path)
+        assert len(CleanImages(source).val) == len(PairSplits(source, Layout()).val) == 6
+        assert warned(caplog).count("6 images come in twos") == count
 
 
 @pytest.mark.parametrize("target_dir", [None, "."])

@@ -23,6 +23,8 @@ COCO = ["nose", *(f"{side}_{part}" for part in PARTS for side in ("left", "right
         ("paw.L", "paw.R"),
         ("F_L_Paw", "F_R_Paw"),
         ("lank", "rank"),
+        ("frontlpaw", "frontrpaw"),
+        ("forelegL4", "forelegR4"),
         ("top_left", "top_right"),
     ],
 )
@@ -33,6 +35,8 @@ def test_sides_are_found_however_they_are_written(pair):
 @pytest.mark.parametrize(
     ("joints", "cause"),
     [
+        (["eyeL", "eyeR", "ear_1", "ear_2"], "'ear_1' and 'ear_2' may be"),
+        (["eyeL", "eyeR", "body_side1", "body_side2"], "may be a left and a right"),
         (["tip", "hinge"], "no left and right"),
         (["left_eye", "right_eye", "left_knee", "rigth_knee"], "no joint mirrors 'left_knee'"),
     ],

@@ -11,7 +11,7 @@ from stepcell.datasets.imaging.images import natural_key
 from stepcell.datasets.labels.annotations import Annotations, Reader, spelled
 from stepcell.datasets.labels.coco_tables import Record, Table, load_json
 from stepcell.datasets.labels.draft import Draft, number
-from stepcell.datasets.labels.layouts import Search, images_of_files, mentions
+from stepcell.datasets.labels.layouts import Search, mentions
 from stepcell.datasets.labels.shapes import Shape, add_boxes, add_poses, extent
 from stepcell.runtime.errors import InputError
 
@@ -44,9 +44,7 @@ def _read(files: Sequence[Path], root: Path, joints: Callable[[], list[str]] | N
     used(read)
     if not read:
         raise InputError(f"{files[0]}: it has no 'shapes' list, so it is not a LabelMe file.")
-    return draft.finish(
-        images_of_files(draft.source, read, draft.names, root), joints=joints() if joints else None
-    )
+    return draft.finish_files(read, root, joints() if joints else None)
 
 
 def _document(file: Path) -> Record | None:

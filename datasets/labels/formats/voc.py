@@ -8,14 +8,11 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-import attrs
-import numpy as np
-
 from stepcell.datasets.accounting import set_aside, used
 from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.labels.annotations import Annotations, Reader, turned
 from stepcell.datasets.labels.draft import Draft, number
-from stepcell.datasets.labels.layouts import Search, head, images_of_files, walk_files
+from stepcell.datasets.labels.layouts import Search, head, walk_files
 from stepcell.datasets.labels.markup import Element, read_xml, root_tag
 from stepcell.datasets.splits import split_in
 from stepcell.datasets.text import read_lines
@@ -82,9 +79,7 @@ def read_voc(split: Path | list[Path], root: Path) -> Annotations:
         elif listed or len(labels) == 1:  # else it is a stray, and named as one
             raise InputError(f"{file}: starts with <{tree.tag}>, not <annotation>. Export it as Pascal VOC.")
     used(read)
-    found = draft.finish(images_of_files(draft.source, read, draft.names, root))
-    stems = [file.stem for file in read]
-    return attrs.evolve(found, image_ids=np.array(stems)) if len(set(stems)) == len(stems) else found
+    return draft.finish_files(read, root)
 
 
 def _add_image(draft: Draft, file: Path, tree: Element) -> None:

@@ -17,12 +17,13 @@ from stepcell.datasets.labels.draft import MAX_JOINTS, flip_order, numbered_join
 from stepcell.datasets.labels.formats import yolo_rows
 from stepcell.datasets.labels.formats.box_lists import MAX_CLASS_NUMBER
 from stepcell.datasets.labels.formats.yolo_paths import LabelFiles, locate_entry, unescaped
-from stepcell.datasets.labels.layouts import Search, class_names, head, locate_images, read_names
+from stepcell.datasets.labels.layouts import CLASS_FILES, Search, class_names, head, locate_images, read_names
 from stepcell.datasets.splits import role
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.yamlfile import read_yaml
 
+_VAL_KEYS = ("dev", "eval")
 _SIDED = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 _COCO_JOINTS = ("nose", *(f"{side}_{part}" for part in _SIDED for side in ("left", "right")))
 _COCO_MIRROR = (0, *(i + (1 if i % 2 else -1) for i in range(1, 17)))
@@ -85,8 +86,11 @@ def _splits(search: Search) -> dict[str, YoloSplit]:
         paths = tuple(
             unescaped(str(path)) for path in (given if isinstance(given, list) else [given]) if path
         )
-        if role(name) in ("train", "val", "test") and paths and paths[0].lower() not in ("null", "~", "none"):
-            entries[name] = paths
+        is_split = role(name) in ("train", "val", "test", *_VAL_KEYS)
+        if is_split and paths and paths[0].lower() not in ("null", "~", "none"):
+            entries["val" if name in _VAL_KEYS and "val" not in settings else name] = paths
+    copies = (copy for copy in search.files(*CLASS_FILES) if tuple(head(copy).split("\n")) == classes)
+    used(copies)  # labelImg leaves one among the labels
     if not entries:
         raise InputError(f"{file}: names no split. Add `train:` with a folder of images.")
     everywhere = tuple(path for paths in entries.values() for path in paths)
@@ -140,7 +144,7 @@ def read_yolo(split: YoloSplit, keypoints: bool = False) -> Annotations:
     found = attrs.evolve(
         found,
         dropped={**found.dropped, **({"a repeat of another row": repeats} if repeats else {})},
-        remarks=(*remarks, *(() if shape else yolo_rows.remarks(rows))),
+        remarks=(*remarks, *yolo_rows.overruns(fractions), *(() if shape else yolo_rows.remarks(rows))),
     )
     return _with_joints(found, split.settings) if keypoints else found
 
@@ -169,6 +173,8 @@ def _settings(file: Path) -> dict[str, Any]:
 
 def _classes(file: Path, settings: dict[str, Any]) -> tuple[str, ...]:
     names, count = settings.get("names"), str(settings.get("nc", ""))
+    if names is None and isinstance(settings.get("classes"), list | dict):
+        names = settings["classes"]
     if isinstance(names, str) and names.endswith((".names", ".txt")):
         names = list(read_names(locate_entry(file, names)))
     if names is None and not (names := list(class_names(file.parent) or ())):

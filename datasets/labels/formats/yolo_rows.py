@@ -43,6 +43,8 @@ def numbers(line: str) -> list[float]:
 def read_rows(image: int, file: Path) -> list[Row]:
     rows = []
     for number, line in read_lines(file):
+        if line.startswith("#"):
+            continue
         if len(values := numbers(line)) < 5:
             raise InputError(f"{file}, line {number}: {line!r:.80} {_FORM}")
         rows.append(Row(image, file, number, values[0], tuple(values[1:])))
@@ -112,11 +114,23 @@ def remarks(rows: Sequence[Row]) -> list[str]:
             found.append(
                 "its rows were read as polygons, but fit keypoints too. If so, give `kpt_shape` in data.yaml"
             )
+        elif table.shape[1] == 6:
+            found.append(
+                "its rows were read as triangles. If they are boxes with a confidence and a track, remove the track"
+            )
     if scored := sum(len(row.values) % 2 for row in rows):
         found.append(
             f"{scored} rows end in a number that was taken for a confidence. All count as true labels"
         )
     return found
+
+
+def overruns(boxes: NDArray[np.float64]) -> list[str]:
+    """Corners in the place of a centre and a size still make boxes, but many then leave the image."""
+    beyond = (np.abs(boxes - 0.5) > 0.55).any(1)
+    if beyond.sum() <= 0.2 * len(boxes):
+        return []
+    return [f"{beyond.sum()} of its {len(boxes)} boxes reach well beyond their image. Each row {_FORM[:-1]}"]
 
 
 def _inside_their_boxes(table: NDArray[np.float64], depth: int) -> bool:
