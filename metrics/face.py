@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepcell.metrics import verification
 from stepcell.metrics.verification import Flags, Floats, unit
-from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.pictures import Panel, Plot, Row
 from stepcell.runtime.samples import Sample
 
@@ -40,7 +40,7 @@ class _PairMetric(Metric):
         return prediction
 
     def summarise(self, records: Sequence[Floats]) -> Scores:
-        return self.score(lambda indices: np.stack([records[index] for index in indices]))
+        return self.score(_lookup(records))
 
     @abstractmethod
     def score(self, embed: Embed) -> Scores:
@@ -49,6 +49,13 @@ class _PairMetric(Metric):
     def similarity(self, embed: Embed) -> Floats:
         """Each pair's cosine. Raw pixels are too large to hold for all pairs at once."""
         return np.concatenate([(embed(c[:, 0]) * embed(c[:, 1])).sum(axis=1) for c in _chunks(self.pairs)])
+
+    def least(self, margins: Floats, count: int) -> Breakdown:
+        """From each pair's margin (P,), the least and the number of negative ones for each of `count` faces."""
+        least, faces = np.full(count, np.nan), self.pairs.ravel()
+        np.fmin.at(least, faces, margins.repeat(2))
+        wrong = np.bincount(faces[margins.repeat(2) < 0], minlength=count)
+        return Breakdown({"margin": least.round(4).tolist(), "wrong pairs": wrong.tolist()})
 
     def panels(self, title: str, places: Indices, similarity: Floats) -> Row:
         return [
@@ -73,6 +80,12 @@ class Verification(_PairMetric):
             facts={"threshold": threshold},
             pictures=self.pictures(similarity),
         )
+
+    def breakdown(self, records: Sequence[Floats]) -> Breakdown:
+        """`margin` is by how much a face's worst pair lies on the right side of the threshold."""
+        similarity = self.similarity(_lookup(records))
+        threshold = verification.safest_threshold(similarity, self.same)
+        return self.least(np.where(self.same, 1, -1) * (similarity - threshold), len(records))
 
     def measure(self, similarity: Floats) -> dict[str, float]:
         accuracies = verification.fold_accuracies(similarity, self.same)
@@ -128,6 +141,11 @@ class Identification(_PairMetric):
             ],
         )
 
+    def breakdown(self, records: Sequence[Floats]) -> Breakdown:
+        """`margin` is by how much a face's worst pair beats the best distractor of either of its faces."""
+        similarity, rivals = self.contest(_lookup(records))
+        return self.least(similarity - rivals.max(axis=1), len(records))
+
     def contest(self, embed: Embed) -> tuple[Floats, Floats]:
         """Each pair's cosine (P,), and the best distractor's for its zj and its jk image (P, 2)."""
         probes = np.concatenate([embed(chunk) for chunk in _chunks(np.arange(self.distractors.start))])
@@ -151,6 +169,10 @@ class Identification(_PairMetric):
         return Baseline(
             f"cosine of raw pixels at {THUMBNAIL}x{THUMBNAIL}", self.measure(*self.contest(embed))
         )
+
+
+def _lookup(records: Sequence[Floats]) -> Embed:
+    return lambda indices: np.stack([records[index] for index in indices])
 
 
 def _pixel_vectors(pictures: Sequence[NDArray[np.uint8]]) -> Floats:

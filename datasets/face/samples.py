@@ -8,13 +8,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.face.alignment import Pixels, Size, is_stretched
 from stepcell.datasets.face.index import Faces, Groups, Images, Indices, Trial
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
-
-Size = tuple[int, int]
-Pixels = NDArray[np.uint8]
 
 
 def resized(image: Pixels, size: Size) -> Pixels:
@@ -23,9 +21,11 @@ def resized(image: Pixels, size: Size) -> Pixels:
     return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
 
 
-def to_input(image: NDArray[Any]) -> NDArray[np.float32]:
-    """(H, W, 3) from 0 to 255 -> (3, H, W) from -1 to 1."""
-    return np.ascontiguousarray(image.transpose(2, 0, 1), np.float32) / np.float32(127.5) - np.float32(1)
+def to_input(image: NDArray[Any], std: float = 127.5) -> NDArray[np.float32]:
+    """(H, W, 3) from 0 to 255 -> (3, H, W) as (x - 127.5) / std."""
+    return np.ascontiguousarray(image.transpose(2, 0, 1), np.float32) / np.float32(std) - np.float32(
+        127.5 / std
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -74,13 +74,14 @@ class TrainingFaces(Samples):
     faces: Faces
     size: Size
     augment: Augmentation = Augmentation()
+    std: float = 127.5
 
     def __len__(self) -> int:
         return len(self.faces)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         image = self.augment(self.faces.images.read(self.faces.rows[index]), self.size, rng)
-        return to_input(image), np.array(self.faces.labels[index], np.int32)
+        return to_input(image, self.std), np.array(self.faces.labels[index], np.int32)
 
     def source(self, index: int) -> str:
         return self.faces.images.source(self.faces.rows[index])
@@ -104,7 +105,7 @@ class TrainingFaces(Samples):
         return _audit(self.faces.images, self.faces.rows, self.size, rows)
 
     def draw(self, sample: Sample) -> Row:
-        return [Panel(str(self.faces.names[sample[1]]), (sample[0].transpose(1, 2, 0) + 1) / 2)]
+        return [Panel(str(self.faces.names[sample[1]]), _shown(sample[0], self.std))]
 
 
 @attrs.frozen(eq=False)
@@ -113,12 +114,13 @@ class TrialFaces(Samples):
 
     trial: Trial
     size: Size
+    std: float = 127.5
 
     def __len__(self) -> int:
         return len(self.trial.rows)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        return (to_input(self.picture(index)),)
+        return (to_input(self.picture(index), self.std),)
 
     def picture(self, index: int) -> Pixels:
         return resized(self.trial.images.read(self.trial.rows[index]), self.size)
@@ -134,6 +136,9 @@ class TrialFaces(Samples):
         others = {"distractors": trial.distractors, "mismatched pairs": int((~trial.same).sum())}
         rows = {"identities": len(trial.names), "matched pairs": int(trial.same.sum()), **others}
         return _audit(trial.images, trial.rows, self.size, {name: n for name, n in rows.items() if n})
+
+    def draw(self, sample: Sample) -> Row:
+        return [Panel("", _shown(sample[0], self.std))]
 
 
 class Balanced(Sampler):
@@ -152,6 +157,10 @@ class Balanced(Sampler):
         return self.groups.draw(turns, self.each, rng).ravel()[: len(self)]
 
 
+def _shown(face: NDArray[np.float32], std: float) -> NDArray[np.float32]:
+    return np.clip((face.transpose(1, 2, 0) * std + 127.5) / 255, 0, 1)
+
+
 def _audit(images: Images, rows: Indices, size: Size, counts: dict[str, int | str]) -> Audit:
     sizes: Counter[tuple[int, ...]] = Counter()
     errors = []
@@ -162,10 +171,10 @@ def _audit(images: Images, rows: Indices, size: Size, counts: dict[str, int | st
             errors.append(str(error))
     common = ", ".join(f"{width}x{height} ({n:,})" for (height, width), n in sizes.most_common(3))
     more = f" and {len(sizes) - 3} more" if len(sizes) > 3 else ""
-    stretched = sum(n for (h, w), n in sizes.items() if not 0.75 <= (w / h) / (size[1] / size[0]) <= 1 / 0.75)
+    stretched = sum(n for shape, n in sizes.items() if is_stretched(shape, size))
     warning = (
         f"{stretched:,} images are stretched by more than a third to fit {size[1]}x{size[0]}. "
-        "Faces must come cropped and aligned."
+        "Without a detector, faces must come cropped and aligned."
     )
     counts = {"images": len(rows), **counts, "sizes": common + more}
     return Audit(counts, [warning] if stretched else [], errors, images.files(rows))

@@ -1,14 +1,15 @@
 """Face embedding networks: the model zoo's ResNets with SE and pre-BN, and InsightFace's IResNet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal, Uniform, initializer
 
-from stepcell.nets.architectures import Architecture
+from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.blocks import conv_bn
+from stepcell.nets.face.recipes import FINE_TUNING, PUBLISHED
 from stepcell.runtime.randomness import Dropout
 
 BLOCKS_PER_STAGE = {
@@ -138,9 +139,9 @@ class FaceNet(nn.Cell):
         self.stem = style.conv_bn(3, width, 3, 1, act=True)
         stages = []
         channels = width
-        for stage, count in enumerate(BLOCKS_PER_STAGE[depth]):
+        for stage, blocks in enumerate(BLOCKS_PER_STAGE[depth]):
             cin, channels = channels, width * 2**stage
-            rest = [Block(channels, channels, 1, style) for _ in range(count - 1)]
+            rest = [Block(channels, channels, 1, style) for _ in range(blocks - 1)]
             stages.append(nn.SequentialCell([Block(cin, channels, 2, style), *rest]))
         self.stages = nn.SequentialCell(stages)
         cells = math.prod(math.ceil(side / 2 ** len(stages)) for side in size)
@@ -157,4 +158,73 @@ class FaceNet(nn.Cell):
     trunk_paths = backbone_paths  # its released name
 
 
-ARCHITECTURE = Architecture(cell=FaceNet)
+def build(
+    name: str,
+    stage: str,
+    size: Sequence[int],
+    width: int,
+    embedding: int,
+    dropout: float,
+    se: bool | None = None,
+    pre_bn: bool | None = None,
+    prelu: bool | None = None,
+) -> FaceNet:
+    """`r50` or `ir50`. The name and the stage choose the style, where the settings leave it open."""
+    iresnet, base = name.startswith("ir"), stage == "base"
+    style = Style(
+        se=base and not iresnet if se is None else se,
+        pre_bn=base if pre_bn is None else pre_bn,
+        prelu=iresnet if prelu is None else prelu,
+        insightface=iresnet,
+    )
+    return FaceNet(
+        int(name.lstrip("ir")), style, size=size, width=width, embedding=embedding, dropout=dropout
+    )
+
+
+def _settings(shapes: Shapes) -> Settings:
+    depths = {blocks: depth for depth, blocks in BLOCKS_PER_STAGE.items()}
+    blocks = tuple(count(shapes, rf"layer{stage}\.(\d+)\.") for stage in (1, 2, 3, 4))
+    (embedding, features), width = shapes["fc.weight"], shapes["conv1.weight"][0]
+    sizes = {side * side: [16 * side, 16 * side] for side in range(1, 33)} | {7 * 6: [112, 96]}
+    return {
+        "net.name": f"ir{depths[blocks]}",
+        "net.width": width,
+        "net.embedding": embedding,
+        "net.se": False,
+        "net.pre_bn": True,
+        "net.prelu": True,
+        "input_size": sizes[features // max(8 * width, 1)],
+    }
+
+
+def _in_block(layer: str) -> Callable[[int, int], str]:
+    return lambda stage, block: f"layer{stage + 1}.{block}.{layer}"
+
+
+_BLOCK = {
+    "norm": "bn1",
+    r"branch\.0\.0": "conv1",
+    r"branch\.0\.1": "bn2",
+    r"branch\.0\.2": "prelu",
+    r"branch\.1\.0": "conv2",
+    r"branch\.1\.1": "bn3",
+    "shortcut": "downsample",
+}
+_INSIGHTFACE = Published(
+    title="IResNet (InsightFace)",
+    landmarks=("features.running_var", "layer1.0.bn1.weight", "layer1.0.prelu.weight", "fc.weight"),
+    detect=_settings,
+    name=by_rules(
+        {
+            r"stem\.(\d)": lambda layer: ("conv1", "bn1", "prelu")[layer],
+            **{rf"stages\.(\d)\.(\d+)\.{ours}": _in_block(theirs) for ours, theirs in _BLOCK.items()},
+            r"head\.norm": "bn2",
+            r"head\.dense": "fc",
+            r"head\.out": "features",
+        }
+    ),
+    defaults={**PUBLISHED, "stage": "base"},
+)
+
+ARCHITECTURE = Architecture(cell=FaceNet, build=build, published=(_INSIGHTFACE,), fine_tuning=FINE_TUNING)

@@ -7,29 +7,38 @@ import attrs
 from attrs import field
 from attrs.validators import and_, ge, gt, le, lt, optional
 
-from stepcell.trainers.configs.base import RUN_ONLY, OptimizerConfig, ScheduleConfig, Settings, TrainConfig
-
-ResNetName = Literal["r9", "r18", "r34", "r50", "r100", "r152"]
-IResNetName = Literal["ir9", "ir18", "ir34", "ir50", "ir100", "ir152"]
+from stepcell.trainers.configs.base import (
+    CODE,
+    PATH,
+    RUN_ONLY,
+    OptimizerConfig,
+    ScheduleConfig,
+    Settings,
+    TrainConfig,
+)
+from stepcell.trainers.configs.network import NamedNetwork
 
 MARGINS = {"combined": (1.0, 0.3, 0.2), "arcface": (1.0, 0.5, 0.0), "cosface": (1.0, 0.0, 0.4)}
 
 
 @attrs.frozen(kw_only=True)
-class FaceNetConfig:
+class FaceNetConfig(NamedNetwork):
     """The network.
 
     Args:
-        name: The model zoo's ResNet (`r`) or InsightFace's IResNet (`ir`), and its depth.
+        name: The model zoo's ResNet (r9, r18, r34, r50, r100, r152), InsightFace's IResNet (ir9 to ir152),
+            mobilefacenet, or your `module:Class`, which gets the `size` and `embedding` that it names.
         width: Channels of the first stage. The published networks have 64.
         embedding: The embedding's length. By default 8 times the width, and 4 times in the beta stage.
         se: Squeeze-and-excitation in each block. By default only in a ResNet's base stage.
         pre_bn: A BatchNorm before each block and before the head. By default only in the base stage.
         prelu: PReLU in place of ReLU. By default only in IResNet.
-        dropout: The share of features that the head drops.
+        dropout: The share of features that a ResNet's head drops.
     """
 
-    name: Literal[ResNetName, IResNetName] = "ir9"
+    TASK: ClassVar[str] = "face"
+
+    name: str = field(default="ir9", metadata=CODE)
     width: int = field(default=16, validator=ge(1))
     embedding: int | None = field(default=None, validator=optional(ge(2)))
     se: bool | None = None
@@ -94,21 +103,29 @@ _PUBLISHED: Settings = {
     "optimizer.name": "sgd",
     "amp": "O2",
 }
+_DEMO: Settings = {"input_size": [32, 32], "augment": _MIRROR_ONLY, "steps": 160, "val_every": 80}
+# The published margins and optimizers on a small network. At full size, one validation takes a CPU many minutes.
+_SCALED_DOWN: Settings = {**_DEMO, "net.width": 16, "margin.scale": 16.0, "batch_size": 64, "amp": "O0"}
+_PREDICT = {**RUN_ONLY, "verbs": ["predict"]}
 
 
 @attrs.frozen(kw_only=True)
 class FaceConfig(TrainConfig):
-    """Face recognition: embeddings of cropped and aligned faces, trained with a margin softmax.
+    """Face recognition: embeddings of faces, trained with a margin softmax.
 
     Args:
         stage: `beta` is the slim network for deployment. It starts from the `--weights` of a `base` run.
         beta_rate: The beta stage's peak learning rate, as a multiple of `--lr`.
         input_size: The height and width that faces are resized to, as `[112, 112]`.
+        input_std: The network gets (x - 127.5) / this, of values from 0 to 255.
+        detector: `yunet`, or a YuNet file: find and align the faces in whole photographs. It is the default for
+            published models. With `null`, every image is one cropped and aligned face.
         model_parallel: Split the class weights and their optimizer state over the ranks.
         sample_rate: Partial FC: the share of the identities that each step compares with.
         per_identity: Draw every identity equally often, this many faces at a time. By default, shuffle faces.
         flip_test: Add each embedding to that of the mirrored face.
-        gallery: For `predict`: known people, as a folder for each or as images named after them.
+        gallery: For `predict`: known people, as a folder for each, as images named after them, or as the
+            `gallery.npz` of an earlier `predict`.
         threshold: For `predict`: the cosine that a match must exceed. By default the validated one.
     """
 
@@ -143,11 +160,10 @@ class FaceConfig(TrainConfig):
             "clip_norm": 5.0,
         },
     }
-    DEMO: ClassVar[Settings] = {
-        "input_size": [32, 32],
-        "augment": _MIRROR_ONLY,
-        "steps": 160,
-        "val_every": 80,
+    DEMO: ClassVar[Settings] = _DEMO
+    DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "paper": {**_SCALED_DOWN, "net.name": "r9", "net.dropout": 0.2, "lr": 0.1},
+        "arcface": {**_SCALED_DOWN, "net.name": "ir9"},
     }
 
     steps: int | None = 1200
@@ -163,13 +179,15 @@ class FaceConfig(TrainConfig):
     stage: Literal["base", "beta"] = "base"
     beta_rate: float = field(default=1.0, validator=gt(0), metadata=RUN_ONLY)
     input_size: tuple[int, int] = field(default=(40, 40), converter=tuple)
+    input_std: float = field(default=127.5, validator=gt(0))
+    detector: str | None = field(default=None, metadata=PATH)
     model_parallel: bool = field(default=False, metadata=RUN_ONLY)
     sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=RUN_ONLY)
     per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=RUN_ONLY)
     flip_test: bool = True
-    gallery: str | None = field(default=None, metadata=RUN_ONLY)
+    gallery: str | None = field(default=None, metadata=_PREDICT)
     threshold: float | None = field(
-        default=None, validator=optional(and_(ge(-1.0), le(1.0))), metadata=RUN_ONLY
+        default=None, validator=optional(and_(ge(-1.0), le(1.0))), metadata=_PREDICT
     )
 
     def __attrs_post_init__(self) -> None:

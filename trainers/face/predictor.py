@@ -1,39 +1,45 @@
-"""Embeddings of faces, and the nearest person in a gallery."""
+"""The faces in a picture, their embeddings, and the nearest person in a gallery."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
+from stepcell.datasets.face.alignment import Pixels, aligned, looks_cropped, template
+from stepcell.datasets.face.photographs import Subjects, warn_of_faceless
 from stepcell.datasets.face.samples import resized, to_input
+from stepcell.datasets.face.yunet import YuNet
 from stepcell.datasets.imaging.images import read_image, readable_images, require_images
 from stepcell.metrics.verification import Floats, unit
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.face import FaceConfig
-from stepcell.trainers.face.result import UNKNOWN, Faces, Match
+from stepcell.trainers.face.detector import NOT_CROPS, open_detector
+from stepcell.trainers.face.gallery import SUFFIX, Gallery, person_of
+from stepcell.trainers.face.result import UNKNOWN, Faces
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.results import Found
 
 log = logging.getLogger(__name__)
 
+GALLERY = f"gallery{SUFFIX}"
+
 
 class FacePredictor(FindingPredictor):
-    """A cropped and aligned face, (H, W, 3) RGB bytes of any size -> its embedding (E,), of length 1.
-
-    A picture may be `given` the boxes (N, 4) of its faces. Otherwise it is one such face.
-    """
+    """A picture -> `Faces`. With a detector, it has any number of them; without, it is one aligned crop."""
 
     config: FaceConfig
     reports = ("embeddings.npy", "faces.json")
-    side_inputs = ("gallery",)
+    side_inputs = ("gallery", "detector")
     takes_levels = True
     resizable = False
 
@@ -44,8 +50,10 @@ class FacePredictor(FindingPredictor):
         self.config = config
         self.threshold = validated_threshold if config.threshold is None else config.threshold
 
+    # One crop
+
     def prepare(self, image: NDArray[Any]) -> Sample:
-        return (to_input(resized(image, self.config.input_size)),)
+        return (to_input(resized(image, self.config.input_size), self.config.input_std),)
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
         [embeddings] = self.forward(batch[0])
@@ -54,77 +62,153 @@ class FacePredictor(FindingPredictor):
         return (unit(embeddings),)
 
     def describe(self) -> dict[str, Any]:
-        height, width = self.config.input_size
-        mirrored = "add the output for the mirrored face, then " if self.config.flip_test else ""
+        config, (height, width) = self.config, self.config.input_size
+        mirrored = "add the output for the mirrored face, then " if config.flip_test else ""
         return {
             "preprocessing": f"a cropped and aligned face, RGB, resized to {height} rows of {width} "
-            "(by area when shrinking), as x / 127.5 - 1, channels first",
+            f"(by area when shrinking), as (x - 127.5) / {config.input_std:g}, channels first",
+            **({"landmarks": template(config.input_size).round(2).tolist()} if config.detector else {}),
             "outputs": [
-                f"embeddings (N, {self.config.embedding}): {mirrored}scale to length 1. "
+                f"embeddings (N, {config.embedding}): {mirrored}scale to length 1. "
                 "Two faces show one person if their dot product exceeds the threshold"
             ],
             "threshold": self.threshold,
         }
 
+    # Pictures
+
+    def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Found]]:
+        if find := self.detector:
+            items = (attrs.evolve(item, given=find(item.pixels)) for item in items)
+        return super().answers(items)
+
+    def samples(self, item: Item) -> Sequence[Sample]:
+        image, size = item.pixels, self.config.input_size
+        if self.detector:
+            return [self.prepare(aligned(image, landmarks, size)) for landmarks in item.given.landmarks]
+        return [self.prepare(self._as_crop(image, item.name))]
+
     def result(self, item: Item, predictions: list[Floats]) -> Faces:
         height, width = item.picture.pixels.shape[:2]
-        embeddings = np.array(predictions, np.float32).reshape(-1, self.config.embedding)
+        embeddings = np.array(predictions, np.float32).reshape(len(predictions), self.config.embedding)
+        found, gallery = item.given if self.detector else None, self.gallery
         return Faces(
-            embeddings[0] if item.given is None else embeddings,
+            embeddings[0] if found is None else embeddings,
             embeddings=embeddings,
-            boxes=np.array([[0.0, 0.0, width, height]]) if item.given is None else item.given,
-            matches=[self._match(embedding) for embedding in embeddings] if self.config.gallery else [],
+            boxes=np.array([[0.0, 0.0, width, height]]) if found is None else found.boxes,
+            scores=None if found is None else found.scores,
+            landmarks=None if found is None else found.landmarks,
+            matches=[gallery.match(row, self._needed_threshold()) for row in embeddings] if gallery else [],
+            people=gallery.people if gallery else [],
             image=item.pixels,
         )
 
+    def embed(self, files: Sequence[Path]) -> Floats:
+        """(N, E): the embedding of the one person that each file shows."""
+        found = self._subjects(files)
+        if faceless := [file for file in files if file not in found]:
+            raise InputError(f"{faceless[0]}: no face is found in it.")
+        return np.stack([found[file] for file in files])
+
+    @cached_property
+    def detector(self) -> YuNet | None:
+        return open_detector(self.config.detector) if self.config.detector else None
+
+    @cached_property
+    def gallery(self) -> Gallery | None:
+        """The known people, from their photographs or from a saved file."""
+        if not self.config.gallery:
+            return None
+        self._needed_threshold()
+        root, size = Path(self.config.gallery).expanduser(), self.config.input_size
+        pattern = (np.arange(3 * size[0] * size[1]) * 7 % 251).astype(np.uint8).reshape(*size, 3)
+        [(_, signature)] = self.infer([self.prepare(pattern)])
+        if self._gallery_is_saved():
+            with about("--gallery"):
+                return Gallery.read(root, signature)
+        files = require_images(root, "--gallery")
+        files = readable_images(files, self.config.skip_bad, bit_depth=self.config.bit_depth)
+        if not (found := self._subjects(files)):
+            raise InputError(
+                f"--gallery {root}: no face is found in its images. For crops, pass --detector null."
+            )
+        warn_of_faceless([str(file) for file in files if file not in found], len(files))
+        places = [file.relative_to(root if root.is_dir() else root.parent) for file in found]
+        names, paths = list(map(person_of, places)), [place.as_posix() for place in places]
+        return Gallery(np.stack(list(found.values())), names, paths, signature)
+
+    # Files
+
+    def predict(self, source: Path, out: Path) -> list[Path]:
+        """A gallery of photographs is saved too."""
+        if not self.config.gallery or self._gallery_is_saved():
+            return super().predict(source, out)
+        out = Path(out).expanduser()
+        OutputFolder(out).reserve([GALLERY])
+        written = super().predict(source, out)
+        with OutputFolder(out).writing(GALLERY) as partial:
+            assert self.gallery
+            self.gallery.save(partial)
+        return [*written, out / GALLERY]
+
     def picture_name(self, image: Input) -> tuple[str, str] | None:
         """A crop has nothing to draw."""
-        return None
+        return super().picture_name(image) if self.config.detector else None
 
     def report(self, results: Iterable[Done], out: OutputFolder) -> None:
         """`embeddings.npy` (N, E), and `faces.json` with a record for each of its rows."""
-        identities = [record.get("identity") for done in results for record in done.records]
+        identities = [[record.get("identity") for record in done.records] for done in results]
+        count = sum(map(len, identities))
         with out.writing(self.reports[0]) as partial, partial.open("wb") as stream:
-            header = {
-                "descr": "<f4",
-                "fortran_order": False,
-                "shape": (len(identities), self.config.embedding),
-            }
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, self.config.embedding)}
             np.lib.format.write_array_header_1_0(stream, header)
             for done in results:
                 stream.write(np.array([record["embedding"] for record in done.records], "<f4").tobytes())
+        hidden = ("embedding",) if self.config.detector else ("embedding", "box")
         rows = (
-            {"file": done.input.name}
-            | {key: record[key] for key in record if key not in ("box", "embedding")}
+            {"file": done.input.name} | {key: record[key] for key in record if key not in hidden}
             for done in results
             for record in done.records
         )
         write_records(out, self.reports[1], rows)
-        if self.config.gallery:
-            known = len(identities) - identities.count(UNKNOWN)
+        if self.config.detector:
             log.info(
-                "Recognised %d of %d faces, at a threshold of %g.", known, len(identities), self.threshold
+                "Found %d faces, in %d of %d pictures.", count, sum(map(bool, identities)), len(identities)
             )
+        if self.config.gallery:
+            known = count - sum(names.count(UNKNOWN) for names in identities)
+            log.info("Recognised %d of %d faces, at a threshold of %g.", known, count, self.threshold)
 
-    def embed(self, files: Sequence[Path]) -> Floats:
-        images = (read_image(file, bit_depth=self.config.bit_depth) for file in files)
-        return np.stack([vector for _, vector in self.infer(map(self.prepare, images))])
+    def _subjects(self, files: Sequence[Path]) -> dict[Path, Floats]:
+        """The embedding of each file's main face, if it has one."""
+        subjects = Subjects(self.detector, self.config.input_size) if self.detector else None
+        kept = []
 
-    @cached_property
-    def _gallery(self) -> tuple[Floats, list[Path]]:
-        """The embedding of each of the gallery's files, and its path inside the gallery."""
+        def samples() -> Iterator[Sample]:
+            for file in files:
+                image = read_image(file, bit_depth=self.config.bit_depth)
+                crop = subjects.crop(image, str(file)) if subjects else self._as_crop(image, str(file))
+                if crop is not None:
+                    kept.append(file)
+                    yield self.prepare(crop)
+
+        embeddings = [embedding for _, embedding in self.infer(samples())]
+        if subjects:
+            subjects.report()
+        return dict(zip(kept, embeddings, strict=True))
+
+    def _as_crop(self, image: Pixels, name: str) -> Pixels:
+        if not looks_cropped(image.shape, self.config.input_size):
+            self.warn_once("crops", f"{name} has {image.shape[1]}x{image.shape[0]} pixels, but {NOT_CROPS}")
+        return image
+
+    def _gallery_is_saved(self) -> bool:
+        path = Path(self.config.gallery or "").expanduser()
+        return path.suffix.lower() == SUFFIX and not path.is_dir()
+
+    def _needed_threshold(self) -> float:
         if self.threshold is None:
             raise InputError(
                 "--gallery: these weights carry no validated threshold. Give --threshold; `eval` reports one."
             )
-        root = Path(self.config.gallery or "").expanduser()
-        files = readable_images(require_images(root, "--gallery"), self.config.skip_bad)
-        return self.embed(files), [file.relative_to(root if root.is_dir() else root.parent) for file in files]
-
-    def _match(self, embedding: Floats) -> Match:
-        known, places = self._gallery
-        cosines = known @ embedding
-        place, similarity = places[cosines.argmax()], float(cosines.max())
-        name = place.parts[0] if len(place.parts) > 1 else place.stem
-        identity = name if self.threshold is not None and similarity > self.threshold else UNKNOWN
-        return Match(identity, round(similarity, 4), place.as_posix())
+        return self.threshold

@@ -1,5 +1,6 @@
 """What a face model gives a Python program."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -34,8 +35,14 @@ class Faces(FoundArray):
     """(N, E), each of length 1."""
     boxes: Floats
     """(N, 4): x1, y1, x2, y2."""
+    scores: Floats | None
+    """(N,): the detector's. None without one."""
+    landmarks: Floats | None
+    """(N, 5, 2): x and y of the eyes, the nose and the corners of the mouth. None without a detector."""
     matches: list[Match]
     """One for each face, or none without a gallery."""
+    people: Sequence[str]
+    """Everyone in the gallery."""
     image: NDArray[np.uint8]
 
     @property
@@ -44,13 +51,23 @@ class Faces(FoundArray):
         return [match.identity for match in self.matches] or [UNKNOWN] * len(self.embeddings)
 
     def records(self) -> list[dict[str, Any]]:
-        matches = [attrs.asdict(match) for match in self.matches] or [{}] * len(self.embeddings)
-        return [
-            {"box": box.round(2).tolist(), **match, "embedding": embedding.tolist()}
-            for box, match, embedding in zip(self.boxes, matches, self.embeddings, strict=True)
-        ]
+        records = []
+        for row, box in enumerate(self.boxes):
+            record = {"box": box.round(2).tolist()}
+            if self.scores is not None and self.landmarks is not None:
+                record["score"] = round(float(self.scores[row]), 4)
+                record["landmarks"] = self.landmarks[row].round(2).tolist()
+            if self.matches:
+                record |= attrs.asdict(self.matches[row])
+            records.append(record | {"embedding": self.embeddings[row].tolist()})
+        return records
 
     def plot(self) -> NDArray[np.uint8]:
-        people, labels = np.unique(self.names, return_inverse=True)
-        similarities = np.array([match.similarity for match in self.matches]) if self.matches else None
-        return draw_boxes(self.image, self.boxes, labels, people.tolist(), similarities)
+        """With a gallery, the captions are names and similarities; without, the detector's scores."""
+        if not self.matches:
+            return draw_boxes(self.image, self.boxes, np.zeros(len(self.boxes), int), [""], self.scores)
+        # A person keeps their colour from one frame to the next.
+        captions = [UNKNOWN, *self.people]
+        labels = np.array([captions.index(name) for name in self.names])
+        similarities = np.array([match.similarity for match in self.matches])
+        return draw_boxes(self.image, self.boxes, labels, captions, similarities)

@@ -6,21 +6,23 @@ from functools import cached_property
 
 import attrs
 import numpy as np
-from mindspore import nn
+from mindspore import Tensor, nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.face.layouts import FaceSplits
 from stepcell.datasets.face.samples import Augmentation, Balanced, TrainingFaces, TrialFaces
 from stepcell.losses.margin import IdentityLoss, Margin, MarginSoftmax, Shard
 from stepcell.metrics.face import Identification, Verification
-from stepcell.nets.face.resnet import FaceNet, Style
+from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.samples import Sampler, Samples, Split
 from stepcell.runtime.state import Weights, is_under
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.face import FaceConfig
+from stepcell.trainers.face.detector import cropped, cropped_trial
 from stepcell.trainers.face.predictor import FacePredictor
+from stepcell.trainers.networks import build_named
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +35,15 @@ class FaceTrainer(Trainer):
         return self._training if split == "train" else self._validation
 
     def build_network(self) -> nn.Cell:
-        config, net = self.config, self.config.net
-        iresnet, base = net.name.startswith("ir"), config.stage == "base"
-        style = Style(
-            se=base and not iresnet if net.se is None else net.se,
-            pre_bn=base if net.pre_bn is None else net.pre_bn,
-            prelu=iresnet if net.prelu is None else net.prelu,
-            insightface=iresnet,
+        config = self.config
+        network = build_named(
+            config.net, size=config.input_size, embedding=config.embedding, stage=config.stage
         )
-        return FaceNet(
-            int(net.name.lstrip("ir")),
-            style,
-            size=config.input_size,
-            width=net.width,
-            embedding=config.embedding,
-            dropout=net.dropout,
-        )
+        if config.stage == "beta" and not hasattr(network, "backbone_paths"):
+            raise InputError(f"--stage beta: is a slim form of the ResNets, which {config.net.name} lacks.")
+        if config.net.name not in ARCHITECTURES:
+            self._require_embeddings(network)
+        return network
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
         config = self.config
@@ -106,12 +101,32 @@ class FaceTrainer(Trainer):
 
     @cached_property
     def _training(self) -> TrainingFaces:
-        augment = Augmentation(**attrs.asdict(self.config.augment))
-        return TrainingFaces(self._face_splits.training(), self.config.input_size, augment)
+        config, faces = self.config, self._face_splits.training()
+        faces = cropped(faces, config, "training") if self.data else faces
+        if len(faces.names) < 2:
+            raise InputError(
+                f"{self.data}: faces of {len(faces.names)} identities are found, and it takes two. "
+                "If the images are aligned crops, pass --detector null."
+            )
+        augment = Augmentation(**attrs.asdict(config.augment))
+        return TrainingFaces(faces, config.input_size, augment, config.input_std)
 
     @cached_property
     def _validation(self) -> TrialFaces:
-        return TrialFaces(self._face_splits.trial, self.config.input_size)
+        config, trial = self.config, self._face_splits.trial
+        trial = cropped_trial(trial, config) if self.data or self.val_data else trial
+        return TrialFaces(trial, config.input_size, config.input_std)
+
+    def _require_embeddings(self, network: nn.Cell) -> None:
+        config = self.config
+        network.init_parameters_data()
+        output = network(Tensor(np.zeros((2, 3, *config.input_size), np.float32)))
+        shape = getattr(output, "shape", type(output).__name__)
+        if shape != (2, config.embedding):
+            raise InputError(
+                f"--net.name {config.net.name}: gives {shape} for 2 faces, and not (2, {config.embedding}). "
+                "Return one embedding for each face, and give its length as --net.embedding."
+            )
 
 
 def _listed(names: Collection[str]) -> str:
