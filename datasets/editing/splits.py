@@ -1,11 +1,14 @@
 """Which clips of a restoration set train, and which validate."""
 
+import logging
+from functools import cached_property
 from pathlib import Path
 
 import attrs
 
 from stepcell.datasets.imaging.images import file_of, require_images
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
+from stepcell.datasets.imaging.picture import VideoPage
 from stepcell.datasets.paired.clips import Clip, sound_clips
 from stepcell.datasets.paired.folders import DIRECTIONS
 from stepcell.datasets.paired.layouts import Layout
@@ -13,6 +16,8 @@ from stepcell.datasets.paired.parts import Part, find_parts
 from stepcell.datasets.splits import WHOLE, Indices, Splits
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
+
+log = logging.getLogger(__name__)
 
 
 class PairSplits(Splits[Part, list[Clip]]):
@@ -33,12 +38,26 @@ class PairSplits(Splits[Part, list[Clip]]):
     def find(self, path: Path, flag: str) -> dict[str, Part]:
         if parts := find_parts(path):
             return parts
-        require_images(path, flag)
+        if not (self.layout.video and path.exists() and self.layout.listed(path)):
+            require_images(path, flag)
         return {WHOLE: Part(path)}
 
     def read(self, part: Part, split: Split) -> list[Clip]:
         # A benchmark that validates has its own folder names, whatever those of the training set are.
         return self.layout.read(part, stills=self.stills and split == "train", strict=split == "train")
+
+    @cached_property
+    def val(self) -> list[Clip]:
+        """Of a hold-out, which takes whole videos however long they are, an even spread of clips."""
+        clips = super().val
+        if (
+            self.val_name is None
+            and isinstance(clips[0].targets[0], VideoPage)
+            and len(clips) > self.most_held_out
+        ):
+            log.info("Scoring %d of the %d clips that are held out.", self.most_held_out, len(clips))
+            return [clips[len(clips) * i // self.most_held_out] for i in range(self.most_held_out)]
+        return clips
 
     def files_of(self, part: Part) -> list[Path]:
         return [part.listing] if part.listing else self.layout.files_of(part)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from stepcell.datasets.imaging.video import is_video_name
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import MARKER
 from stepcell.runtime.io.written import is_output_folder, without_outputs
@@ -53,6 +54,11 @@ def list_images(path: Path, *, recursive: bool = True) -> list[Path]:
     return list_files(path, is_image_name, recursive=recursive)
 
 
+def list_media(path: Path, *, recursive: bool = True) -> list[Path]:
+    """`list_images`, with the video files."""
+    return list_files(path, lambda name: is_image_name(name) or is_video_name(name), recursive=recursive)
+
+
 def list_files(path: Path, wanted: Callable[[str], bool], *, recursive: bool = True) -> list[Path]:
     """`list_images`, for the files whose names are `wanted`."""
     if path.is_file():
@@ -74,6 +80,8 @@ def require_images(path: Path, flag: str) -> list[Path]:
 def why_no_images(folder: Path) -> str:
     if list_files(folder, lambda name: name.lower().endswith(HEIC_SUFFIXES)):
         return f"holds no images that can be read. {HEIC_ADVICE}"
+    if list_files(folder, is_video_name):
+        return "holds videos, but no images. Only the video jobs of `editing` train on those."
     return "holds no images (PNG, JPEG, JPEG 2000, BMP, TIFF, WebP, AVIF, PGM or PPM)."
 
 

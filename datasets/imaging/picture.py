@@ -1,7 +1,7 @@
 """An image in memory, at the depth of its file."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import cv2
@@ -18,15 +18,24 @@ _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 class Page:
     """One image of a TIFF stack, counted from 0."""
 
+    NOUN: ClassVar[str] = "page"
+
     file: Path
     index: int
 
     def __str__(self) -> str:
-        return f"{self.file}, page {self.index + 1}"
+        return f"{self.file}, {self.NOUN} {self.index + 1}"
 
     @property
     def name(self) -> str:
-        return f"{self.file.name}, page {self.index + 1}"
+        return f"{self.file.name}, {self.NOUN} {self.index + 1}"
+
+
+@attrs.frozen
+class VideoPage(Page):
+    """One frame of a video file."""
+
+    NOUN: ClassVar[str] = "frame"
 
 
 Frame = Path | Page

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from stepcell.datasets.imaging.listing import HEIC_ADVICE, READS_HEIC, TIFF_SUFFIXES
-from stepcell.datasets.imaging.picture import MAX_PIXELS, Frame, Page, Picture, Source, file_of
+from stepcell.datasets.imaging.picture import MAX_PIXELS, Frame, Page, Picture, Source, VideoPage, file_of
+from stepcell.datasets.imaging.seeking import read_video_page, video_pages, video_size
 from stepcell.datasets.imaging.tiff import MAGICS, Tiff, open_tiff
+from stepcell.datasets.imaging.video import is_video_name
 from stepcell.runtime.errors import InputError
 
 # Pillow warns of damaged EXIF blocks, which do no harm, and of sizes that MAX_PIXELS allows.
@@ -43,6 +45,8 @@ def read_picture(
 
     `name` stands for the bytes in errors. `bit_depth` says how many of a 16-bit image's bits are in use.
     """
+    if isinstance(source, VideoPage):
+        return read_video_page(source)
     with opened(source, name) as image:
         orientation = _orientation(image, exif)
         if isinstance(image, Tiff) and image.is_plain:
@@ -78,13 +82,17 @@ def read_image(
 
 def image_size(source: Source, *, exif: bool = True, name: str | None = None) -> tuple[int, int]:
     """The (height, width) that `read_picture` will give, from the header alone."""
+    if isinstance(source, VideoPage):
+        return video_size(source.file)
     with opened(source, name) as image:
         height, width = _size(image)
         return (width, height) if _orientation(image, exif) >= 5 else (height, width)
 
 
 def pages(file: Path) -> list[Frame]:
-    """Each image of a TIFF stack, or else the file itself."""
+    """Each image of a TIFF stack or frame of a video, or else the file itself."""
+    if is_video_name(file.name):
+        return [*video_pages(file)]
     if file.suffix.lower() not in TIFF_SUFFIXES:
         return [file]
     with opened(file) as image:

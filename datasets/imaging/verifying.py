@@ -11,9 +11,11 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.imaging.picture import Frame
+from stepcell.datasets.imaging.picture import Frame, VideoPage, file_of
 from stepcell.datasets.imaging.reading import opened, pages, read_picture
+from stepcell.datasets.imaging.seeking import video_fault
 from stepcell.datasets.imaging.tiff import Tiff
+from stepcell.datasets.imaging.video import is_video_name
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -39,9 +41,11 @@ class _Finding:
 
 def find_faults(paths: Sequence[Frame], bit_depth: int | None = None) -> dict[int, str]:
     """Decode every file or page. Gives a message for the index of each that cannot be read."""
-    return {
-        index: found.fault for index, found in enumerate(_inspect_all(paths, bit_depth, 0)) if found.fault
-    }
+    places: dict[Frame, int] = {}
+    for index, path in enumerate(paths):  # a video is decoded once, in order
+        places.setdefault(VideoPage(path.file, 0) if isinstance(path, VideoPage) else path, index)
+    findings = _inspect_all(list(places), bit_depth, 0)
+    return {index: found.fault for index, found in zip(places.values(), findings, strict=True) if found.fault}
 
 
 def verify_images(
@@ -104,6 +108,10 @@ def _inspect_all(paths: Sequence[Frame], bit_depth: int | None, most_pages: int)
 
 def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:
     """Of a stack, an even spread of `most_pages` is decoded. With 0, the caller reads only the first."""
+    if isinstance(path, VideoPage):
+        return _Finding(video_fault(path.file, whole=True))
+    if most_pages and is_video_name(path.name):
+        return _Finding(video_fault(file_of(path), whole=most_pages > VERIFY_PAGES))
     try:
         with opened(path) as image:
             if isinstance(image, Tiff):
@@ -131,7 +139,10 @@ _SOUND = _Finding()
 def _affordable(paths: Sequence[Path]) -> list[Path]:
     """All the files, or an even spread of them that is quick to decode."""
     spread = [paths[index] for index in range(0, len(paths), 1 + len(paths) // (VERIFY_FILES + 1))]
-    size = sum(path.stat().st_size for path in spread if os.path.exists(path))  # noqa: PTH110 - never raises
+    images = (
+        path for path in spread if not is_video_name(path.name)
+    )  # of a video, only the start is decoded
+    size = sum(path.stat().st_size for path in images if os.path.exists(path))  # noqa: PTH110 - never raises
     spread = spread[:: 1 + size // VERIFY_BYTES]
     if len(spread) < len(paths):
         log.info("Verifying %d of %d images; `check` reads them all.", len(spread), len(paths))

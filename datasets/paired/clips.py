@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import compress, pairwise
 from pathlib import Path
 
 import attrs
@@ -10,11 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.images import Frame, file_of, image_size, read_picture, verify_images
+from stepcell.datasets.imaging.picture import VideoPage
+from stepcell.datasets.imaging.video import is_video_name
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MIN_SIDE = 4  # of an input
+VIDEO_CLIP = 30  # the most frames in a clip that is cut from a video file
 _NAMED_FAULTS = 5
 _UNLIKE, _ALIKE = 0.3, 0.9  # correlations
 
@@ -50,6 +54,16 @@ def refuse(faults: Sequence[str], skip_bad: bool) -> None:
         log.warning("Skipping: %s", fault)
 
 
+def videos_apart(clip: Clip) -> list[Clip]:
+    """A folder's files, with each video on its own, so that a bad one takes no other with it."""
+    videos = [is_video_name(file.name) for file in clip.targets]
+    if not any(videos):
+        return [clip]
+    sides = (clip.targets, clip.inputs, clip.masks)
+    targets, inputs, masks = (tuple(compress(side, (not video for video in videos))) for side in sides)
+    return [*compress(clip.frames(), videos), *([Clip(targets, inputs, masks)] if targets else [])]
+
+
 def readable_clips(clips: Sequence[Clip], skip_bad: bool, bit_depth: int | None = None) -> list[Clip]:
     """The clips whose files can all be read."""
     bad = set()
@@ -64,7 +78,10 @@ def readable_clips(clips: Sequence[Clip], skip_bad: bool, bit_depth: int | None 
 def opened_up(
     clips: Sequence[Clip], frames_of: Callable[[Path], Sequence[Frame]], skip_bad: bool
 ) -> list[Clip]:
-    """The clips, where each file that holds several frames, such as a stack, has become a clip of its own."""
+    """The clips, where each file that holds several frames, such as a stack, has become a clip of its own.
+
+    A video becomes several, since a clip is scored whole, in memory.
+    """
     found, faults = [], []
     for clip in clips:
         single = []
@@ -79,7 +96,9 @@ def opened_up(
                     f"{still.files[1]} has {count} frames, but {still.targets[0]} has {len(targets)}."
                 )
             elif count > 1:
-                found.append(Clip(targets, inputs, masks))
+                pieces = -(-count // VIDEO_CLIP) if isinstance(targets[0], VideoPage) else 1
+                ends = pairwise(count * piece // pieces for piece in range(pieces + 1))
+                found += [Clip(targets[a:b], inputs[a:b], masks[a:b]) for a, b in ends]
             else:
                 single.append(targets + inputs + masks)
         if single:

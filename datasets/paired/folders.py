@@ -7,18 +7,20 @@ split and scale: `HR`, `blur`, `DIV2K_train_LR_bicubic`, `BIx4`.
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
 
 from stepcell.datasets.accounting import choose_format, set_aside
-from stepcell.datasets.imaging.images import list_folders, list_images
+from stepcell.datasets.imaging.images import list_folders, list_images, list_media
 from stepcell.datasets.paired.matching import by_folder, match_folders
 from stepcell.datasets.paired.names import Role, bare, likely_role, role, scale_of
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
+
+Lister = Callable[[Path], list[Path]]
 
 DIRECTIONS = ("a-to-b", "b-to-a")
 _USUAL_INPUTS = re.compile(r"(lr )?bicubic|sharp bicubic|.* lr bicubic|bix.|blur")
@@ -45,6 +47,10 @@ class FolderSearch:
     direction: str | None = None  # one of DIRECTIONS, for folders that are called A and B
     targets_only: bool = False  # any inputs are left aside
 
+    def listed(self, folder: Path, *, recursive: bool = True) -> list[Path]:
+        """The files that the job can read."""
+        return (list_media if self.video else list_images)(folder, recursive=recursive)
+
     def search(self, parent: Path, folders: Sequence[Path] | None = None) -> Iterator[Sides]:
         """The folders of targets, each with its partners' folder, at whatever depth they are."""
         whole = folders is None
@@ -56,7 +62,12 @@ class FolderSearch:
             targets, partners = self._likely(parent, folders, targets, partners)
         if not targets and (partners or self._with_role("input", folders)):
             targets = [folder for folder in folders if folder.name.casefold() in ("images", "image")]
-            if not targets and whole and len(partners) == 1 and _pair_up(beside(parent), partners[0]):
+            if (
+                not targets
+                and whole
+                and len(partners) == 1
+                and self._pair_up(parent, partners[0], loose=True)
+            ):
                 yield Sides(parent, partners[0], loose=True)
                 return
             if not targets:
@@ -70,7 +81,7 @@ class FolderSearch:
             raise InputError(f"{parent}: any of {names} could be meant. {_NAME_THEM}")
         else:
             if not partners and not self.masks:
-                _doubt_neighbours(targets[0], parent, folders)
+                self._doubt_neighbours(targets[0], parent, folders)
             self._set_others_aside(folders, targets[0], partners)
             yield Sides(targets[0], next(iter(partners), None))
 
@@ -87,7 +98,7 @@ class FolderSearch:
         if lettered and (len(spare) != 2 or targets + inputs or (self.video and len(right[0].name) == 1)):
             return targets, inputs  # scenes or clips
         nested = any(role(inner.name) == "target" for folder in spare for inner in list_folders(folder))
-        if nested or not _pair_up(list_images(left[0]), right[0]):
+        if nested or not self._pair_up(left[0], right[0]):
             return targets, inputs
         turned = lettered and choose_format(parent, DIRECTIONS, self.direction) == "b-to-a"
         return (right, left) if turned else (left, right)
@@ -143,43 +154,41 @@ class FolderSearch:
                     f"{flag} {name}: no such folder inside {root}. Give a folder's name in --data."
                 )
 
+    def _pair_up(self, folder: Path, partners: Path, loose: bool = False) -> bool:
+        """Whether most of the targets in `folder` have a partner."""
+        if not (targets := self.listed(folder, recursive=not loose)):
+            return False
+        root = Path(os.path.commonpath([file.parent for file in targets]))
+        others = self.listed(partners)
+        inner = Path(os.path.commonpath([file.parent for file in others] or [partners]))
+        pairs = match_folders(by_folder(targets, root), by_folder(others, inner))
+        return 2 * len({target for target, _ in pairs}) > len(targets)
 
-def beside(folder: Path) -> list[Path]:
-    return list_images(folder, recursive=False)
-
-
-def _pair_up(targets: Sequence[Path], partners: Path) -> bool:
-    """Whether most of the targets have a partner in that folder."""
-    if not targets:
-        return False
-    root = Path(os.path.commonpath([file.parent for file in targets]))
-    others = list_images(partners)
-    inner = Path(os.path.commonpath([file.parent for file in others] or [partners]))
-    pairs = match_folders(by_folder(targets, root), by_folder(others, inner))
-    return 2 * len({target for target, _ in pairs}) > len(targets)
-
-
-def _doubt_neighbours(targets: Path, parent: Path, folders: Sequence[Path]) -> None:
-    """Targets without inputs: the images beside them may be the inputs, or targets too."""
-    others = [folder for folder in folders if not role(folder.name) and not targets.is_relative_to(folder)]
-    refuse_namesakes([targets, *others])
-    if unused := list_images(parent, recursive=False) + [f for folder in others for f in list_images(folder)]:
-        set_aside(unused)
-        log.warning(
-            "Only %s is used, not %d more such as %s. %s", targets, len(unused), unused[0], _NAME_THEM
-        )
+    def _doubt_neighbours(self, targets: Path, parent: Path, folders: Sequence[Path]) -> None:
+        """Targets without inputs: the images beside them may be the inputs, or targets too."""
+        others = [
+            folder for folder in folders if not role(folder.name) and not targets.is_relative_to(folder)
+        ]
+        refuse_namesakes([targets, *others], self.listed)
+        if unused := self.listed(parent, recursive=False) + [
+            f for other in others for f in self.listed(other)
+        ]:
+            set_aside(unused)
+            log.warning(
+                "Only %s is used, not %d more such as %s. %s", targets, len(unused), unused[0], _NAME_THEM
+            )
 
 
-def refuse_namesakes(folders: Sequence[Path]) -> None:
-    if both := namesakes(folders):
+def refuse_namesakes(folders: Sequence[Path], listed: Lister = list_images) -> None:
+    if both := namesakes(folders, listed):
         raise InputError(f"{both} {_NAME_THEM}")
 
 
-def namesakes(folders: Sequence[Path]) -> str | None:
+def namesakes(folders: Sequence[Path], listed: Lister = list_images) -> str | None:
     """Two folders with the same file names are probably a pair whose names say nothing."""
     if len(folders) != 2:
         return None
-    first, second = ({f.relative_to(top).with_suffix("") for f in list_images(top)} for top in folders)
+    first, second = ({f.relative_to(top).with_suffix("") for f in listed(top)} for top in folders)
     return (
         f"{folders[0]} and {folders[1]} hold files of the same names." if first and first == second else None
     )

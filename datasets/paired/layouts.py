@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import attrs
 
 from stepcell.datasets.accounting import set_aside, used
-from stepcell.datasets.imaging.images import file_of, image_size, list_folders, list_images, pages
+from stepcell.datasets.imaging.images import file_of, image_size, list_files, list_folders, list_images, pages
+from stepcell.datasets.imaging.video import is_video_name
 from stepcell.datasets.paired.clips import (
     Clip,
     look_unrelated,
@@ -15,8 +17,9 @@ from stepcell.datasets.paired.clips import (
     readable_clips,
     refuse,
     sound_clips,
+    videos_apart,
 )
-from stepcell.datasets.paired.folders import FolderSearch, Sides, beside, refuse_namesakes
+from stepcell.datasets.paired.folders import FolderSearch, Sides, refuse_namesakes
 from stepcell.datasets.paired.matching import (
     Pair,
     by_folder,
@@ -86,7 +89,7 @@ class Layout(FolderSearch):
 
     def files_in(self, folder: Path) -> list[Path]:
         """The files below `folder` that may be targets or partners."""
-        files = list_images(folder)
+        files = self.listed(folder)
         if self.mask_pool and files:
             pool, root = self.mask_pool.resolve(), folder.resolve()
             if pool.is_relative_to(root):
@@ -100,13 +103,14 @@ class Layout(FolderSearch):
     def _readable(self, clips: Sequence[Clip], stills: bool) -> list[Clip]:
         if stills:
             clips = [frame for clip in clips for frame in clip.frames()]
+        clips = [piece for clip in clips for piece in videos_apart(clip)]
         if self.targets_only:
             clips = [Clip(targets) for targets in dict.fromkeys(clip.targets for clip in clips)]
         clips = opened_up(readable_clips(clips, self.skip_bad, self.bit_depth), pages, self.skip_bad)
         return [frame for clip in clips for frame in clip.frames()] if stills else clips
 
     def _pair(self, sides: Sides) -> list[Clip]:
-        files = beside(sides.targets) if sides.loose else self.files_in(sides.targets)
+        files = self.listed(sides.targets, recursive=False) if sides.loose else self.files_in(sides.targets)
         others = self.files_in(sides.partners) if sides.partners else []
         if sides.partners is None or self.targets_only:
             used(others)
@@ -114,8 +118,9 @@ class Layout(FolderSearch):
         used(files + others)  # those without a partner are named as faults
         targets, partners = by_folder(files, sides.targets), by_folder(others, sides.partners)
         if self.video or self.masks:
+            are_frames = self.video and not any(is_video_name(file.name) for file in files + others)
             found = [
-                match(targets.get(name, []), partners.get(name, []), in_order=self.video)
+                match(targets.get(name, []), partners.get(name, []), in_order=are_frames)
                 for name in targets | partners
             ]
             refuse([fault for _, faults in found for fault in faults], self.skip_bad)
@@ -140,11 +145,15 @@ class Layout(FolderSearch):
     def _plain(self, part: Part) -> list[Clip]:
         """No folder says what it holds: all images are targets, unless their own names pair them."""
         if part.root.is_file():
+            if is_video_name(part.root.name) and not self.video:
+                raise InputError(f"{part.root}: is a video. Only the video jobs of `editing` train on those.")
             return [Clip((part.root,))]
         roots = part.folders or [part.root]
-        if not self.video and not self._takes_all:
+        if not self._takes_all:
+            # The frames of two clips have the same names anyway.
+            listed = partial(list_files, wanted=is_video_name) if self.video else list_images
             for folders in (roots[:2], *map(list_folders, roots)):
-                refuse_namesakes([folder for folder in folders if role(folder.name) != "mask"])
+                refuse_namesakes([folder for folder in folders if role(folder.name) != "mask"], listed)
         files = self.files_of(part)
         if self._takes_all or not (found := match_within(files, "mask" if self.masks else "input")):
             if not (self._takes_all or self.video or self.masks):

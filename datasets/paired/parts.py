@@ -5,7 +5,7 @@ from pathlib import Path
 
 import attrs
 
-from stepcell.datasets.imaging.images import list_folders, list_images
+from stepcell.datasets.imaging.images import list_folders, list_media
 from stepcell.datasets.paired import names
 from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE
 
@@ -42,7 +42,7 @@ def find_parts(root: Path) -> dict[str, Part]:
     }
     if parts and parts.keys().isdisjoint(TRAIN_NAMES):
         taken = {folder for name in parts for folder in folders[name]}
-        if list_images(root, recursive=False) or set(list_folders(root)) - taken:
+        if list_media(root, recursive=False) or set(list_folders(root)) - taken:
             parts[WHOLE] = Part(root)  # what lies beside `val` trains
     return parts or _inner_parts(root)
 
