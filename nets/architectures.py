@@ -73,6 +73,8 @@ class Published:
     """
     defaults: Settings = attrs.field(factory=dict)
     """The authors' preprocessing, and other settings that a user may change."""
+    hinted: Callable[[Shapes, str], Settings] = lambda shapes, file: {}
+    """More of those, which follow from a file's shapes and its name."""
     facts: Callable[[Shapes], dict[str, Any]] = lambda shapes: {}
     """What is known of the data, as a model file of the task would hold it."""
     ignored: str = "$^"
@@ -94,8 +96,8 @@ class Architecture:
     """`export --format pth` writes the first that can hold the network."""
     fine_tuning: Settings = attrs.field(factory=dict)
     """The settings under which a run from published weights does them no harm."""
-    pretrained: str = ""
-    """A backbone's ImageNet weights on the Hugging Face hub, with its settings in braces."""
+    pretrained: Mapping[str, str] = attrs.field(factory=dict)
+    """By row, a backbone's ImageNet weights on the Hugging Face hub, with its settings in braces."""
 
 
 def names_for(task: str) -> list[str]:

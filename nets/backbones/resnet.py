@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import mindspore as ms
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import HeNormal, initializer
 
@@ -58,6 +59,14 @@ def bottleneck(cin: int, width: int, stride: int = 1) -> Residual:
     return Residual(branch, cin, 4 * width, stride)
 
 
+def stem_pool(device: str) -> nn.Cell:
+    """3x3 max pooling of stride 2 after a ReLU, padded by a pixel all round: "same" is one pixel off."""
+    if device == "CPU":
+        return nn.MaxPool2d(3, 2, pad_mode="pad", padding=1)
+    # That runs as MaxPool3DWithArgmax, which Ascend may leave to its AI CPU. A zero never beats a ReLU's output.
+    return nn.SequentialCell([nn.Pad(((0, 0), (0, 0), (1, 1), (1, 1))), nn.MaxPool2d(3, 2)])
+
+
 class ResNet(nn.Cell):
     """(N, 3, H, W) -> the output of each stage, at `strides` and with `channels`.
 
@@ -83,7 +92,7 @@ class ResNet(nn.Cell):
         self.channels = tuple(expansion * width * 2**i for i in range(stages))
         self.strides = tuple(4 * 2**i for i in range(stages))
         self.stem = he_conv_bn(3, width, 7, 2, act=nn.ReLU())
-        self.pool = nn.MaxPool2d(3, 2, pad_mode="pad", padding=1)  # "same" is one pixel off
+        self.pool = stem_pool(ms.get_context("device_target"))
         layers = []
         for i, cin in enumerate((width, *self.channels[:-1])):
             first = block(cin, width * 2**i, 2 if i else 1)
@@ -168,7 +177,10 @@ def resnet_settings(shapes: Shapes, prefix: str = "") -> Settings:
         if (depth >= 50) == narrowed
         and all(found in (0, due) for found, due in zip(blocks, known, strict=True))
     ]
-    return {"backbone.depth": fitting[0], "backbone.width": shapes[f"{prefix}conv1.weight"][0]}
+    width, *kernel = shapes[f"{prefix}conv1.weight"]
+    if kernel != [3, 7, 7]:
+        raise ValueError("another network's stem, such as HRNet's")
+    return {"backbone.depth": fitting[0], "backbone.width": width}
 
 
 def _in_torchvision_names(arrays: Arrays, network: nn.Cell) -> Arrays:
@@ -191,5 +203,5 @@ ARCHITECTURE = Architecture(
             imported=_in_torchvision_names,
         )
     ],
-    pretrained="timm/resnet{depth}.a1_in1k",
+    pretrained={"resnet": "timm/resnet{depth}.a1_in1k"},
 )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stepcell.nets.backbones.resnet import ResNet, backbone_path
+from stepcell.nets.backbones.resnet import ResNet, backbone_path, stem_pool
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.weights.backbones import backbone_weights, build_backbone
@@ -127,3 +127,14 @@ def test_without_a_network_the_message_names_both_ways_out(monkeypatch):
     with pytest.raises(InputError, match="there is no file"):
         backbone_weights(BackboneConfig(pretrained="weights/resnet.ckpt"))
     assert backbone_weights(BackboneConfig(pretrained="none")) == {}
+
+
+def test_the_accelerators_pooling_has_the_cpus_values_and_gradients():
+    def both(device):
+        pool = ms.nn.SequentialCell([ms.nn.ReLU(), stem_pool(device)])
+        return pool(image).asnumpy(), ms.grad(lambda x: (pool(x) ** 2).sum())(image).asnumpy()
+
+    for seed in range(2):  # some of MindSpore's paddings have a wrong gradient from the second call on
+        image = ms.Tensor(np.random.default_rng(seed).normal(-1, 1, (2, 3, 9, 10)).astype(np.float32))
+        for restated, padded in zip(both("Ascend"), both("CPU"), strict=True):
+            np.testing.assert_allclose(restated, padded, 1e-6)

@@ -3,6 +3,7 @@
 import logging
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import attrs
 import numpy as np
@@ -17,7 +18,7 @@ from stepcell.runtime.weights.matching import match_weights
 from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.networks import build_named, is_backbone
 from stepcell.trainers.weights import sources
-from stepcell.trainers.weights.published import translated
+from stepcell.trainers.weights.published import disagreements, translated
 from stepcell.trainers.weights.recognition import recognise
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def backbone_weights(
     with about(f"{flag}.pretrained", ways):
         arrays = read_foreign(_file(source))
     backbone = build_backbone(config, stages)
-    found, unfit = _placed(arrays, backbone, config.name, source)
+    found, unfit = _placed(arrays, backbone, config, source)
     title = f"ResNet-{config.depth} of width {config.width}" if config.name == "resnet" else config.name
     if unfit:
         raise InputError(
@@ -82,12 +83,12 @@ def _source(config: BackboneConfig, flag: str) -> str | None:
     if config.name not in ARCHITECTURES:
         log.info("%s starts as it builds itself. %s.pretrained can name a file for it.", config.name, flag)
         return None
-    if config.width != 64:
+    if config.name == "resnet" and config.width != 64:
         raise InputError(
             f"{flag}.width {config.width}: ImageNet weights exist only for width 64. "
             f"Train from scratch with {flag}.pretrained none."
         )
-    return architecture(config.name).pretrained.format(**attrs.asdict(config))
+    return architecture(config.name).pretrained[config.name].format(**attrs.asdict(config))
 
 
 def _file(source: str) -> Path:
@@ -102,15 +103,20 @@ def _file(source: str) -> Path:
     return path
 
 
-def _placed(arrays: Weights, backbone: nn.Cell, name: str, source: str) -> tuple[Weights, list[str]]:
+def _placed(
+    arrays: Weights, backbone: nn.Cell, config: BackboneConfig, source: str
+) -> tuple[Weights, list[str]]:
     """The backbone's tensors among `arrays`, by attribute path, and the names that do not fit."""
     wanted = {path: tuple(parameter.shape) for path, parameter in state_of(backbone).items()}
-    if name not in ARCHITECTURES:
+    if config.name not in ARCHITECTURES:
         match = match_weights(arrays, wanted, source)
         return match.loaded, list(match.missing)
-    found = recognise({key: array.shape for key, array in arrays.items()}, [name])
+    found = recognise({key: array.shape for key, array in arrays.items()}, [config.name])
     if found is None:
         return {}, list(wanted)
+    # The options of a network change what it computes, and show in no shape.
+    for difference in disagreements(found.needs, SimpleNamespace(backbone=config), ["backbone.options"]):
+        raise InputError(f"{source}: is {found.published.title}, which needs {difference}.")
     own = translated(found, arrays, backbone)
     # A deeper network holds all of a shallower one's names and shapes, but not its function. Heads may go.
     stages = {_stage(key) for key in own.used}
