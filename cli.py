@@ -27,7 +27,9 @@ VERBS = {
     "export": "export",
     "check": "check",
     "replay": "replay",
+    "convert": "stepcell.trainers.converting:convert",
 }
+"""A method of the trainer, or a function of the config."""
 USAGE = f"""usage: {{program}} <task> [{"|".join(VERBS)}] [flags]
 {os.linesep.join(f"       {{program}} {name} {usage}" for name, (usage, _) in COMMANDS.items())}
 
@@ -65,7 +67,10 @@ def dispatch(arguments: Sequence[str]) -> int:
     if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "replay"):
         command = [sys.executable, str(Path(__file__).resolve()) if __name__ == "__main__" else "-mstepcell"]
         return launch.supervise([*command, *arguments], config.ranks, config.device_target)
-    getattr(locate(trainer)(config), VERBS[verb])()
+    if ":" in VERBS[verb]:
+        locate(VERBS[verb])(config)
+    else:
+        getattr(locate(trainer)(config), VERBS[verb])()
     return 0
 
 

@@ -53,6 +53,8 @@ def test_dates_stay_text_and_aliases_still_work(tmp_path):
     ("verb", "listed", "unlisted"),
     [
         ("predict", "--input", "--lr"),
+        ("predict", "--strength", "--net.depth"),
+        ("export", "--dynamic", "--strength"),
         ("eval", "--tile", "--patch"),
         ("train", "--lr", "--input"),
         (None, "--input", "?"),

@@ -16,35 +16,9 @@ import jsonargparse
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.yamlfile import require_tame
 from stepcell.trainers.configs.base import Settings, TrainConfig, old_names, settings_of
+from stepcell.trainers.configs.help import VERBS, is_listed
 
 Config = TypeVar("Config")
-
-_DATA = "data val_data train_split val_split data_format bit_depth skip_bad data_url seed"
-_DEVICE = "threads fast_kernels device_target device_id"
-_VERBS = {
-    "train": ("Train, validate and save.", ""),
-    "eval": ("Score a model on validation data.", f"weights out batch_size ranks {_DATA} {_DEVICE}"),
-    "predict": (
-        "Run a model on files.",
-        f"weights input out format bit_depth skip_bad resume batch_size {_DEVICE}",
-    ),
-    "export": ("Write a model for another runtime.", "weights out format dynamic data val_data"),
-    "check": (
-        "Read all data and test the gradients, without training.",
-        f"weights out preset batch_size amp {_DATA} {_DEVICE}",
-    ),
-    "replay": ("Repeat the step that stopped a run on NaN.", f"input mode ranks {_DEVICE}"),
-}
-"""What each verb does, and which of the settings of every task its help lists. All are accepted."""
-_LISTED_FOR = {
-    "predict": "gallery threshold holes draw_score strength",
-    "train eval predict": "tile tile_frames boxes box_threshold joint_threshold nms_threshold",
-    "train check": "augment margin targets loss adversarial discriminator patch stride flow_weights beta_rate "
-    "model_parallel sample_rate per_identity two_view two_view_weight upper_joints",
-    "train check eval": "blur masks hole_share hole_width input_dir target_dir stills score_on border oks_sigmas "
-    "mindrecord_dir",
-}
-"""The built-in tasks' settings that only some verbs read. A field's metadata `{"verbs": [...]}` says the same."""
 
 
 @attrs.frozen
@@ -83,8 +57,9 @@ class Flags:
         summary = docstring_parser.parse(inspect.getdoc(cls) or "").short_description or ""
         self.parser = _Parser(
             prog=program,
-            usage=f"%(prog)s {verb or '[' + '|'.join(_VERBS) + ']'} [flags]",
-            description=_VERBS[verb][0] if verb else f"{summary} A verb before --help lists only its flags.",
+            usage=f"%(prog)s {verb or '[' + '|'.join(VERBS) + ']'} [flags]",
+            description=VERBS[verb].summary if verb else summary,
+            epilog=VERBS[verb].note if verb else "A verb before --help lists only its flags.",
             formatter_class=_Help,
             allow_abbrev=False,
         )
@@ -96,7 +71,8 @@ class Flags:
         shared = {field.name for field in attrs.fields(TrainConfig)}
         for flag in self.flags.values():
             is_shared, options = flag.name.partition(".")[0] in shared, _options(flag, cls)
-            if verb and not _is_listed(flag, verb, is_shared, bool(cls.TASK)):
+            options |= VERBS[verb].reworded.get(flag.name, {}) if verb else {}
+            if verb and not is_listed(flag.name, flag.metadata, verb, cls):
                 options["help"] = argparse.SUPPRESS
             group = common if is_shared else own
             group.add_argument(f"--{flag.name}", type=_TEXTS.get(flag.kind, flag.kind), **options)
@@ -194,18 +170,6 @@ def _optional_text(value: str) -> str | None:
 _TEXTS: dict[Any, Any] = {str: None, str | None: _optional_text}
 _METAVARS = {int: "N", float: "X", bool: "true|false", str: "TEXT"}
 _MEANINGS = {"N": "a whole number", "X": "a number, such as 0.5 or 1e-4", "true|false": "true or false"}
-
-
-def _is_listed(flag: Flag, verb: str, is_shared: bool, built_in: bool) -> bool:
-    head = flag.name.partition(".")[0]
-    if "verbs" in flag.metadata:
-        return verb in flag.metadata["verbs"]
-    if is_shared:
-        return (
-            head not in ("input", "format", "dynamic") if verb == "train" else head in _VERBS[verb][1].split()
-        )
-    readers = [verbs.split() for verbs, names in _LISTED_FOR.items() if built_in and head in names.split()]
-    return verb in readers[0] if readers else verb != "replay"
 
 
 def _options(flag: Flag, cls: type[TrainConfig]) -> dict[str, Any]:

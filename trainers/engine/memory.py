@@ -1,5 +1,6 @@
 """Refusing a batch that cannot fit, before the system kills the process for it without a word."""
 
+import logging
 import math
 import resource
 from collections.abc import Callable, Collection
@@ -18,6 +19,9 @@ from stepcell.runtime.samples import Sample, narrowed
 from stepcell.runtime.state import cells_of, state_of
 from stepcell.trainers.configs.base import TrainConfig
 
+log = logging.getLogger(__name__)
+
+_USUAL_EXCESS = 3  # Gradients and the operators' own buffers come on top of the estimate.
 _COPIES = 3  # of a batch: its samples, their stack, and the tensors
 _SAMPLE_OVERHEAD = 200  # bytes of Python objects
 _MOST_GROWTH = 4000  # No usual network's activations are more than this many times its input.
@@ -31,12 +35,18 @@ def require_fit(config: TrainConfig, sample: Sample, network: nn.Cell, copy: Cal
     if config.device_target == "CPU" and config.batch_size * data * _MOST_GROWTH > room:
         trained = {path.rpartition(".")[0] for path, p in state_of(network).items() if p.requires_grad}
         each += _activations(copy(), sample, trained) // (1 if config.amp == "O0" else 2)
-    if each * config.batch_size > room:
+    need = each * config.batch_size
+    facts = (
+        f"--batch_size {config.batch_size}: a batch needs at least {need / 1e9:,.1f} GB, "
+        f"and this process may use {room / 1e9:,.1f} GB."
+    )
+    if need > room:
         raise InputError(
-            f"--batch_size {config.batch_size}: a batch needs at least {each * config.batch_size / 1e9:,.1f} GB, "
-            f"and this process may use {room / 1e9:,.1f} GB. Take a batch well below {max(2, room // each):,} "
-            "or smaller samples; --accumulate adds batches up."
+            f"{facts} Take a batch well below {max(2, room // each):,} or smaller samples; "
+            "--accumulate adds batches up."
         )
+    if need * _USUAL_EXCESS > room:
+        log.warning("%s If the system kills the run, take a smaller batch and raise --accumulate.", facts)
 
 
 def memory_limit() -> int:

@@ -66,7 +66,7 @@ def header(
         "val": "none" if val is None else val.describe(),
         "network": f"{type(assembly.network).__name__}, {own:,} trainable parameters"
         + (f", and {extra:,} for training only" if extra else ""),
-        "run": f"{total:,} steps of {loader.stride * config.accumulate} samples",
+        "run": f"{total:,} step{'s' * (total != 1)} of {loader.stride * config.accumulate} samples",
     }
 
 

@@ -84,6 +84,8 @@ def export(parts: Parts, session: Session) -> list[Path]:
     hooks, config, output = parts.hooks, parts.hooks.config, session.output
     if config.format not in (*FORMATS, "pth"):
         raise InputError(f"--format {config.format}: export writes {', '.join(FORMATS)} or pth.")
+    if config.dynamic and config.format != "onnx":
+        raise InputError(f"--dynamic true: is for --format onnx, not {config.format}.")
     network = parts.trained("export")
     output.reserve([f"model.{config.format}", "model.json"])
     predictor = hooks.build_predictor(network)
@@ -113,8 +115,15 @@ def _export_graph(
         rows["largest difference on the fast path"] = f"{gap:.2g}"
     with stock_operators(network):
         arguments = (network, example, config.format, folder, description, parts.network)
-        exported = export_model(*arguments, difference=predictor.difference)
-    return {"largest difference from the network": f"{exported.difference:.2g}", **rows}
+        exported = export_model(
+            *arguments,
+            difference=predictor.difference,
+            dynamic=config.dynamic,
+            resizable=predictor.resizable,
+            nms=predictor.nms,
+        )
+    proved = ", ".join("x".join(map(str, shape)) for shape in exported.shapes)
+    return {"proved at": proved, "largest difference from the network": f"{exported.difference:.2g}", **rows}
 
 
 def check(parts: Parts, session: Session) -> Result:
