@@ -78,6 +78,8 @@ def read_pairs(path: Path, elsewhere: Sequence[Path] = ()) -> Trial:
     # A leading number is a cell of its own, unless it turns out to be how the files' names begin.
     whole = [match[1] for _, text in lines[:PROBES] if (match := _FILE_PAIR.fullmatch(text))]
     root = rows.find_root(path, whole, splits, elsewhere) if whole else None
+    if root and 2 * sum(os.path.exists(root / name) for name in whole) < len(whole):  # noqa: PTH110
+        root = None
     pairs = _parse(path, lines, whole_names=root is not None)
     firsts = [pair.sides[0][0] for pair in pairs[:PROBES]]
     root = root or rows.find_root(path, firsts, splits, elsewhere) or path.parent

@@ -111,6 +111,8 @@ class Annotations:
             f"dropped {len(where)} of its labels: {why} (in {some(where)})"
             for why, where in self.dropped.items()
         ]
+        odd = (name for name in self.classes if not name or any(letter < " " for letter in name))
+        lines += [f"the class {name!r} has no name, or a control character in it" for name in odd]
         return [f"{self.source}: {line}" for line in (*lines, *self.remarks)]
 
 

@@ -1,14 +1,14 @@
 """The table of label formats, and the choice among those that a folder holds."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import attrs
 
 from stepcell.datasets.accounting import Account, choose_format, set_aside, used
-from stepcell.datasets.labels.annotations import Annotations, Reader
+from stepcell.datasets.labels.annotations import Annotations, Reader, some
 from stepcell.datasets.labels.formats import (
     box_csv,
     box_lists,
@@ -24,7 +24,7 @@ from stepcell.datasets.labels.formats import (
     yolo,
 )  # fmt: skip
 from stepcell.datasets.labels.inspection import verified
-from stepcell.datasets.labels.layouts import Search
+from stepcell.datasets.labels.layouts import Search, head
 from stepcell.datasets.splits import Indices, Splits, role
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Split
@@ -78,11 +78,7 @@ def find_labels(
             found[name] = finding
             wanted = name if wanted and wanted == row.kind_of else wanted
     if not found:
-        what = "keypoint" if search.keypoints else "box"
-        raise InputError(
-            f"{flag} {search.source}: holds no {what} labels in a format that is read: "
-            f"{', '.join(row.title for row in formats.values())}. docs/data-formats.md shows each."
-        )
+        raise InputError(f"{flag} {search.source}: {_why_none(search, formats.values())}")
     if flag != "--data" and wanted not in found:  # validation data may come from another tool
         wanted = None
     ranked = sorted(found, key=lambda name: flag == "--data" and found[name].only_scores)
@@ -90,6 +86,15 @@ def find_labels(
     others = {suffix for name in found for suffix in formats[name].suffixes} - set(formats[chosen].suffixes)
     set_aside(search.files(*others))
     return found[chosen].take()
+
+
+def _why_none(search: Search, formats: Collection[Format]) -> str:
+    what, page = ("keypoint", "keypoint-formats") if search.keypoints else ("box", "data-formats")
+    files = search.files(*{suffix for row in formats for suffix in row.suffixes})
+    empty = [file for file in files[:100] if not head(file)]
+    seen = f" Empty: {some(empty)}." if empty else f" Not recognised: {some(files)}." if files else ""
+    titles = ", ".join(row.title for row in formats)
+    return f"holds no {what} labels in a format that is read: {titles}.{seen} docs/{page}.md shows each."
 
 
 @attrs.frozen

@@ -169,6 +169,8 @@ class Layout(FolderSearch):
         used([listing])
         known = {file_of(clip.targets[0]).parts[-3:-1]: clip for clip in clips}
         lines = [(number, line, Path(line.replace("\\", "/")).parts) for number, line in read_lines(listing)]
+        if not lines:
+            raise InputError(f"{listing}: lists no clips. Fill it, or remove it.")
         faults = [
             f"{listing}, line {n}: there is no clip {line}." for n, line, key in lines if key not in known
         ]

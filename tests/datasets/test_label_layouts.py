@@ -161,3 +161,16 @@ def test_yolos_flip_idx_is_kept(tmp_path):
     label_sets.yolo(tmp_path, label_sets.random_set(0, "abc"), list("abc"))
     replace(tmp_path, "data.yaml", "kpt_shape", "flip_idx: [2, 1, 0]\nkpt_shape")
     assert PoseSplits(Source(data=tmp_path)).train.mirror == (2, 1, 0)
+
+
+def test_a_lone_label_file_that_is_empty_is_called_so(tmp_path):
+    write(tmp_path / "labels.json", "")
+    with pytest.raises(InputError, match=r"Empty: labels\.json"):
+        read(tmp_path)
+
+
+def test_a_class_without_a_name_is_named_and_a_size_that_is_none_is_measured(tmp_path, caplog):
+    replace(write_coco(tmp_path), "*/*.json", '"cat"', '""')
+    replace(tmp_path, "*/*.json", '"width": 80', '"width": Infinity')
+    assert DetectionSplits(Source(data=tmp_path)).val.size(0) == (80, 64)
+    assert "the class '' has no name" in caplog.text

@@ -18,7 +18,7 @@ from stepcell.datasets.labels.annotations import (
     turned,
 )
 from stepcell.datasets.labels.coco_tables import Record, Table, load_json, positions
-from stepcell.datasets.labels.draft import flip_order, numbered_joints
+from stepcell.datasets.labels.draft import MAX_NUMBER, flip_order, numbered_joints
 from stepcell.datasets.labels.layouts import Search, images_of_list, mentions
 from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.runtime.errors import InputError
@@ -75,6 +75,7 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
     wanted = _leaves(categories, labels) if points is None else _jointed(path, labels, points)
     files = images_of_list(path, names) if find_images else names
     sizes = np.nan_to_num(np.stack([images.numbers("width"), images.numbers("height")], 1)).round()
+    sizes[np.abs(sizes) > MAX_NUMBER] = 0  # as if none were declared
     owners = objects.references("image_id", images.index(), "images")
     boxes, remarks = ordered_corners(_boxes(objects, points), owners, files)
     found = collect(

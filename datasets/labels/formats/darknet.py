@@ -62,7 +62,7 @@ def _from_settings(file: Path) -> dict[str, YoloSplit]:
     """Darknet's `obj.data`, with lines of `key = value`."""
     used([file])
     pairs = (line.partition("=") for _, line in read_lines(file) if line[0] not in "#;")
-    settings = {key.strip().lower(): value.partition(" #")[0].strip() for key, _, value in pairs}
+    settings = {key.strip().lower(): value.partition(" #")[0].strip(" \t'\"") for key, _, value in pairs}
     names = settings.get("names")
     classes = read_names(locate_entry(file, names)) if names else class_names(file.parent) or ()
     if classes and settings.get("classes", str(len(classes))) != str(len(classes)):

@@ -124,7 +124,9 @@ def _table(file: Path) -> tuple[Columns, list[str], list[tuple[int, list[str]]]]
             )
         columns[individuals[i]][spelled(parts[i])][coords[i].lower()] = i
     rows = [(line, cells) for line, cells in rows if line > start]
-    if not rows or not places or any(len(joint) != 2 for own in columns.values() for joint in own.values()):
+    if halves := [name for own in columns.values() for name, axes in own.items() if len(axes) != 2]:
+        raise InputError(f"{file}: {halves[0]!r} has only an x or a y. Give both columns the same body part.")
+    if not rows or not places:
         raise InputError(f"{file}: should have an x and a y for each body part, and a row for each image.")
     for line, cells in rows:
         if len(cells) <= places[0] - 1 or any(cells[len(coords) :]):
