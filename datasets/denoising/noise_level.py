@@ -1,6 +1,7 @@
 """How noisy a picture is, from the picture alone."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.images import Picture
 
@@ -23,3 +24,12 @@ def estimate_sigma(picture: Picture) -> float | None:
     if usable.sum() < FEWEST_BLOCKS:
         return None
     return float(255 * np.median(np.abs(a - b - c + d)[usable] / 2) / _MEDIAN_OF_UNIT_NOISE)
+
+
+def with_chroma_noise(planes: NDArray[np.float32], sigma: float) -> NDArray[np.float32]:
+    """Three equal planes with noise of `sigma`, given seeded colour noise that leaves their mean as it is.
+
+    A colour denoiser takes noise that all channels share for detail. This makes it independent in each.
+    """
+    noise = np.random.default_rng(0).standard_normal(planes.shape, np.float32)
+    return np.asarray(planes + (noise - noise.mean(0)) * np.float32(3**0.5 * sigma / 255))

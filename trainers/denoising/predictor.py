@@ -6,7 +6,7 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.denoising.noise_level import estimate_sigma
+from stepcell.datasets.denoising.noise_level import estimate_sigma, with_chroma_noise
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.tiling import Array, Cut
 from stepcell.metrics.fidelity import psnr
@@ -57,24 +57,31 @@ class DenoisingPredictor(RestoringPredictor):
 
     def network_input(self, item: Item) -> Array:
         """A grey model takes the colours one at a time."""
-        if item.picture.pixels.shape[2] < self.config.channels:
-            self.warn_once(
-                "grey", f"{item.name} is grey: a model trained with --channels 1 would denoise it better."
-            )
-        if not self.real_noise:
-            self._compare_noise(item)
-        return self._rows(item.picture)
+        rows = self._rows(item.picture)
+        sigma = None if self.real_noise else estimate_sigma(item.picture)
+        if sigma is not None:
+            self._compare_noise(item, sigma)
+        if not self._lacks_colour(item.picture):
+            return rows
+        self.warn_once(
+            "grey", f"{item.name} is grey: dncnn-gray, or a model of --channels 1, would denoise it better."
+        )
+        return with_chroma_noise(rows[0], sigma)[None] if sigma else rows
 
     def restored(self, item: Item, output: Array) -> Picture:
+        if self._lacks_colour(item.picture):
+            output = output.mean(1, keepdims=True).repeat(3, 1)
         if self.config.strength < 1:
             noisy = self._rows(item.picture)
             output = noisy + np.float32(self.config.strength) * (output - noisy)
         return finished(item.picture, output.reshape(-1, *output.shape[2:]))
 
-    def _compare_noise(self, item: Item) -> None:
-        config, found = self.config, estimate_sigma(item.picture)
-        if found is None:
-            return
+    def _lacks_colour(self, picture: Picture) -> bool:
+        """Whether a colour model is given a grey picture, which may be stored as RGB."""
+        return self.config.channels == 3 and bool((picture.pixels == picture.pixels[..., :1]).all())
+
+    def _compare_noise(self, item: Item, found: float) -> None:
+        config = self.config
         low, high = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         known = f"up to {high:g}" if config.blind else f"{high:g}"
         start = f"{item.name} has noise of about sigma {found:.0f}, and the model was trained for {known}"

@@ -53,7 +53,8 @@ class DenoisingTrainer(Trainer):
         return DenoisingMetric(files, ", ".join(parts))
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
-        return DenoisingPredictor(network, self.config)
+        facts = self.facts if self.training or self.origin else {}  # bare tensors know no data
+        return DenoisingPredictor(network, self.config, real_noise=facts.get("real_noise", False))
 
     @cached_property
     def _images(self) -> CleanImages:

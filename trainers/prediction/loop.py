@@ -97,6 +97,7 @@ class _Job:
     total: int
     unit: str
     done: int = 0
+    taken: int = 0
     began: float = attrs.field(factory=time.monotonic)
 
     def images(self, inputs: Sequence[Input]) -> None:
@@ -150,10 +151,16 @@ class _Job:
             self.journal.add(Done(item.place, (width, height), self.predictor.records(answer)), names)
 
     def _answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
-        for pair in self.predictor.answers(items):
+        for pair in self.predictor.answers(map(self._counted, items)):
             yield pair
             self.done += 1
             self.total = max(self.total, self.done)
-            left = (time.monotonic() - self.began) / self.done * (self.total - self.done)
+            # A batch's answers come all at once, so its first one has taken the time of all.
+            computed = max(self.done, self.taken - self.predictor.factor)
+            left = (time.monotonic() - self.began) / computed * max(self.total - computed, 0)
             if self.predictor.listener:
                 self.predictor.listener(Progressed(self.done, self.total, self.unit, left))
+
+    def _counted(self, item: Item) -> Item:
+        self.taken += self.predictor.factor
+        return item

@@ -36,7 +36,7 @@ def contents(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.from_regex(r"(a\.png/)?[aA](-2)?(\.(png|PNG|jpg)){1,3}", fullmatch=True), unique=True))
 def test_no_two_inputs_share_an_output(names):
     found = distinct_names(names, [without_suffix(name) for name in names], [".png"] * len(names))

@@ -96,6 +96,20 @@ def test_strength_blends_the_result_with_the_input(strength, level):
     assert (DenoisingPredictor(Halve(), DenoisingConfig(strength=strength))(image) == level).all()
 
 
+@pytest.mark.parametrize("stored_channels", [1, 3])
+def test_a_colour_model_sees_independent_noise_in_a_grey_picture(stored_channels):
+    seen = []
+
+    class Watch(nn.Cell):
+        def construct(self, x):
+            seen.append(x.asnumpy().reshape(3, -1))
+            return x
+
+    grey = np.random.default_rng(0).normal(128, 20, (128, 128, 1)).astype(np.uint8).repeat(stored_channels, 2)
+    np.testing.assert_array_equal(DenoisingPredictor(Watch(), DenoisingConfig(channels=3))(grey), grey)
+    np.testing.assert_allclose(np.corrcoef(seen[0]), np.eye(3), atol=0.05)
+
+
 def frames(count):
     """A bright corner on a grey that tells the frames apart."""
     clip = (
