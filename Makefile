@@ -33,7 +33,7 @@ docs: $(VENV)/base.done  ## Write docs/api.md from the docstrings
 
 .venv-bench/references.done: .venv-bench/torch.done
 	.venv-bench/bin/pip install --quiet spandrel timm transformers
-	.venv-bench/bin/pip install --quiet --no-deps --no-build-isolation basicsr==1.4.2
+	.venv-bench/bin/pip install --quiet --no-deps --no-build-isolation basicsr==1.4.2 bob.bio.face==8.0.1
 	@touch $@
 
 # The PyTorch peers borrow .venv's libraries for their data, so they need the same Python.

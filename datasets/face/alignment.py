@@ -30,11 +30,11 @@ def similarity(source: Points, target: Points) -> Points:
 
 
 def warped(image: Pixels, matrix: Points, size: Size) -> Pixels:
-    """The crop that `matrix` maps the image to. What lies outside the image repeats its edge."""
+    """The crop that `matrix` maps the image to. What lies outside the image is black."""
     # Bilinear sampling of a much larger face would alias, so it is sampled finer and then averaged.
     finer = int(np.clip(np.round(1 / max(np.hypot(*matrix[0, :2]), 1e-6)), 1, 16))
     matrix = matrix * finer + [0, 0, (finer - 1) / 2]
-    crop = cv2.warpAffine(image, matrix, (size[1] * finer, size[0] * finer), borderMode=cv2.BORDER_REPLICATE)
+    crop = cv2.warpAffine(image, matrix, (size[1] * finer, size[0] * finer))
     return cv2.resize(crop, size[::-1], interpolation=cv2.INTER_AREA)
 
 

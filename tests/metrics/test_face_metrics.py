@@ -66,6 +66,17 @@ def test_verification_gives_a_threshold_a_baseline_and_the_hardest_pairs():
     assert np.array_equal(scores.pictures[2][0].image, np.hstack([noise(14), noise(15)]))
 
 
+def test_each_face_gets_the_margin_of_its_worst_pair():
+    turns = np.arccos([1, 0.9, 0.1, 1, 0.9, 0.1, 0.95, 0])
+    pairs, same = np.array([[0, 1], [0, 2], [3, 4], [3, 5], [3, 6]]), np.array([1, 0, 1, 0, 0], bool)
+    vectors = list(np.stack([np.cos(turns), np.sin(turns)], axis=1))
+    columns = Verification(pairs, same, noise, "").breakdown(vectors).samples
+    assert columns["margin"] == pytest.approx(
+        [0.4, 0.4, 0.4, -0.45, 0.4, 0.4, -0.45, np.nan], abs=0.01, nan_ok=True
+    )
+    assert columns["wrong pairs"] == [0, 0, 0, 1, 0, 0, 1, 0]
+
+
 def test_identification_against_a_loop():
     rng = np.random.default_rng(1)
     people = np.tile(rng.normal(size=(30, 8)), (2, 1)) + rng.normal(0, 0.4, (60, 8))

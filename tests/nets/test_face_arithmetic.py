@@ -1,10 +1,11 @@
-"""The face networks compute what the model zoo's ResNet and InsightFace's IResNet do."""
+"""The face networks compute what the model zoo's ResNet, InsightFace's IResNet and MobileFaceNet do."""
 
 from functools import partial
 
 import pytest
 from numpy_layers import assert_computes, noise, relu, seeded, sigmoid
 
+from stepcell.nets.face.mobilefacenet import MobileFaceNet
 from stepcell.nets.face.resnet import FaceNet, Style
 
 STYLES = {
@@ -48,3 +49,27 @@ def test_face_net(name, depth, training):
     assert_computes(
         network, partial(reference, blocks=depth // 9), seeded(network), images, training=training
     )
+
+
+def mobile_face_net(w, image):
+    def unit(w, x, stride=1):
+        return w[2].prelu(w.conv_bn(x, stride))
+
+    x = unit(w["stem.1"], unit(w["stem.0"], image, 2))
+    for i in range(15):
+        branch, halves = w["blocks", i, "branch"], i in (0, 5, 12)
+        y = branch[2].conv_bn(unit(branch[1], unit(branch[0], x), 2 if halves else 1))
+        x = y if halves else x + y
+    x = (unit(w["head.0"], x) * w["head.1.0"].get("weight")[:, 0]).sum((2, 3), keepdims=True)
+    return w["head.2"].conv_bn(w["head.1.1"].batch_norm(x))[..., 0, 0]
+
+
+def test_mobile_face_net():
+    network = MobileFaceNet(size=(40, 20), width=4, embedding=6)
+    assert_computes(network, mobile_face_net, seeded(network), 2 * noise(3, 3, 40, 20) - 1)
+
+
+def test_mobile_face_net_has_the_published_size():
+    assert (
+        sum(weight.size for weight in MobileFaceNet().trainable_params()) == 999_552
+    )  # the paper's 0.99 million

@@ -3,9 +3,11 @@
 import io
 import struct
 
+import cv2
 import numpy as np
 from PIL import Image
 
+from stepcell.datasets.face.alignment import template
 from stepcell.datasets.face.layouts import FaceSplits
 from stepcell.runtime.samples import Source
 
@@ -58,3 +60,34 @@ def write_records(path, payloads, first_key=0):
     path.write_bytes(data)
     path.with_suffix(".idx").write_text("".join(lines))
     return path
+
+
+def blobs(size, faces, identity=0):
+    """A black picture with a square at each (x, y, side). Its pattern is that of the identity, and of the next..."""
+    image = np.zeros((*size, 3), np.uint8)
+    for number, (x, y, side) in enumerate(faces, identity):
+        pattern = np.random.default_rng(number).integers(60, 256, (3, 3, 3), np.uint8)
+        image[y : y + side, x : x + side] = cv2.resize(pattern, (side, side))
+    return image
+
+
+class BlobDetector:
+    """Stands in for `cv2.FaceDetectorYN`. It sees `blobs` of the sizes at which YuNet sees faces."""
+
+    searches = 0
+
+    @classmethod
+    def create(cls, *_):
+        return cls()
+
+    def setInputSize(self, size):
+        self.size = size
+
+    def detect(self, image):
+        assert image.shape[1::-1] == tuple(self.size) and min(self.size) > 32
+        BlobDetector.searches += 1
+        boxes = cv2.connectedComponentsWithStats(np.uint8(image[..., 0] > 30))[2][1:, :4]
+        rows = [
+            [*box, *(template(box[:1:-1]) + box[:2]).ravel(), 0.9] for box in boxes if 10 <= box[2] <= 420
+        ]
+        return 1, np.float32(rows) if rows else None

@@ -96,12 +96,13 @@ MODELS = {
     ),
     "mobilefacenet": Model(
         task="face",
-        summary="MobileFaceNet: embeds aligned faces",
+        summary="MobileFaceNet: recognises the faces that yunet finds",
         url=f"{_GITHUB}/Xiaoccer/MobileFaceNet_Pytorch/26bd8d262017e472a3c7f56d62929e2138a70aeb/model/best/068.ckpt",
         sha256="e839247cdbdfc023fb7cadeaf53a4549d50c8fc24ad154c02e35920ea8910d99",
         megabytes=4.1,
         score="99.30%, LFW (authors)",
         terms="none stated; trained on CASIA-WebFace, a research set",
+        facts={"threshold": 0.5},  # docs/face.md has its error rates
     ),
     "yunet": Model(
         task="--detector",
