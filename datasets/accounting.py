@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 Files = Iterable[str | Path]
 
-_LITTER = re.compile(
+_NOT_DATA = re.compile(
     r"\..*|~\$.*|.*~|icon\r|thumbs\.db|desktop\.ini|.*:zone\.identifier"
     r"|(read_?me|licen[cs]e|copying|copyright|citation|changelog|notice|(md5|sha\d+)sums?)(?![a-z]).*"
     r"|.*\.(md|rst|pdf|html?|docx?|bib|url|lnk|log|bak|cache|md5|sha\d+|py|pyc|ipynb|m|sh|bat|zip|tar|t?gz|bz2|xz|7z|rar)",
@@ -42,7 +42,7 @@ _LITTER = re.compile(
 _LABEL_SUFFIXES = (".txt", ".xml", ".json")
 _LISTS = re.compile(r"classes|labels|train(ing|val)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _TRAINS = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_MOST_KINDS, _MOST_NAMES = 4, 3
+_MOST_KINDS, _MOST_NAMES, _MOST_SAMPLES = 4, 3, 20
 _current: ContextVar["Account | None"] = ContextVar("account", default=None)
 
 
@@ -53,7 +53,7 @@ def used(files: Files) -> None:
 
 
 def set_aside(paths: Files) -> None:
-    """These files or whole folders are rightly unused, or the reader has told the user of them itself."""
+    """These files or whole folders are unused on purpose, or the reader has told the user of them itself."""
     if account := _current.get():
         account.aside.update(_identity(path) for path in paths)
 
@@ -96,7 +96,7 @@ class Account:
             _current.reset(token)
 
     def unused(self, root: Path) -> list[Path]:
-        """The files below `root`, as paths from it, that are neither used, set aside nor litter."""
+        """The files below `root`, as paths from it, that are neither used, set aside, nor notes and system files."""
         if not root.is_dir():
             return []
         real = cache(os.path.realpath)
@@ -105,21 +105,23 @@ class Account:
             self._keys.append(hash((real(parent or slash), name)))
         self.read.clear()
         keys = np.sort(np.append(self._keys, -1))  # no hash is -1
-        found, outputs = [], []
+        found, outputs, samples = [], [], list[Path]()
         for folder, place, names in _walk(root, self.aside):
             outputs += [OutputFolder(root / folder)] if MARKER in names else []
             wanted = np.array([hash((place, name)) for name in names], np.int64)
             missing = keys[np.searchsorted(keys, wanted) % len(keys)] != wanted
+            if outputs and len(samples) < _MOST_SAMPLES and not missing.all():
+                samples.append(root / folder / names[missing.argmin()])
             left = (names[index] for index in np.flatnonzero(missing))
             found += [
                 folder / name
                 for name in left
-                if not _LITTER.fullmatch(name) and f"{place}/{name}" not in self.aside
+                if not _NOT_DATA.fullmatch(name) and f"{place}/{name}" not in self.aside
             ]
         for output in outputs:
-            found = [
-                file.relative_to(root) for file in output.without_outputs((root / f for f in found), root)
-            ]
+            if output.without_outputs(samples, root) == samples:  # else it is the data, as `convert` wrote it
+                kept = output.without_outputs((root / file for file in found), root)
+                found = [file.relative_to(root) for file in kept]
         return found
 
     def report(
@@ -127,15 +129,15 @@ class Account:
         root: Path,
         flag: str,
         *,
-        rightly: Callable[[Path], bool] = lambda _: False,
+        expected: Callable[[Path], bool] = lambda _: False,
         strict: bool = False,
     ) -> None:
-        """Warn of the unused files below `root`, but for those that are `rightly` so.
+        """Warn of the unused files below `root`, but for those that are `expected` to be.
 
         With `strict`, it is an error if they look more like the data than what was read.
         """
         unused = self.unused(root)
-        if not (left := sorted((file for file in unused if not rightly(file)), key=natural_key)):
+        if not (left := sorted((file for file in unused if not expected(file)), key=natural_key)):
             return
         survey = _Survey(root, self.aside, set(unused), left)
         lines = [f"{flag} {root}: {line}" for line in survey.sentences()]

@@ -178,15 +178,15 @@ class Splits(ABC, Generic[Part, Items]):
         spare = {name: part for name, part in parts.items() if name not in (*taken, WHOLE)}
         roles = {*map(role, spare), *(["test"] if self.val_name else [])} - {role(t) for t in taken if t}
 
-        def rightly(file: Path) -> bool:
+        def expected(file: Path) -> bool:
             return named_role(file) in roles
 
-        if spare and not all(map(rightly, self._account.unused(root))):
+        if spare and not all(map(expected, self._account.unused(root))):
             for part in spare.values():  # only their own lists tell which files are theirs
                 with self._account.recording(), _silenced(), suppress(InputError):
                     used(self.files_of(part))
         chose = source.skip_bad or source.data_format or source.train_split
-        self._account.report(root, flag, rightly=rightly, strict=trains and not chose)
+        self._account.report(root, flag, expected=expected, strict=trains and not chose)
 
 
 def overlap(first: Path, second: Path | None) -> bool:

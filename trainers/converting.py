@@ -43,9 +43,13 @@ def convert(config: TrainConfig) -> list[Path]:
         folder.make(out)
         written = write_labels(splits, out, config.format)
         for name, found in splits.items():
-            log.info("%s: %s images, %s objects", name, f"{len(found):,}", f"{len(found.boxes):,}")
+            log.info("%s: %s, %s", name, _counted(len(found), "image"), _counted(len(found.boxes), "object"))
         log.info("Wrote them to %s as %s.", out, config.format)
     return written
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _source(config: TrainConfig) -> Source:

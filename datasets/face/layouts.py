@@ -136,13 +136,13 @@ class FaceSplits:
             spare = {"train", "test", "val"} - {role(self._trial_path.stem if self._trial_path else "")}
         splits = _splits(root)
 
-        def rightly(file: Path) -> bool:
+        def expected(file: Path) -> bool:
             top = Path(file.parts[0])
             is_split = top.name in splits or (top == file and top.stem in splits)
             return (is_split and role(top.stem) in spare) or bool(_COMPANIONS.fullmatch(str(file)))
 
         chose = source.skip_bad or source.data_format or source.train_split
-        self._account.report(root, flag, rightly=rightly, strict=flag == "--data" and not chose)
+        self._account.report(root, flag, expected=expected, strict=flag == "--data" and not chose)
 
     def _training_path(self) -> Path:
         data = self.source.data

@@ -164,7 +164,8 @@ class LabelSplits(Splits[Reader, Annotations]):
         if self.source.data:
             self._report(self.source.data, "--data")
         for name, part in self._parts.items():
-            if name not in found and not (self.source.val_data and role(name) == "val"):
+            is_union = role(name) == "trainval" and {"train", "val"} <= set(map(role, found))
+            if name not in found and not is_union and not (self.source.val_data and role(name) == "val"):
                 try:
                     found[name] = self.read(part, "val")
                 except InputError as error:  # test sets often come without labels or images

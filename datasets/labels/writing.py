@@ -38,9 +38,7 @@ WRITERS = {
 def writer_of(form: str, keypoints: bool) -> Writer:
     choices = [name for name, writer in WRITERS.items() if writer.keypoints or not keypoints]
     if form not in choices:
-        raise InputError(
-            f"--format: {'keypoints' if keypoints else 'boxes'} are written as {' or '.join(choices)}."
-        )
+        raise InputError(f"--format: give {', '.join(choices[:-1])} or {choices[-1]}.")
     return WRITERS[form]
 
 

@@ -5,6 +5,7 @@ import unicodedata
 from urllib.parse import quote, quote_plus
 
 import label_sets
+import numpy as np
 import pytest
 from box_formats import (
     CLASSES,
@@ -174,3 +175,13 @@ def test_a_class_without_a_name_is_named_and_a_size_that_is_none_is_measured(tmp
     replace(tmp_path, "*/*.json", '"width": 80', '"width": Infinity')
     assert DetectionSplits(Source(data=tmp_path)).val.size(0) == (80, 64)
     assert "the class '' has no name" in caplog.text
+
+
+def test_lsp_as_published_has_the_joints_of_its_coco_copy(data):
+    published, copy = (
+        PoseSplits(Source(data=data / "LSP", data_format=form)).val for form in ("lsp", "coco")
+    )
+    assert published.files.tolist() == copy.files.tolist()
+    labelled = copy.keypoints[..., 2] > 0
+    np.testing.assert_array_equal(published.keypoints[..., 2], copy.keypoints[..., 2])
+    np.testing.assert_allclose(published.keypoints[labelled], copy.keypoints[labelled], atol=0.01)
