@@ -15,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import RunError
+from stepcell.runtime.process import signals
 
 
 @contextmanager
@@ -33,6 +34,7 @@ def writing(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a new name to write to. It takes the place of `path` once it is on the disk."""
     partial = path.with_name(f".partial-{path.name}")
+    signals.unfinished.add(partial)
     try:
         with writing(path):
             yield partial
@@ -40,6 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(path)
             sync(path.parent)
     finally:
+        signals.unfinished.discard(partial)
         partial.unlink(missing_ok=True)
 
 

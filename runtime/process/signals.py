@@ -6,10 +6,13 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+unfinished: set[Path] = set()
+"""The files to delete if a signal ends the process, when no `finally` runs."""
 _pending: list[int] | None = None  # A list while a loop is there to read it.
 _watching = False
 
@@ -59,6 +62,9 @@ def _request(number: int) -> None:
     elif _watching:
         if sys.stdout.isatty():
             os.write(sys.stdout.fileno(), b"\x1b[?25h\n")  # The live display hides the cursor.
+        for file in list(unfinished):
+            with suppress(OSError):
+                file.unlink()
         os._exit(128 + number)
     else:
         raise KeyboardInterrupt

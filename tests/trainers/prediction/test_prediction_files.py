@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import attrs
 import numpy as np
@@ -124,6 +126,21 @@ def test_a_job_that_failed_resumes_to_the_same_files(task, tmp_path, monkeypatch
     next(out.rglob("c.png*")).unlink()
     assert len(run_again()) == 2
     assert len(run_again(**{"tile": 64} if task == "editing" else {"nms_iou": 0.1})) == 5
+
+
+def test_a_signal_leaves_no_part_of_a_file(tmp_path):
+    program = """
+from stepcell.runtime.process import signals
+signals.watch()
+import os, pathlib, time
+from stepcell.runtime.io.written import OutputFolder
+with OutputFolder(pathlib.Path("out")).writing("a.mp4") as partial:
+    partial.write_text("half")
+    os.kill(os.getpid(), 15)
+    time.sleep(60)
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 128 + 15
+    assert list((tmp_path / "out").iterdir()) == []
 
 
 def test_each_embedding_belongs_to_its_record(tmp_path):
