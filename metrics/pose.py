@@ -8,7 +8,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from stepcell.metrics.coco import Objects, coco_ap
-from stepcell.runtime.metric import Baseline, Metric, Scores
+from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
 
 Array = NDArray[Any]
@@ -95,6 +95,17 @@ class PoseMetric(Metric):
         }
         baseline = Baseline("mean pose", self._scores(self._mean_poses()))
         return Scores(self._scores(poses), self.protocol, baseline, table)
+
+    def breakdown(self, records: Sequence[Array]) -> Breakdown:
+        """Detected boxes have no labels of their own, and so no score."""
+        truth, boxes = self.keypoints, self.labelled.boxes
+        poses, labelled = np.array(records[: len(truth)]), truth[..., 2] > 0
+        errors = np.linalg.norm(poses[..., :2] - truth[..., :2], axis=2)
+        sums = {"pck": correct_joints(poses, truth, boxes), "mean error in pixels": errors * labelled}
+        blank = [np.nan] * (len(records) - len(truth))
+        return Breakdown(
+            {name: [*(v.sum(axis=1) / labelled.sum(axis=1)).tolist(), *blank] for name, v in sums.items()}
+        )
 
     def _scores(self, poses: Array) -> dict[str, float]:
         count = len(self.keypoints)

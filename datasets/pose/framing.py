@@ -1,10 +1,21 @@
 """How an object becomes the network's input and targets, in training, validation and prediction alike."""
 
+from typing import Any
+
 import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
 
-from stepcell.datasets.pose.geometry import Crop, Floats, Size, decode, heat_maps, map_size
+from stepcell.datasets.pose.geometry import (
+    STRIDE,
+    Crop,
+    Floats,
+    Size,
+    decode,
+    decode_by_quarters,
+    heat_maps,
+    map_size,
+)
 from stepcell.datasets.pose.skeleton import Skeleton
 
 HALF_BODY_PADDING = 1.5
@@ -20,32 +31,58 @@ class Framing:
     sigma: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bgr: bool = False
+    """Whether blue comes first. `mean` and `std` apply by position all the same."""
+    classic: bool = False
+    """Whether map pixel x is input pixel 4x, as in Simple Baselines, and not the middle of its 4x4 square."""
+
+    @property
+    def offset(self) -> float:
+        """The input pixel on which a heat map's first pixel lies."""
+        return 0.0 if self.classic else (STRIDE - 1) / 2
 
     def crop(self, box: Floats) -> Crop:
         return Crop.around(box, self.size, self.padding)
 
     def input(self, image: NDArray[np.uint8], crop: Crop) -> NDArray[np.float32]:
         """(3, H, W), normalised."""
-        planes = np.ascontiguousarray(crop.warp(image, self.size).transpose(2, 0, 1), np.float32)
+        planes = np.ascontiguousarray(
+            self._ordered(crop.warp(image, self.size)).transpose(2, 0, 1), np.float32
+        )
         mean, std = np.array([self.mean, self.std], np.float32)[..., None, None] * 255
         return np.asarray((planes - mean) / std)
 
     def picture(self, planes: Floats) -> NDArray[np.uint8]:
         """An input as (H, W, 3) bytes again."""
         values = (planes.transpose(1, 2, 0) * self.std + self.mean) * 255
-        return np.ascontiguousarray(values.round().clip(0, 255), np.uint8)
+        return np.ascontiguousarray(self._ordered(values).round().clip(0, 255), np.uint8)
 
     def targets(self, keypoints: Floats, crop: Crop, skeleton: Skeleton) -> tuple[Floats, Floats]:
         """Heat maps (K, h, w) and weights (K,) for `keypoints` (K, 3) of x, y and visibility."""
         if crop.mirrored:
             keypoints = keypoints[list(skeleton.mirror or ())]
         grid = map_size(self.size)
-        return heat_maps(crop.to_grid(keypoints[:, :2], grid), keypoints[:, 2] > 0, grid, self.sigma)
+        points = crop.to_grid(keypoints[:, :2], grid) + self._shift
+        return heat_maps(points, keypoints[:, 2] > 0, grid, self.sigma)
 
     def keypoints(self, maps: Floats, crop: Crop) -> Floats:
         """(K, 3) of x and y in the image, and confidence."""
-        points, heights = decode(maps, self.sigma)
-        return np.column_stack([crop.to_image(points, map_size(self.size)), heights])
+        points, heights = decode_by_quarters(maps) if self.classic else decode(maps, self.sigma)
+        return np.column_stack([crop.to_image(points - self._shift, map_size(self.size)), heights])
+
+    def mirrored_back(self, maps: Floats, skeleton: Skeleton) -> Floats:
+        """The heat maps (..., K, h, w) of a mirrored crop, as those of the crop itself."""
+        maps = maps[..., list(skeleton.mirror or ()), :, ::-1]
+        # Classic maps land three quarters of a pixel to the left. Their authors move them by a whole one.
+        return np.concatenate([maps[..., :1], maps[..., :-1]], axis=-1) if self.classic else maps
+
+    @property
+    def _shift(self) -> float:
+        """In map pixels, from a grid that fills the crop edge to edge."""
+        return ((STRIDE - 1) / 2 - self.offset) / STRIDE
+
+    def _ordered(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return pixels[..., ::-1] if self.bgr else pixels
 
 
 @frozen(kw_only=True)

@@ -1,6 +1,6 @@
 """From an image to the network's input and heat maps, and back.
 
-One convention holds throughout: pixel centres lie at whole coordinates, so a grid of width W spans -0.5 to
+Pixel centres lie at whole coordinates, so a grid of width W spans -0.5 to
 W - 0.5. A crop fills every grid edge to edge, whatever its resolution. Mirroring a grid is then exactly
 mirroring the crop, and the flip test needs no shift.
 """
@@ -92,6 +92,17 @@ def decode(maps: Floats, sigma: float) -> tuple[Floats, Floats]:
     """The sub-pixel peaks (K, 2) and heights (K,) of heat maps (K, h, w), by DARK (Zhang et al. 2020)."""
     maps = np.nan_to_num(np.asarray(maps, np.float32), posinf=0, neginf=0)
     return np.array([_peak(one, sigma) for one in maps]), maps.max(axis=(1, 2))
+
+
+def decode_by_quarters(maps: Floats) -> tuple[Floats, Floats]:
+    """As `decode`, but each peak only moves a quarter pixel towards its higher neighbour (Xiao et al. 2018)."""
+    maps = np.nan_to_num(np.asarray(maps, np.float32), posinf=0, neginf=0)
+    joints, size = np.arange(len(maps)), maps.shape[1:]
+    y, x = np.unravel_index(maps.reshape(len(maps), -1).argmax(axis=1), size)
+    peaks = np.column_stack([x, y])
+    slopes = np.column_stack([np.gradient(maps, axis=axis)[joints, y, x] for axis in (2, 1)])
+    inside = ((peaks > 1) & (peaks < np.array(size[::-1]) - 1)).all(axis=1, keepdims=True)
+    return peaks + inside * np.sign(slopes) / 4, maps[joints, y, x]
 
 
 def _peak(heat: Floats, sigma: float) -> Floats:

@@ -63,6 +63,7 @@ class Poses(Samples):
             "classes": list(self.objects.classes),
             "class_ids": list(self.objects.class_ids),
             "mean_pose": mean_pose.filled(0.5).round(4).tolist(),
+            **({"flip_idx": list(self.annotations.mirror)} if self.annotations.mirror else {}),
         }
 
     def checked(self) -> "Poses":

@@ -1,16 +1,16 @@
 """OmniPose (Artacho and Savakis 2021): an HRNet backbone with Gaussian modulation, and the WASPv2 head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture
-from stepcell.nets.backbones.resnet import Residual, bottleneck
 from stepcell.nets.blocks import conv, conv_bn
+from stepcell.nets.pose import hrnet
 from stepcell.nets.pose.pose_resnet import heat_map_layer
 
-ConvFactory = Callable[..., nn.SequentialCell]
+ConvFactory, Stage = hrnet.ConvFactory, hrnet.Stage
 MODULATION_SIGMA = 3.0
 WATERFALL = ((1, 1), (3, 6), (3, 12), (3, 18))  # kernel and dilation
 
@@ -39,62 +39,16 @@ def doubling(channels: int) -> nn.SequentialCell:
     return nn.SequentialCell([up, nn.BatchNorm2d(channels), nn.ReLU()])
 
 
-class Fusion(nn.Cell):
-    """Every branch, brought to the size and width of branch `target` and summed."""
+class Fusion(hrnet.Fusion):
+    """Enlarges by transposed convolutions and a blur, where HRNet repeats pixels."""
 
-    def __init__(self, widths: Sequence[int], target: int, conv3: ConvFactory) -> None:
-        super().__init__()
-        self.target = target
-        self.sources = tuple(source for source in range(len(widths)) if source != target)
-        self.paths = nn.CellList([self._path(widths, source, conv3) for source in self.sources])
-        self.add = ops.Add()
-        self.relu = nn.ReLU()
-
-    def _path(self, widths: Sequence[int], source: int, conv3: ConvFactory) -> nn.SequentialCell:
-        cin, cout = widths[source], widths[self.target]
-        if source < self.target:
-            down = [conv3(cin, cin, 3, 2, act=nn.ReLU()) for _ in range(self.target - source - 1)]
-            return nn.SequentialCell([*down, conv3(cin, cout, 3, 2)])
-        up = [doubling(cout) for _ in range(source - self.target)]
+    def enlarging(self, cin: int, cout: int, octaves: int) -> nn.SequentialCell:
+        up = [doubling(cout) for _ in range(octaves)]
         return nn.SequentialCell([conv_bn(cin, cout, 1), *up, gaussian_modulation(cout)])
 
-    def construct(self, branches: tuple[Tensor, ...]) -> Tensor:
-        total = branches[self.target]
-        for i, path in enumerate(self.paths):
-            total = self.add(total, path(branches[self.sources[i]]))
-        return self.relu(total)
 
-
-class Exchange(nn.Cell):
-    """One HRNet module: residual blocks on each branch, then fusions into the first `outputs` branches."""
-
-    def __init__(self, widths: Sequence[int], outputs: int, blocks: int, conv3: ConvFactory) -> None:
-        super().__init__()
-
-        def block(width: int) -> Residual:
-            return Residual([conv3(width, width, act=nn.ReLU()), conv3(width, width)], width, width)
-
-        self.branches = nn.CellList([nn.SequentialCell([block(w) for _ in range(blocks)]) for w in widths])
-        self.fusions = nn.CellList([Fusion(widths, target, conv3) for target in range(outputs)])
-
-    def construct(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        branches = tuple([branch(inputs[i]) for i, branch in enumerate(self.branches)])
-        return tuple([fusion(branches) for fusion in self.fusions])
-
-
-class Stage(nn.Cell):
-    """Adds a coarser branch, made from a map of `cin` channels, and runs `exchanges` on all of them."""
-
-    def __init__(self, cin: int, cout: int, exchanges: list[Exchange], conv3: ConvFactory) -> None:
-        super().__init__()
-        self.coarser = conv3(cin, cout, 3, 2, act=nn.ReLU())
-        self.exchanges = nn.CellList(exchanges)
-
-    def construct(self, branches: tuple[Tensor, ...], source: Tensor) -> tuple[Tensor, ...]:
-        branches += (self.coarser(source),)
-        for exchange in self.exchanges:
-            branches = exchange(branches)
-        return branches
+class Exchange(hrnet.Exchange):
+    FUSION = Fusion
 
 
 class Waterfall(nn.Cell):
@@ -124,7 +78,7 @@ class Waterfall(nn.Cell):
         return self.refine(self.concat((merged, self.detail(stem))))
 
 
-class OmniPose(nn.Cell):
+class OmniPose(hrnet.Branches):
     """(N, 3, H, W) -> (N, joints, H/4, W/4), for H and W that are multiples of 32.
 
     The published network also fuses into its last module's coarser branches. Those feed nothing, so they are
@@ -139,6 +93,8 @@ class OmniPose(nn.Cell):
         separable: Make the 3x3 convolutions after the stem separable: OmniPose-Lite.
     """
 
+    smallest_batch = 2  # BatchNorm follows a global mean, which is one value for each sample
+
     def __init__(
         self,
         joints: int,
@@ -149,31 +105,13 @@ class OmniPose(nn.Cell):
         blocks: int = 4,
         separable: bool = False,
     ) -> None:
-        super().__init__()
-        conv3: ConvFactory = separable_bn if separable else conv_bn
-        stem_channels = 4 * stem_width
-        self.stem = nn.SequentialCell(
-            [conv_bn(cin, stem_width, 3, 2, act=nn.ReLU()) for cin in (3, stem_width)]
-            + [bottleneck(stem_channels if i else stem_width, stem_width) for i in range(blocks)]
-        )
-        self.finest = conv3(stem_channels, width, act=nn.ReLU())
-        stages = []
-        for i, count in enumerate(modules):
-            widths = [width * 2**branch for branch in range(i + 2)]
-            outputs = [len(widths)] * (count - 1) + [1 if i == len(modules) - 1 else len(widths)]
-            exchanges = [Exchange(widths, n, blocks, conv3) for n in outputs]
-            stages.append(Stage(widths[-2] if i else stem_channels, widths[-1], exchanges, conv3))
-        self.stages = nn.CellList(stages)
-        self.waterfall = Waterfall(width, stem_channels)
+        super().__init__(width, stem_width, modules, blocks, separable_bn if separable else conv_bn, Exchange)
+        self.waterfall = Waterfall(width, 4 * stem_width)
         self.maps = heat_map_layer(width, joints)
 
     def construct(self, image: Tensor) -> Tensor:
-        stem = source = self.stem(image)
-        branches: tuple[Tensor, ...] = (self.finest(stem),)
-        for stage in self.stages:
-            branches = stage(branches, source)
-            source = branches[-1]
-        return self.maps(self.waterfall(branches[0], stem))
+        finest, stem = self.features(image)
+        return self.maps(self.waterfall(finest, stem))
 
 
 ARCHITECTURE = Architecture(cell=OmniPose)

@@ -8,25 +8,29 @@ from attrs import field
 from attrs.validators import deep_iterable, ge, gt, le, lt, min_len
 
 from stepcell.trainers.configs.backbone import WithBackbone
-from stepcell.trainers.configs.base import PATH, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.trainers.configs.network import NamedNetwork
 
 
 @attrs.frozen(kw_only=True)
-class PoseNetConfig:
+class PoseNetConfig(NamedNetwork):
     """The network. PoseResNet's backbone is set under `--backbone`.
 
     Args:
-        name: SimpleBaseline's PoseResNet, or OmniPose.
-        width: Channels of PoseResNet's transposed convolutions (by default 128), or of OmniPose's finest
-            branch (by default 48).
+        name: poseresnet (Simple Baselines), hrnet, omnipose, or your own network or backbone as `module:Class`
+            or `file.py:Class`.
+        width: Channels of the transposed convolutions after a backbone (by default 128), or of the finest
+            branch of HRNet (32) or OmniPose (48).
         stages: PoseResNet: how many of the backbone's stages it uses.
-        stem_width: OmniPose: channels of the stem.
-        modules: OmniPose: modules in each stage. Each stage adds a branch.
-        blocks: OmniPose: residual blocks in the stem, and on each branch of a module.
+        stem_width: HRNet and OmniPose: channels of the stem.
+        modules: HRNet and OmniPose: modules in each stage. Each stage adds a branch.
+        blocks: HRNet and OmniPose: residual blocks in the stem, and on each branch of a module.
         separable: OmniPose: separable convolutions in the backbone too, which is OmniPose-Lite.
     """
 
-    name: Literal["poseresnet", "omnipose"] = "poseresnet"
+    TASK: ClassVar[str] = "pose"
+
+    name: str = field(default="poseresnet", metadata=CODE)
     width: int | None = field(default=None, validator=attrs.validators.optional(ge(1)))
     stages: int = field(default=4, validator=[ge(2), le(4)])
     stem_width: int = field(default=64, validator=ge(1))
@@ -36,8 +40,10 @@ class PoseNetConfig:
 
     @property
     def stride(self) -> int:
-        """Input pixels for each pixel of the coarsest features."""
-        return int(4 * 2 ** (len(self.modules) if self.name == "omnipose" else self.stages - 1))
+        """Input pixels for each pixel of the coarsest features; for a user's network, of the heat maps."""
+        if ":" in self.name:
+            return 4
+        return int(4 * 2 ** (self.stages - 1 if self.name == "poseresnet" else len(self.modules)))
 
 
 @attrs.frozen(kw_only=True)
@@ -68,16 +74,28 @@ _PUBLISHED: Settings = {
     "schedule.name": "multistep",
     "schedule.warmup": 0.0,
 }
+_BRANCHED: Settings = {
+    **_PUBLISHED,
+    "augment": {"half_body": 0.3, "scale": 0.35, "rotation": 45.0},
+    "epochs": 210,
+    "schedule.milestones": [170 / 210, 200 / 210],
+}
+_SMALL: Settings = {"input_size": [64, 64], "sigma": 1.0, "batch_size": 16, "steps": 200, "lr": 4e-3}
+_SMALL_BRANCHED: Settings = {**_SMALL, "net": {"width": 16, "stem_width": 8, "modules": [1, 1], "blocks": 1}}
+_FINDING = {**RUN_ONLY, "verbs": ["train", "eval", "predict"]}
 
 
 @attrs.frozen(kw_only=True)
 class PoseConfig(WithBackbone):
-    """Top-down pose estimation with heat maps, for any skeleton in COCO's keypoint format.
+    """Top-down pose estimation with heat maps, for any skeleton.
 
     Args:
         input_size: The crop's height and width, as `[256, 192]`.
         padding: How much larger than its box a crop is.
         sigma: The width of the target Gaussians, in heat-map pixels.
+        bgr: The network takes blue first, as the published Simple Baselines do.
+        convention: How heat maps lie on the crop and are read. `unbiased`: edge to edge, with DARK. `classic`:
+            as in the published models, with map pixel x at input pixel 4x and peaks moved by a quarter pixel.
         flip_test: Average each prediction with that of the mirrored crop, if the flip pairs are known.
         flip_pairs: The joints that swap in a mirror, by name or by number from 0: pairs, as
             `[[1, 2], [3, 4]]`, or a partner for every joint; `[]` if none swap. By default from left and
@@ -85,9 +103,11 @@ class PoseConfig(WithBackbone):
         oks_sigmas: The tolerance of each joint in AP, or one for all. By default COCO's for its skeleton,
             else 0.067.
         upper_joints: The upper half, for `--augment.half_body`. By default all but hips, legs and feet.
-        boxes: A detector's COCO results, or a COCO annotation file: the boxes to measure AP on or to
-            predict for. Without it, validation takes the true boxes and `predict` the whole image.
-        box_threshold: Leave out `--boxes` with a lower score.
+        detector: A detection model, such as detr-r50 or a file, that finds the objects to predict for or to
+            measure AP on. Without it or `--boxes`, validation takes the true boxes and `predict` the whole image.
+        detector_classes: Which of its classes to take, as `[dog, cat]`. By default, those named as the model's.
+        boxes: In place of `--detector`: a detector's COCO results, or a COCO annotation file.
+        box_threshold: Leave out boxes with a lower score. At 0, `predict` takes the threshold of `--detector`.
         joint_threshold: The confidence above which a joint counts in its pose's score, and is drawn.
         nms_threshold: Of two poses with a higher similarity (OKS), only the better stays.
     """
@@ -95,14 +115,8 @@ class PoseConfig(WithBackbone):
     TASK: ClassVar[str | None] = "pose"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
         "quick": {},
-        "paper": {
-            **_PUBLISHED,
-            "net.name": "omnipose",
-            "sigma": 3.0,
-            "augment": {"half_body": 0.3, "scale": 0.35, "rotation": 45.0},
-            "epochs": 210,
-            "schedule.milestones": [170 / 210, 200 / 210],
-        },
+        "paper": {**_BRANCHED, "net.name": "omnipose", "sigma": 3.0},
+        "hrnet": {**_BRANCHED, "net.name": "hrnet", "sigma": 2.0},
         "simple_baseline": {
             **_PUBLISHED,
             "net.width": 256,
@@ -121,6 +135,11 @@ class PoseConfig(WithBackbone):
         "steps": 200,
         "lr": 4e-3,
     }
+    DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "paper": _SMALL_BRANCHED,
+        "hrnet": _SMALL_BRANCHED,
+        "simple_baseline": {**DEMO, **_SMALL, "backbone": {"width": 8, "pretrained": "none"}},
+    }
 
     steps: int | None = 750
     lr: float = 1.5e-3
@@ -131,17 +150,25 @@ class PoseConfig(WithBackbone):
     input_size: tuple[int, int] = field(default=(128, 128), converter=tuple)
     padding: float = field(default=1.25, validator=gt(0))
     sigma: float = field(default=1.5, validator=ge(0.75))
+    bgr: bool = False
+    convention: Literal["unbiased", "classic"] = "unbiased"
     flip_test: bool = True
     flip_pairs: list[list[int | str] | int | str] | None = None
     oks_sigmas: list[float] | float | None = None
     upper_joints: list[int | str] | None = None
-    boxes: str | None = field(default=None, metadata=RUN_ONLY | PATH)
-    box_threshold: float = field(default=0.0, metadata=RUN_ONLY)
+    detector: str | None = field(default=None, metadata=_FINDING | PATH)
+    detector_classes: list[str] | None = field(default=None, metadata=_FINDING)
+    boxes: str | None = field(default=None, metadata=_FINDING | PATH)
+    box_threshold: float = field(default=0.0, metadata=_FINDING)
     joint_threshold: float = field(default=0.2, validator=[ge(0), lt(1)])
     nms_threshold: float = field(default=0.9, validator=[gt(0), le(1)])
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
+        if self.detector and self.boxes:
+            raise ValueError("'detector' and 'boxes' both say where the objects are. Leave one out")
+        if self.detector_classes and not self.detector:
+            raise ValueError("'detector_classes' needs --detector")
         stride = self.net.stride
         if len(self.input_size) != 2 or any(side < 16 or side % stride for side in self.input_size):
             raise ValueError(

@@ -1,6 +1,7 @@
 """Poses from a heat-map network: the flip test, decoding, and the files that `predict` writes."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,17 @@ from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.configs.pose import PoseConfig
+from stepcell.trainers.pipelines.objects import ObjectFinder
 from stepcell.trainers.pose.result import Poses
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.prelabels import Labelling
+from stepcell.trainers.prediction.results import Found
+
+log = logging.getLogger(__name__)
+
+FLAGS = ("input_size", "padding", "sigma", "bgr", "convention", "flip_pairs", "oks_sigmas")
+"""What an exported state dict cannot tell of itself."""
 
 
 def candidates(objects: Annotations, framing: Framing) -> Candidates:
@@ -37,19 +46,27 @@ def candidates(objects: Annotations, framing: Framing) -> Candidates:
 class PosePredictor(FindingPredictor):
     """A sample is a crop and its box. A prediction is (K, 3): x and y in the image, and confidence.
 
-    A picture may be `given` the `Candidates` in it. Otherwise it is one object.
+    A picture may be `given` the `Candidates` in it. Otherwise the `finder` looks for them, and without
+    one the picture is one object.
     """
 
     config: PoseConfig
     reports = ("keypoints.json",)
-    side_inputs = ("boxes",)
+    side_inputs = ("boxes", "detector")
     takes_levels = True
 
     def __init__(
-        self, network: nn.Cell, config: PoseConfig, facts: Facts, skeleton: Skeleton, framing: Framing
+        self,
+        network: nn.Cell,
+        config: PoseConfig,
+        facts: Facts,
+        skeleton: Skeleton,
+        framing: Framing,
+        finder: ObjectFinder | None = None,
     ) -> None:
         super().__init__(network, config.batch_size)
         self.config, self.facts, self.skeleton, self.framing = config, facts, skeleton, framing
+        self.finder = finder
         self.flip_test = config.flip_test and skeleton.mirror is not None
         self.ranking = Ranking(skeleton.sigmas, config.joint_threshold, config.nms_threshold)
 
@@ -66,7 +83,7 @@ class PosePredictor(FindingPredictor):
         return self.framing.keypoints(outputs[0], self.framing.crop(sample[1]))
 
     def ideal(self, sample: Sample) -> Outputs | None:
-        if self.config.boxes:  # a detector's boxes have no labels to make targets of
+        if self.config.boxes or self.finder:  # a detector's boxes have no labels to make targets of
             return None
         _, box, keypoints = sample
         crop = self.framing.crop(box)
@@ -88,24 +105,33 @@ class PosePredictor(FindingPredictor):
         return [panel("predicted", prediction, sure), panel("labelled", truth, truth[:, 2] > 0)]
 
     def describe(self) -> dict[str, Any]:
-        framing = self.framing
+        framing, colours = self.framing, "BGR" if self.framing.bgr else "RGB"
         return {
             "preprocessing": {
                 "crop": "the object's box, grown about its centre to the input's shape and then by `padding`",
                 "padding": framing.padding,
-                "colour": "RGB from 0 to 1, black beyond the image, less `mean`, over `std`",
+                "colour": f"{colours} from 0 to 1, black beyond the image, less `mean`, over `std`",
                 "mean": list(framing.mean),
                 "std": list(framing.std),
             },
             "outputs": [
                 f"heat maps (N, joints, H/{STRIDE}, W/{STRIDE}); a peak's height is its confidence, and map "
-                f"pixel x is input pixel {STRIDE}x + {(STRIDE - 1) / 2}, likewise y; no flip test is built in"
+                f"pixel x is input pixel {STRIDE}x + {framing.offset}, likewise y; no flip test is built in"
             ],
             "joints": list(self.skeleton.joints),
             "limbs": [list(limb) for limb in self.skeleton.limbs],
             "mirror": self.skeleton.mirror and list(self.skeleton.mirror),
             "sigma": framing.sigma,
+            "flags": {name: getattr(self.config, name) for name in FLAGS},
         }
+
+    def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Found]]:
+        if self.finder:
+            items = (
+                attrs.evolve(item, given=self.in_boxes(found.boxes, found.labels, found.scores))
+                for item, found in self.finder.find(items, self.config.box_threshold or self.finder.threshold)
+            )
+        return super().answers(items)
 
     def samples(self, item: Item) -> list[Sample]:
         pixels = item.pixels
@@ -132,6 +158,8 @@ class PosePredictor(FindingPredictor):
     def inputs(self, source: Path) -> list[Input]:
         """Each image is given its boxes of `--boxes`."""
         inputs = super().inputs(source)
+        if not (self.config.boxes or self.finder):
+            log.info("Each picture is taken for one object. To find people in it, give --detector detr-r50.")
         if not self.config.boxes:
             return inputs
         if videos := [given.path for given in inputs if given.kind == "video"]:
@@ -168,6 +196,12 @@ class PosePredictor(FindingPredictor):
         )
         write_records(out, self.reports[0], rows)
 
+    def labelling(self) -> Labelling:
+        facts = self.facts
+        return Labelling(
+            facts["classes"], facts["class_ids"], 0.0, self.skeleton, self.config.joint_threshold
+        )
+
     def in_boxes(self, boxes: Floats, labels: NDArray[np.int64], scores: Floats) -> Candidates:
         """What to give a picture, so that a pose is found in each of `boxes` (N, 4)."""
         areas = np.array([self.framing.crop(box).area(self.framing.size) for box in boxes])
@@ -187,4 +221,4 @@ class PosePredictor(FindingPredictor):
         return np.array([width, height] * 2) * (1 + np.array([-1, -1, 1, 1]) / self.framing.padding) / 2
 
     def _averaged(self, maps: Floats, mirrored: Floats) -> Floats:
-        return np.asarray((maps + mirrored[..., list(self.skeleton.mirror or ()), :, ::-1]) / 2)
+        return np.asarray((maps + self.framing.mirrored_back(mirrored, self.skeleton)) / 2)

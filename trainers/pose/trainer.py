@@ -1,10 +1,9 @@
-"""Top-down pose estimation: OmniPose or PoseResNet, for any skeleton."""
+"""Top-down pose estimation: Simple Baselines, HRNet or OmniPose, for any skeleton."""
 
 import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -18,21 +17,22 @@ from stepcell.datasets.pose.skeleton import DEFAULT_SOURCE, Skeleton, describe_s
 from stepcell.losses.pose import JointMSE
 from stepcell.metrics.coco import Objects
 from stepcell.metrics.pose import PCK_SHARE, PoseMetric, Ranking
-from stepcell.nets.pose.omnipose import OmniPose
-from stepcell.nets.pose.pose_resnet import PoseResNet
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.remote import redact
 from stepcell.runtime.samples import Sample, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.pose import PoseConfig
+from stepcell.trainers.pipelines.objects import ObjectFinder, open_finder
+from stepcell.trainers.pose.networks import make_network, pretrained_weights, with_new_joints
 from stepcell.trainers.pose.predictor import PosePredictor, candidates
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD
 
 log = logging.getLogger(__name__)
 
 
 class PoseTrainer(Trainer):
-    """Find the joints of people, hands, animals or tools, with OmniPose or PoseResNet."""
+    """Find the joints of people, hands, animals or tools, with a heat-map network."""
 
     name = "pose"
     config: PoseConfig
@@ -41,51 +41,40 @@ class PoseTrainer(Trainer):
         config, framing = self.config, self._framing()
         found = self._annotations.train if split == "train" else self._annotations.val
         if split == "train":
-            skeleton = self._skeleton(found.joints, found.skeleton)
-            if config.augment.flip or config.flip_test:
-                log.info("%s", skeleton.flip_note())
+            skeleton = self._skeleton(found.joints, found.skeleton, found.mirror)
+            if config.augment.flip:
+                _say_flips(skeleton)
             augment = Augmentation(**attrs.asdict(config.augment))
             return TrainingPoses(found, skeleton, framing, augment).checked()
         if not (self.data or self.val_data) and list(found.joints) != self.facts["joints"]:
             # A model away from its data: the figures cannot score it, but `export` needs only an input.
             return [(framing.input(found.pixels(0), framing.crop(found.boxes[0])),)]
         found = in_order(found, self.facts["joints"])
-        detected = read_boxes(Path(config.boxes), found, config.box_threshold) if config.boxes else None
-        return ValidationPoses(found, self._model_skeleton(), framing, detected).checked()
+        return ValidationPoses(found, self._model_skeleton(), framing, self._detected(found)).checked()
 
     def build_network(self) -> nn.Cell:
-        net, joints = self.config.net, len(self.facts["joints"])
-        if net.name == "poseresnet":
-            return PoseResNet(build_backbone(self.config.backbone, net.stages), joints, net.width or 128)
-        shape: dict[str, Any] = {"stem_width": net.stem_width, "modules": net.modules, "blocks": net.blocks}
-        return OmniPose(joints, net.width or 48, separable=net.separable, **shape)
+        return make_network(self.config, len(self.facts["joints"]))
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
-        if isinstance(network, OmniPose) and self.config.batch_size < 2:
-            raise InputError("--batch_size 1: OmniPose normalises a global mean over the batch. Raise it.")
+        if self.config.batch_size < (least := getattr(network, "smallest_batch", 1)):
+            raise InputError(
+                f"--batch_size {self.config.batch_size}: {type(network).__name__} normalises over the batch, "
+                f"and needs {least} or more. Raise it."
+            )
         return JointMSE(network)
 
     def initial_weights(self, network: nn.Cell) -> Weights:
-        if not isinstance(network, PoseResNet):
-            return {}
-        return backbone_weights(self.config.backbone, stages=self.config.net.stages)
+        return pretrained_weights(self.config, network)
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         """On a new skeleton, joints of the same name keep their output weights. The others start afresh."""
-        joints: list[str] = self.facts["joints"]
-        known: list[str] = self.origin.facts.get("joints", joints) if self.origin else joints
-        if known == joints:
-            return weights
-        shared = [name for name in joints if name in known]
-        log.info("A new skeleton: %d of its %d joints keep their output weights.", len(shared), len(joints))
-        new_rows, old_rows = ([names.index(name) for name in shared] for names in (joints, known))
-        adapted = dict(weights)
-        for path in ("maps.weight", "maps.bias"):
-            fresh = network.state_dict()[path].asnumpy().copy()
-            if fresh.shape[1:] == weights[path].shape[1:]:
-                fresh[new_rows] = weights[path][old_rows]
-            adapted[path] = fresh
-        return adapted
+        known = self.origin.facts if self.origin else {}
+        if "guessed" in known:
+            crops = "{}x{} {} crops".format(*self.config.input_size, "BGR" if self.config.bgr else "RGB")
+            log.info("The file names no skeleton or input size: taking %s, and %s.", known["guessed"], crops)
+        return with_new_joints(
+            weights, network, known.get("joints", self.facts["joints"]), self.facts["joints"]
+        )
 
     def build_metric(self) -> PoseMetric:
         samples = self.samples("val")
@@ -100,13 +89,30 @@ class PoseTrainer(Trainer):
             detected=None if samples.detected is None else candidates(samples.detected, framing),
             classes=found.classes,
             joints=skeleton.joints,
-            mean_pose=np.array(self.facts["mean_pose"]),
+            mean_pose=np.array(self.facts.get("mean_pose") or samples.facts()["mean_pose"]),
             ranking=Ranking(skeleton.sigmas, self.config.joint_threshold, self.config.nms_threshold),
             protocol=self._protocol(samples),
         )
 
     def build_predictor(self, network: nn.Cell) -> PosePredictor:
-        return PosePredictor(network, self.config, self.facts, self._model_skeleton(), self._framing())
+        skeleton = self._model_skeleton()
+        if self.config.flip_test:
+            _say_flips(skeleton)
+        return PosePredictor(network, self.config, self.facts, skeleton, self._framing(), self._finder)
+
+    @cached_property
+    def _finder(self) -> ObjectFinder | None:
+        config = self.config
+        if not config.detector:
+            return None
+        return open_finder(config.detector, config, self.facts["classes"], config.detector_classes)
+
+    def _detected(self, images: Annotations) -> Annotations | None:
+        """The boxes that AP is measured on, in place of the true ones. As COCO's protocol does, it takes all."""
+        config = self.config
+        if self._finder:
+            return self._finder.annotate(images, config.box_threshold, self.ranks)
+        return read_boxes(Path(config.boxes), images, config.box_threshold) if config.boxes else None
 
     @cached_property
     def _annotations(self) -> PoseSplits:
@@ -114,12 +120,17 @@ class PoseTrainer(Trainer):
 
     def _framing(self) -> Framing:
         config = self.config
-        return Framing(config.input_size, config.padding, config.sigma, IMAGENET_MEAN, IMAGENET_STD)
+        colours = IMAGENET_MEAN, IMAGENET_STD, config.bgr
+        return Framing(
+            config.input_size, config.padding, config.sigma, *colours, config.convention == "classic"
+        )
 
     def _model_skeleton(self) -> Skeleton:
-        return self._skeleton(self.facts["joints"], self.facts["limbs"])
+        return self._skeleton(self.facts["joints"], self.facts["limbs"], self.facts.get("flip_idx"))
 
-    def _skeleton(self, joints: Sequence[str], limbs: Sequence[Sequence[int]]) -> Skeleton:
+    def _skeleton(
+        self, joints: Sequence[str], limbs: Sequence[Sequence[int]], mirror: Sequence[int] | None
+    ) -> Skeleton:
         config = self.config
         return describe_skeleton(
             joints,
@@ -127,11 +138,13 @@ class PoseTrainer(Trainer):
             flip_pairs=config.flip_pairs,
             sigmas=config.oks_sigmas,
             upper_joints=config.upper_joints,
+            mirror=mirror,
         )
 
     def _protocol(self, samples: ValidationPoses) -> str:
         config, skeleton = self.config, samples.skeleton
-        boxes = f"the boxes of {Path(config.boxes).name}" if config.boxes else "true boxes"
+        source = config.detector or config.boxes
+        boxes = f"the boxes of {Path(redact(source)).name}" if source else "true boxes"
         flipped = config.flip_test and skeleton.mirror is not None
         parts = [
             f"{self._annotations.origin}, {len(samples.objects.owners):,} objects",
@@ -140,6 +153,10 @@ class PoseTrainer(Trainer):
             f"AP from {boxes} with {skeleton.sigma_source}",
         ]
         return "; ".join(parts)
+
+
+def _say_flips(skeleton: Skeleton) -> None:
+    log.log(logging.WARNING if skeleton.doubt else logging.INFO, "%s", skeleton.flip_note())
 
 
 def _objects(found: Annotations, rows: slice) -> Objects:

@@ -1,7 +1,9 @@
 """What `--weights` says of itself. A published file, once recognised, says it as one of our model files would."""
 
+import json
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -73,12 +75,26 @@ def _identified(path: Path, *version: int) -> tuple[ModelFile | None, Recognised
     found = recognise(shapes)
     if found is None or found.task == "backbone":
         return None, found
-    settings = {**found.published.defaults, **found.needs}
-    facts = found.published.facts({name.removeprefix(found.prefix): shape for name, shape in shapes.items()})
+    own = {name.removeprefix(found.prefix): shape for name, shape in shapes.items()}
+    settings = {**found.published.defaults, **found.published.hinted(own, path.name)}
+    facts = found.published.facts(own)
+    if note := _exported_with(path, found.task):
+        settings = {name: note["flags"].get(name, value) for name, value in settings.items()}
+        facts = {name: note[name] for name in facts if name in note}
+    settings |= found.needs
     checksum = sha256(path)
     for known in (known for known in MODELS.values() if known.sha256 == checksum):
         settings, facts = {**settings, **known.settings}, {**facts, **known.facts}
     return ModelFile(found.task, trainer_spec(found.task), _nested(settings), facts, 0), found
+
+
+def _exported_with(path: Path, task: str) -> dict[str, Any]:
+    """The JSON file that `export` wrote beside a state dict, if it states `flags` in place of the authors'."""
+    with suppress(OSError, ValueError):
+        note = json.loads(path.with_suffix(".json").read_bytes())
+        if isinstance(note, dict) and note.get("task") == task and isinstance(note.get("flags"), dict):
+            return note
+    return {}
 
 
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:
