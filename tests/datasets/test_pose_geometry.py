@@ -96,3 +96,19 @@ def test_half_body_takes_either_half_equally_often():
     drawn = [augment(Crop(0, 45, 120), keypoints, skeleton, (64, 64), rng) for _ in range(600)]
     assert {(crop.y, crop.width) for crop in drawn} == {(20, 60), (70, 60)}
     assert np.mean([crop.y == 20 for crop in drawn]) == pytest.approx(0.5, abs=0.06)
+
+
+def test_the_classic_convention_is_that_of_the_published_models():
+    framing = Framing((64, 48), 1.0, 2.0, (0.5, 0.25, 0), (1, 1, 1), bgr=True, classic=True)
+    crop, skeleton = framing.crop(np.array([0, 0, 48, 64])), describe_skeleton(["left_eye", "right_eye"])
+    joints = np.array([[21, 39, 2], [31, 9, 2]], float)
+    maps, _ = framing.targets(joints, crop, skeleton)
+    # Input pixel 4x is map pixel x, so these lie a quarter pixel from a whole one, where the decoder is exact.
+    assert maps[0, 10, 5] == pytest.approx(np.exp(-(0.25**2 + 0.25**2) / 8))
+    np.testing.assert_allclose(framing.keypoints(maps, crop)[:, :2], joints[:, :2])
+    mirrored, _ = framing.targets(joints, evolve(crop, mirrored=True), skeleton)
+    moved, _ = framing.targets(joints + np.array([1, 0, 0]), crop, skeleton)
+    np.testing.assert_allclose(framing.mirrored_back(mirrored, skeleton)[..., 1:], moved[..., 1:], atol=1e-6)
+    red = np.full((64, 48, 3), (255, 0, 0), np.uint8)
+    np.testing.assert_allclose(framing.input(red, crop)[:, 9, 9], [-0.5, -0.25, 1])
+    np.testing.assert_array_equal(framing.picture(framing.input(red, crop)), red)

@@ -1,7 +1,11 @@
 """The pose task from files to scores, predictions and exported models."""
 
+import csv
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
 from commands import stepcell
@@ -10,6 +14,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from safetensors.numpy import load_file
 
+from stepcell import load
 from stepcell.datasets.pose.demo import figures
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.layers import resolve
@@ -25,6 +30,7 @@ TINY = {
     "sigma": 1.0,
     "batch_size": 8,
 }
+DETECTOR = Path(__file__).parents[2] / "released/stored/detection/model.safetensors"
 
 
 def trainer(out, verb="train", **settings):
@@ -110,6 +116,62 @@ def test_a_detectors_duplicates_are_suppressed_and_its_misses_cost_ap(run, tmp_p
     assert score("none", [])["ap"] == 0
 
 
+def test_a_detector_gives_what_its_boxes_in_a_file_give(run, tmp_path):
+    _, model, _ = run
+    labels, detector = write_figures(tmp_path / "data", "val", 2, 1), load(DETECTOR)
+    wanted, records = detector.classes[1], []
+    for image in json.loads(labels.read_text())["images"]:
+        for found in detector(labels.parent / image["file_name"]).records():
+            x1, y1, x2, y2 = found["box"]
+            row = {"file_name": image["file_name"], "image_id": image["id"], "category_id": 7}
+            records += [{**row, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": found["score"]}] * (
+                found["name"] == wanted
+            )
+    (tmp_path / "boxes.json").write_text(json.dumps(records))
+    scores = sorted({record["score"] for record in records})
+    threshold = (scores[-6] + scores[-7]) / 2
+    ways = {"boxes": tmp_path / "boxes.json"}, {"detector": DETECTOR, "detector_classes": [wanted]}
+    poses, boxes = [], []
+    for i, way in enumerate(ways):
+        given = {"weights": model, "box_threshold": threshold, **way}
+        trainer(tmp_path / f"p{i}", "predict", input=labels.parent, **given).predict()
+        poses.append(
+            [row["keypoints"] for row in json.loads((tmp_path / f"p{i}/keypoints.json").read_text())]
+        )
+        task = trainer(tmp_path / f"e{i}", "eval", val_data=labels, **given)
+        assert f"the boxes of {next(iter(way.values())).name}" in task.evaluate().protocol
+        boxes.append(task.samples("val").detected.boxes)
+    assert len(poses[0]) > 1 and len(boxes[0]) >= 6
+    np.testing.assert_allclose(*poses, atol=0.05)
+    np.testing.assert_allclose(*boxes, atol=1e-3)
+    nobody = load(model, detector=str(DETECTOR), detector_classes=[wanted], box_threshold=1.0)
+    assert nobody(labels.parent / "val_0.png").keypoints.shape == (0, 14, 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"detector": "yunet"}, "not a model of the detection task"),
+        ({"detector": str(DETECTOR)}, "has no class figure. It has .*--detector_classes"),
+        ({"detector": str(DETECTOR), "detector_classes": ["dog"]}, "has no class dog"),
+        ({"detector": "detr-r50", "boxes": "boxes.json"}, "Leave one out"),
+    ],
+)
+def test_a_detector_that_cannot_serve_is_refused(run, settings, message):
+    with pytest.raises(InputError, match=message):
+        load(run[1], **settings)
+
+
+def test_a_state_dict_scores_as_the_model_that_it_came_from(run, tmp_path):
+    data, model, result = run
+    trainer(tmp_path / "out", "export", weights=model, format="pth").export()
+    again = trainer(tmp_path / "eval", "eval", weights=tmp_path / "out/model.pth", val_data=data / "val.json")
+    assert again.evaluate().metrics == pytest.approx(result.metrics)
+    with (tmp_path / "eval/scores.csv").open() as table:
+        each = [float(row["pck"]) for row in csv.DictReader(table)]
+    assert np.mean(each) == pytest.approx(result.metrics["pck"], abs=0.02)
+
+
 def test_pycocotools_scores_what_predict_writes_as_validation_does(run, tmp_path):
     data, model, result = run
     trainer(tmp_path, "predict", weights=model, input=data, boxes=data / "val.json").predict()
@@ -148,6 +210,13 @@ def test_a_new_skeleton_keeps_the_joints_that_it_shares(run, tmp_path):
     source.unlink()  # A model is exported without its data too, whatever its skeleton.
     trainer(tmp_path / "out", "export", weights=tmp_path / "run/model.safetensors", format="ckpt").export()
     assert json.loads((tmp_path / "out/model.json").read_text())["mirror"] == [2, 1, 0]
+
+
+def test_the_datas_own_flip_idx_stays_with_the_model(tmp_path):
+    found = attrs.evolve(figures(4, 0), joints=tuple("abcdefghijklmn"), mirror=(1, 0, *range(2, 14)))
+    task = trainer(tmp_path, **TINY)
+    task._annotations = SimpleNamespace(train=found)
+    assert task.build_predictor(None).skeleton.mirror == task.samples("train").skeleton.mirror == found.mirror
 
 
 def test_a_hold_out_shares_no_image_with_training(tmp_path):
