@@ -78,13 +78,13 @@ class Video:
         """Every frame in order, decoded one at a time. Each lasts until the next, which is strictly later."""
         convert, last = VideoReformatter(), None
         for frame in self._decoded():
-            time = frame.pts * self.time_base if frame.pts is not None else None
-            if last is not None and (time is None or time <= last.time):
-                time = last.time + (last.duration if time is None else self.time_base)
+            following = last.time + last.duration if last else Fraction(0)
+            time = following if frame.pts is None else frame.pts * self.time_base
             if last is not None:
+                time = max(time, last.time + self.time_base)
                 yield attrs.evolve(last, duration=time - last.time)
             duration = frame.duration * self.time_base or 1 / self.rate
-            last = VideoFrame(self.picture(frame, convert), time or Fraction(0), duration)
+            last = VideoFrame(self.picture(frame, convert), time, duration)
         if last is not None:
             yield last
 
@@ -105,7 +105,7 @@ class Video:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
                 if packet.stream is stream:
                     yield from packet.decode()
-            if (declared := (container.duration or 0) / av.time_base) > end + max(0.5, 2 / self.rate):
+            if (declared := (container.duration or 0) / av.time_base) > end + max(0.5, 2 / float(self.rate)):
                 log.warning("%s is cut short: it holds %.1f of its %.1f seconds.", self.path, end, declared)
 
     def _upright(self, pixels: NDArray[Any]) -> NDArray[Any]:
