@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps exp() finite while the network is young
 
-_iou, _iof = ops.IOU("iou"), ops.IOU("iof")
 _INCLUSIVE = Tensor([0, 0, 1, 1], ms.float32)
 
 
@@ -77,12 +76,24 @@ def clip(boxes: Tensor, limits: Tensor) -> Tensor:
 
 
 def overlaps(rows: Tensor, columns: Tensor, of_row: bool = False) -> Tensor:
-    """(N, A, 4), (N, B, 4) -> (N, A, B) intersection over union, or over the row's area.
+    """(N, A, 4), (N, B, 4) -> (N, A, B) intersection over union, or over the row's area."""
+    if _has_exact_iou():  # it adds 1 to each side, and takes no batch
+        rows, columns, kernel = rows - _INCLUSIVE, columns - _INCLUSIVE, ops.IOU("iof" if of_row else "iou")
+        tables: tuple[Tensor, ...] = ()
+        for i in range(rows.shape[0]):
+            tables += (kernel(columns[i], rows[i]),)
+        return ops.stack(tables)
+    left, top, right, bottom = ops.Split(2, 4)(rows)
+    x1, y1, x2, y2 = ops.Split(1, 4)(columns.transpose(0, 2, 1))
+    across, down = (
+        ops.minimum(right, x2) - ops.maximum(left, x1),
+        ops.minimum(bottom, y2) - ops.maximum(top, y1),
+    )
+    shared, area = ops.relu(across) * ops.relu(down), (right - left) * (bottom - top)
+    return shared / ((area if of_row else area + (x2 - x1) * (y2 - y1) - shared) + 1e-10)
 
-    `ops.IOU` is far quicker than broadcasting, but adds 1 to each side and takes no batch.
-    """
-    rows, columns = rows - _INCLUSIVE, columns - _INCLUSIVE
-    tables: tuple[Tensor, ...] = ()
-    for i in range(rows.shape[0]):
-        tables += (_iof(columns[i], rows[i]) if of_row else _iou(columns[i], rows[i]),)
-    return ops.stack(tables)
+
+@ms.constexpr(reuse_result=False)
+def _has_exact_iou() -> bool:
+    """`ops.IOU` is 24 times as quick as broadcasting on a CPU. It is deprecated, and float16 on Ascend."""
+    return ms.get_context("device_target") == "CPU" and hasattr(ops, "IOU")

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from stepcell.nets.blocks import conv
 from stepcell.nets.detection.boxes import centre_and_size, clip, decode, grid_anchors, torchvision_anchors
+from stepcell.runtime.errors import InputError
 from stepcell.runtime.gather import take
 
 TIE_BREAK = 0.02
+NMS_LIMIT = 2864  # the most boxes that NMSWithMask takes on Ascend
 
 
 class RpnHead(nn.Cell):
@@ -87,6 +89,8 @@ class Proposals(nn.Cell):
         self.starts = Tensor(np.repeat(starts, quotas), ms.int32)
         # Moving each level's boxes to a place of their own lets one suppression serve all levels.
         self.places = Tensor(np.repeat(np.arange(len(sizes)) * (max(canvas) + 1), sizes)[:, None], ms.float32)
+        self.runs = _runs(quotas)
+        self.level_keys = Tensor(np.repeat(np.arange(len(sizes)) * self.candidates, sizes), ms.float32)
         self.tie_break = Tensor(np.concatenate([np.linspace(0, tie_break, n) for n in sizes]), ms.float32)
         self.ranks = Tensor(np.arange(self.candidates, 0, -1), ms.float32)
         self.top, self.nms, self.slice = ops.TopK(), ops.NMSWithMask(overlap), ops.Slice()
@@ -96,10 +100,13 @@ class Proposals(nn.Cell):
         self, logits: Tensor, deltas: Tensor, limits: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """With each image's own `limits` (N, 1, 4), boxes are cut to those, and any left empty is dropped."""
-        best = self.best_anchors(ops.stop_gradient(logits) - self.tie_break)
+        best, ranks = self.best_anchors(ops.stop_gradient(logits) - self.tie_break), self.ranks
+        if len(self.runs) > 1:  # level by level, each still in falling order
+            order = self.top(ranks - ops.gather(self.level_keys, best, 0), self.candidates)[1]
+            best, ranks = take(best, order), ops.gather(ranks, order, 0)
         boxes = decode(take(ops.stop_gradient(deltas), best), ops.gather(self.anchors, best, 0))
         boxes = clip(boxes, self.limits if limits is None else limits)
-        ranks = self.survivors(boxes + ops.gather(self.places, best, 0)) * self.ranks
+        ranks = self.survivors(boxes + ops.gather(self.places, best, 0)) * ranks
         if limits is not None:
             ranks = ranks * (ops.ReduceMin()(centre_and_size(boxes)[1], 2) > 1e-3).astype(ms.float32)
         rank, kept = self.top(ranks, self.count)
@@ -124,12 +131,26 @@ class Proposals(nn.Cell):
         return take(ops.concat(indices, 1) + self.starts, self.top(ops.concat(scores, 1), self.candidates)[1])
 
     def survivors(self, boxes: Tensor) -> Tensor:
-        """(N, candidates) 1 for each box that no earlier one suppresses.
+        """(N, candidates) 1 for each box that no earlier one of its run suppresses.
 
         NMSWithMask answers in an order of its own making. With ranks for scores, that is the given one.
         """
         masks: tuple[Tensor, ...] = ()
         for i in range(boxes.shape[0]):
-            mask = self.nms(ops.concat((boxes[i], self.ranks.reshape(-1, 1)), 1))[2]
-            masks += (mask.astype(ms.float32).reshape(1, -1),)
-        return ops.concat(masks, 0)
+            rows = ops.concat((boxes[i], self.ranks.reshape(-1, 1)), 1)
+            for start, size in self.runs:
+                masks += (self.nms(self.slice(rows, (start, 0), (size, 5)))[2].astype(ms.float32),)
+        return ops.concat(masks, 0).reshape(-1, self.candidates)
+
+
+def _runs(quotas: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """The start and size of each run of whole levels' candidates that one suppression can take."""
+    if max(quotas) > NMS_LIMIT and ms.get_context("device_target") == "Ascend":
+        raise InputError(f"Ascend takes at most {NMS_LIMIT:,} proposals from a level, not {max(quotas):,}.")
+    runs = [(0, quotas[0])]
+    for quota in quotas[1:]:
+        start, size = runs.pop()
+        runs += (
+            [(start, size + quota)] if size + quota <= NMS_LIMIT else [(start, size), (start + size, quota)]
+        )
+    return tuple(runs)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from pathlib import Path
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -69,11 +70,14 @@ def test_decoding_undoes_encoding(rng):
     )
 
 
-@given(seeds, st.booleans())
-def test_overlaps_equal_pycocotools(rng, of_row):
+@given(seeds, st.booleans(), st.booleans())
+def test_overlaps_equal_pycocotools(rng, of_row, on_cpu):
     rows, columns = random_boxes(rng, 2, 7), random_boxes(rng, 2, 4)
+    rows[0, 0] = columns[0, 0] = 0  # empty slots
     expected = [iou(a, b, of_row) for a, b in zip(rows, columns, strict=True)]
-    np.testing.assert_allclose(overlaps(Tensor(rows), Tensor(columns), of_row).asnumpy(), expected, atol=1e-5)
+    with mock.patch("stepcell.nets.detection.boxes._has_exact_iou", lambda: on_cpu):
+        found = overlaps(Tensor(rows), Tensor(columns), of_row)
+    np.testing.assert_allclose(found.asnumpy(), expected, atol=1e-5)
 
 
 @given(seeds)
@@ -84,11 +88,12 @@ def test_the_final_nms_is_greedy_within_each_class(rng):
     assert suppress(boxes, scores, 0.2, 0.3, 20).scores.tolist() == best
 
 
-@given(seeds)
-def test_proposals_are_the_best_survivors_of_each_level(rng):
+@given(seeds, st.sampled_from([30, 2864]))
+def test_proposals_are_the_best_survivors_of_each_level(rng, limit):
     anchors = [random_boxes(rng, 40), random_boxes(rng, 10)]
     logits = np.stack([rng.permutation(50) for _ in range(2)]).astype(np.float32)
-    outputs = Proposals(anchors, (64, 64), 25, 24, 0.3)(Tensor(logits), ops.zeros((2, 50, 4)))
+    with mock.patch("stepcell.nets.detection.rpn.NMS_LIMIT", limit):
+        outputs = Proposals(anchors, (64, 64), 25, 24, 0.3)(Tensor(logits), ops.zeros((2, 50, 4)))
     for scores, boxes, filled in zip(logits, *(x.asnumpy() for x in outputs), strict=True):
         kept = []
         for level in (np.arange(40), np.arange(40, 50)):
@@ -96,6 +101,19 @@ def test_proposals_are_the_best_survivors_of_each_level(rng):
             kept += best[greedy_nms(np.vstack(anchors)[best], scores[best], 0.3)].tolist()
         expected = np.vstack(anchors)[sorted(kept, key=lambda i: -scores[i])[:24]]
         np.testing.assert_allclose(boxes[filled > 0], expected, atol=1e-3)
+
+
+def test_no_suppression_of_the_papers_size_has_more_boxes_than_ascend_takes():
+    anchors = [grid_anchors((768 // s, 1280 // s), s, 8 * s, (0.5, 1, 2)) for s in (4, 8, 16, 32, 64)]
+    proposals, sizes = Proposals(anchors, (768, 1280), 2000, 2000), []
+    logits = Tensor(np.random.default_rng(0).standard_normal((1, 245_520), np.float32))
+    with mock.patch("stepcell.nets.detection.rpn.NMS_LIMIT", 10_000):
+        expected = Proposals(anchors, (768, 1280), 2000, 2000)(logits, ops.zeros((1, 245_520, 4)))
+    nms = proposals.nms
+    vars(proposals)["nms"] = lambda rows: sizes.append(len(rows)) or nms(rows)
+    for found, due in zip(proposals(logits, ops.zeros((1, 245_520, 4))), expected, strict=True):
+        np.testing.assert_array_equal(found.asnumpy(), due.asnumpy())
+    assert sum(sizes) == 8720 and max(sizes) <= 2864
 
 
 def roi_align_matrix(box, shape, stride, bins, samples):
