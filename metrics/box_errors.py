@@ -129,7 +129,7 @@ class Curve:
             return None
         best = int(self.f1.argmax())
         below = self.scores[best + 1] if best + 1 < len(self.scores) else 0.9 * self.scores[best]
-        return float(self.scores[best] + below) / 2
+        return (float(self.scores[best]) + float(below)) / 2  # in float32 it could round up to 1
 
 
 def box_breakdown(images: Sequence[Matched], classes: Sequence[str], score: float) -> Breakdown:

@@ -168,6 +168,14 @@ class DetectionConfig(WithBackbone):
         "lr": 2e-3,
     }
     DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "paper": {
+            "backbone.pretrained": "none",
+            "net": {"candidates": 100, "proposals": 50},
+            "targets": {"anchors": 64, "proposals": 64, "rois": 32},
+            "image_size": 96,
+            "aspect": None,
+            "steps": 20,
+        },
         "detr": {
             "backbone": {"depth": 18, "width": 16, "pretrained": "none", "options": {"stages": 3}},
             "net.options": {
@@ -210,7 +218,7 @@ class DetectionConfig(WithBackbone):
     draw_score: float = field(default=0.5, validator=[ge(0), lt(1)])
     nms_iou: float = field(default=0.5, validator=[gt(0), le(1)])
     max_detections: int = field(default=100, validator=ge(1))
-    export_nms: bool = field(default=False, metadata=RUN_ONLY)
+    export_nms: bool = field(default=False, metadata=RUN_ONLY | {"verbs": ["export"]})
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

@@ -23,6 +23,7 @@ from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.detection.result import Boxes
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.prelabels import Labelling
 
 
 class DetectionPredictor(FindingPredictor):
@@ -129,6 +130,9 @@ class DetectionPredictor(FindingPredictor):
         return Boxes(
             found.boxes, found.labels, found.scores, self.classes, item.pixels, self.config.draw_score
         )
+
+    def labelling(self) -> Labelling:
+        return Labelling(self.classes, self.class_ids, self.config.draw_score)
 
     def inputs(self, source: Path) -> list[Input]:
         """Also the images of a COCO file. They are given its category ids, which the results then carry."""
