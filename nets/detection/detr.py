@@ -72,6 +72,9 @@ class DETR(nn.Cell):
         self.positions = SinePositions(width, temperature)
         self.encoder = nn.CellList([EncoderLayer(width, heads, hidden, dropout) for _ in range(encoders)])
         self.decoder = nn.CellList([DecoderLayer(width, heads, hidden, dropout) for _ in range(decoders)])
+        first = self.decoder[0].attention  # It mixes states that are all 0, so these have no effect.
+        for parameter in (*first.query.get_parameters(), *first.key.get_parameters(), first.value.weight):
+            parameter.requires_grad = False
         self.queries = ms.Parameter(initializer(Normal(1.0), (queries, width)), name="queries")
         self.head = SetHead(width, classes)
         self.best, self.slice = ops.ReduceMax(keep_dims=True), ops.Slice()
