@@ -168,6 +168,7 @@ class DetectionConfig(WithBackbone):
         "lr": 2e-3,
     }
     DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "published": {"short_side": 192},
         "paper": {
             "backbone.pretrained": "none",
             "net": {"candidates": 100, "proposals": 50},
@@ -192,7 +193,7 @@ class DetectionConfig(WithBackbone):
             "optimizer": {"weight_decay": 0.01, "decay_all": False, "rates": {}},
             "schedule": {"name": "cosine", "warmup": 0.05},
             "clip_norm": 1.0,
-        }
+        },
     }
 
     steps: int | None = 800

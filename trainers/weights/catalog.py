@@ -122,6 +122,7 @@ MODELS = {
         megabytes=167,
         score="AP 0.420, COCO (paper)",
         terms="Apache-2.0",
+        facts={"settings": {"draw_score": 0.8}},  # its best F1; at 0.5, half of what is drawn is wrong
     ),
     "fasterrcnn-r50": Model(
         task="detection",

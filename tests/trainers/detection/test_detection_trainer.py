@@ -36,6 +36,7 @@ TINY = {
     "image_size": 80,
     "mode": "pynative",
 }
+SMALL_DETR = {"width": 8, "heads": 2, "hidden": 8, "encoders": 1, "decoders": 2, "queries": 5}
 
 
 def trainer(verb="train", **settings):
@@ -56,7 +57,7 @@ def run(coco, tmp_path_factory):
 
 
 def test_r50_fpn_has_the_published_parameter_count():
-    paper = trainer(preset="paper", classes=[f"class {i}" for i in range(80)])
+    paper = trainer("export", preset="paper", classes=[f"class {i}" for i in range(80)])
     paper._facts = {"classes": paper.config.classes, "aspect": 1.0}
     network = paper.build_network()
     sizes = {path: value.size for path, value in state_of(network).items() if "moving_" not in path}
@@ -264,10 +265,9 @@ def test_true_boxes_come_back_through_tiles_and_at_an_images_own_shape(coco):
 
 
 def test_detr_trains_on_tiles_and_exports(coco, tmp_path):
-    sizes = {"width": 8, "heads": 2, "hidden": 8, "encoders": 1, "decoders": 2, "queries": 5}
     settings = {
         "net.name": "detr",
-        "net.options": sizes,
+        "net.options": SMALL_DETR,
         "backbone.depth": 18,
         "backbone.options": {"stages": 1},
     }
@@ -307,3 +307,21 @@ def test_any_backbone_gets_a_pyramid_of_its_own_strides(coco, flag):
     assert network.proposals.anchors.shape[0] == 3 * (5 * 5 + 2 * 2 + 1)
     batch = stack([task.samples("train").sample(0, np.random.default_rng(0))])
     assert all(np.isfinite(float(x)) for x in task.build_loss(network)(*map(ms.Tensor, batch)).values())
+
+
+@pytest.mark.parametrize("preset", ["quick", "detr"])
+def test_both_detectors_take_mobilenet(coco, preset):
+    light = {"backbone.name": "mobilenetv3_small", "backbone.pretrained": "none", "image_size": 72}
+    task = trainer(
+        **light, preset=preset, data=coco, **{"net.options": SMALL_DETR} if preset == "detr" else {}
+    )
+    batch = stack([task.samples("train").sample(0, np.random.default_rng(0))])
+    assert all(
+        0 <= float(x) < np.inf for x in task.build_loss(task.build_network())(*map(ms.Tensor, batch)).values()
+    )
+
+
+@pytest.mark.parametrize("preset", DetectionConfig.PRESETS)
+def test_every_preset_without_data_is_a_short_demo_that_downloads_nothing(preset):
+    config = resolve(DetectionConfig, {"preset": preset})
+    assert config.steps <= 2000 and config.image_size <= 96 and config.backbone.from_scratch
