@@ -18,7 +18,7 @@ def draw_skeleton(
     """Draw the `shown` ones of `points` (K, 2), and the limbs between them, onto `image`."""
     if not shown.any():
         return
-    width = max(round(float(np.ptp(points[shown], axis=0).max()) / 120), 1)
+    width = max(round(float(np.ptp(points[shown], axis=0).max()) / 80), 1)
     pixels = np.clip(points, -(2**20), 2**20).round().astype(int).tolist()
     sides = np.sign(np.subtract(skeleton.mirror or range(len(points)), range(len(points)))).tolist()
     for a, b in skeleton.limbs:
