@@ -34,7 +34,8 @@ class Labelling:
         found = self._table(results, source)
         main, *_ = write_labels({"train": found}, out / form, form)
         counts = f"{len(found.boxes):,} objects in {len(found):,} images"
-        log.info("Labelled %s, those that score above %.2f.", counts, self.min_score)
+        chosen = f", those that score above {self.min_score:.2f}" if self.min_score else ""
+        log.info("Labelled %s%s.", counts, chosen)
         return main
 
     def _table(self, results: Iterable[Done], source: Path) -> Annotations:
