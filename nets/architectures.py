@@ -22,8 +22,8 @@ class Row(NamedTuple):
     """The task whose `--net.name` takes it, or "backbone"."""
     home: str
     """The module below `nets` whose `ARCHITECTURE` it is."""
-    clips: bool = False
-    """Whether it takes (N, T, C, H, W)."""
+    takes: str = "image"
+    """An "image" (N, C, H, W), a "clip" (N, T, C, H, W), or a "pair" of frames (N, 2C, H, W)."""
 
 
 ARCHITECTURES = {
@@ -31,9 +31,13 @@ ARCHITECTURES = {
     "fsrcnn": Row("editing", "restoration.fsrcnn"),
     "rrdb": Row("editing", "restoration.rrdb"),
     "nafnet": Row("editing", "restoration.nafnet"),
-    "basicvsr": Row("editing", "restoration.basicvsr", clips=True),
+    "basicvsr": Row("editing", "video.basicvsr", takes="clip"),
     "imdn": Row("editing", "restoration.imdn"),
     "srvgg": Row("editing", "restoration.srvgg"),
+    "swinir": Row("editing", "restoration.swinir"),
+    "mimo": Row("editing", "restoration.mimo"),
+    "basicvsrpp": Row("editing", "video.basicvsrpp", takes="clip"),
+    "ifrnet": Row("editing", "video.ifrnet", takes="pair"),
     "poseresnet": Row("pose", "pose.pose_resnet"),
     "omnipose": Row("pose", "pose.omnipose"),
     "hrnet": Row("pose", "pose.hrnet"),

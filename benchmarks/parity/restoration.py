@@ -1,4 +1,4 @@
-"""Denoising and editing networks against spandrel's, and BasicVSR against BasicSR's."""
+"""Denoising and editing networks against spandrel's, and BasicVSR and BasicVSR++ against BasicSR's."""
 
 import importlib
 import importlib.util
@@ -6,17 +6,19 @@ import sys
 import types
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 IMAGE, CLIP = (3, 7, 10), (3, 3, 34, 40)
+FIXED = (".mean", ".std", "_tracked", ".attn_mask", "_index")  # statistics, counters and tables
 
 
 def seeded(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     """Values from names and shapes alone, so that the tests need not store them. None is 0 or 1."""
     rng, arrays = np.random.default_rng(0), {}
     for name, shape in sorted(shapes.items()):
-        if len(shape) == 4 and name.endswith("weight"):
+        if len(shape) > 1 and name.endswith(("weight", "table")):
             arrays[name] = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
         elif name.endswith("running_var"):  # small, so that a wrong epsilon shows
             arrays[name] = rng.uniform(0.03, 0.05, shape)
@@ -61,7 +63,48 @@ def references(small: bool = False) -> dict[str, tuple[Any, tuple[int, ...]]]:
         "srvgg_x1": (Compact(num_feat=width, num_conv=3, upscale=1), IMAGE),
         **{f"nafnet_{name}": (NAFNet(width=8, **blocks), (3, 9, 19)) for name, blocks in nafnets.items()},
         "basicvsr": (basicvsr(8 if small else 64, 2 if small else 30), CLIP),
+        **_swinirs(small),
+        "basicvsrpp": (_basicvsrpp(8 if small else 64, 1 if small else 7), (4, 3, 64, 66)),
     }
+
+
+def _swinirs(small: bool) -> dict[str, tuple[Any, tuple[int, ...]]]:
+    """Every published form, on a size that is no multiple of its window."""
+    from spandrel.architectures.SwinIR import SwinIR
+
+    forms = {  # width, groups, heads and the rest
+        "classical_x4": (180, 6, 6, {"upscale": 4, "upsampler": "pixelshuffle"}),
+        "classical_x3": (180, 6, 6, {"upscale": 3, "upsampler": "pixelshuffle"}),
+        "lightweight_x2": (60, 4, 6, {"upscale": 2, "upsampler": "pixelshuffledirect"}),
+        "realworld_x2": (180, 6, 6, {"upscale": 2, "upsampler": "nearest+conv"}),
+        "realworld_large_x4": (
+            240,
+            9,
+            8,
+            {"upscale": 4, "upsampler": "nearest+conv", "resi_connection": "3conv"},
+        ),
+        "denoising_colour": (180, 6, 6, {"img_size": 128}),
+        "jpeg_grey": (180, 6, 6, {"img_size": 126, "window_size": 7, "img_range": 255.0, "in_chans": 1}),
+    }
+    cases = {}
+    for name, (width, groups, heads, rest) in forms.items():
+        width, groups, heads, blocks = (12, 1 + (groups > 6), 2, 3) if small else (width, groups, heads, 6)
+        sizes = {
+            "embed_dim": width,
+            "depths": [blocks] * groups,
+            "num_heads": [heads] * groups,
+            "mlp_ratio": 2,
+        }
+        network = SwinIR(**{"img_size": 64, "window_size": 8, "upscale": 1} | sizes | rest)
+        cases[f"swinir_{name}"] = network, (rest.get("in_chans", 3), 11, 19)
+    return cases
+
+
+def _basicvsrpp(width: int, depth: int) -> Any:
+    """It builds its alignment only where it sees a GPU, though torchvision's operator needs none."""
+    network = _basicsr("basicvsrpp_arch").BasicVSRPlusPlus
+    with mock.patch("torch.cuda.is_available", return_value=True):
+        return network(width, depth)
 
 
 def _basicsr(module: str) -> Any:
@@ -74,13 +117,11 @@ def _basicsr(module: str) -> Any:
 
 
 def _run(network: Any, shape: tuple[int, ...]) -> Any:
-    """The output with seeded weights. SPyNet's statistics and BatchNorm's counters stay."""
+    """The output with seeded weights."""
     import torch
 
     state = network.state_dict()
-    shapes = {
-        name: tuple(state[name].shape) for name in state if not name.endswith((".mean", ".std", "_tracked"))
-    }
+    shapes = {name: tuple(state[name].shape) for name in state if not name.endswith(FIXED)}
     network.load_state_dict(state | {name: torch.from_numpy(array) for name, array in seeded(shapes).items()})
     with torch.no_grad():
         return shapes, network.eval()(torch.from_numpy(picture(shape))).numpy()
@@ -135,6 +176,8 @@ def reload(folder: Path) -> None:
         ):  # exported under BasicSR's names, which spandrel's loader translates
             network = spandrel.ModelLoader().load_from_state_dict(state).model
         else:
+            for name, tensor in network.state_dict().items():
+                assert not name.endswith(FIXED) or torch.equal(state[name], tensor), name
             network.load_state_dict(state)
         with torch.no_grad():
             np.testing.assert_allclose(

@@ -9,8 +9,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.editing import degradations
+from stepcell.datasets.editing import degradations, steps
 from stepcell.datasets.editing.degradations import Floats
+from stepcell.datasets.editing.degrading import degraded
 from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, file_of, find_faults
 from stepcell.datasets.imaging.picture import white_of
@@ -19,6 +20,7 @@ from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.samples import Audit, Sample, Samples
 
 PAN_SPEED = 1.5  # the most input pixels by which a clip made from a still moves in a frame
+SLACK = 8  # input pixels that are degraded beyond a patch, so that JPEG's blocks lie anywhere in it
 
 Window = tuple[int, int, int, int]  # top, left, height and width in the target
 
@@ -36,13 +38,19 @@ class Recipe:
     hole_width: int = 8
     masks: tuple[Path, ...] = ()  # to draw from, for images without their own
     bit_depth: int | None = None
+    degrade: steps.Steps = ()  # makes the inputs, in place of bicubic or the blur
+    motion: float = 0.0  # for interpolation, the most pixels by which a still moves
 
     def origin(self, clip: Clip) -> str:
         """Where a clip's input comes from, in words."""
         if self.inpaint:
             return "given masks" if clip.masks or self.masks else "random strokes as holes"
+        if self.motion:
+            return "stills moved to make triplets" if self.pans(clip) else "triplets of frames"
         if clip.inputs:
             made = "given inputs"
+        elif self.degrade:
+            made = f"inputs made by {steps.describe(self.degrade)}"
         else:
             made = "inputs made by bicubic" if self.scale > 1 else f"synthetic blur of sigma {self.blur:g}"
         return f"stills moved to make clips, {made}" if self.pans(clip) else made
@@ -51,7 +59,7 @@ class Recipe:
         return self.frames is not None and len(clip.targets) == 1
 
 
-class _Clips(Samples):
+class ClipSamples(Samples):
     """What both splits share: reading a window of some frames, and the report."""
 
     def __init__(self, clips: Sequence[Clip], recipe: Recipe, cache_bytes: int = 0) -> None:
@@ -145,12 +153,22 @@ class _Clips(Samples):
         values = pixels.astype(np.float32) / np.float32(white)
         return values if white == 1 else np.minimum(values, 1)  # bicubic overshoots a narrowed range
 
-    def _stack(self, frames: Sequence[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
-        given, target = (np.stack(side) for side in zip(*frames, strict=True))
-        return (given, target) if self.recipe.frames else (given[0], target[0])
+    def _frames(self, clip: Clip, path: Sequence[tuple[int, Window]], rng: np.random.Generator) -> Sample:
+        """The input and the target, from a frame's number and a window for each of their frames."""
+        recipe = self.recipe
+        if recipe.degrade and not clip.inputs:
+            pixels = np.stack([self._crop(clip, clip.targets[t], window) for t, window in path])
+            target, white = self._floats(pixels), white_of(pixels.dtype, recipe.bit_depth)
+            given = degraded(target, recipe.degrade, recipe.scale, rng)
+            given = np.rint(given * white) / np.float32(white) if white > 1 else given
+            pair = [degradations.to_channels(side, recipe.channels) for side in (given, target)]
+        else:
+            frames = [self._frame(clip, t, window, rng) for t, window in path]
+            pair = [np.stack(side) for side in zip(*frames, strict=True)]
+        return tuple(side if recipe.frames else side[0] for side in pair)
 
 
-class Patches(_Clips):
+class Patches(ClipSamples):
     """(input, target) of `patch` input pixels a side: (C, H, W), or (T, C, H, W) for video.
 
     An epoch has as many patches of each image as fit into it. One flip, turn and direction of time serve
@@ -179,12 +197,15 @@ class Patches(_Clips):
         return audit
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        clip = self._clip(index)
-        path = zip(self._times(clip, rng), self._corners(clip, rng), strict=True)
-        pair = self._stack([self._frame(clip, t, (*at, self.side, self.side), rng) for t, at in path])
-        across, down, turn = rng.integers(2, size=3)
-        flipped = (array[..., :: -1 if down else 1, :: -1 if across else 1] for array in pair)
-        return tuple(np.ascontiguousarray(array.swapaxes(-1, -2) if turn else array) for array in flipped)
+        clip, scale = self._clip(index), self.recipe.scale
+        slack = SLACK if self.recipe.degrade and not clip.inputs else 0
+        side = self.side + slack * scale
+        path = zip(self._times(clip, rng), self._corners(clip, side, rng), strict=True)
+        pair = self._frames(clip, [(t, (*at, side, side)) for t, at in path], rng)
+        if slack:
+            window = np.array([*rng.integers(slack, size=2), self.side // scale, self.side // scale])
+            pair = _cut(pair[0], tuple(window)), _cut(pair[1], tuple(window * scale))
+        return turned(pair, rng)
 
     def _clip(self, index: int) -> Clip:
         return self.clips[int(np.searchsorted(self._ends, index, side="right"))]
@@ -195,16 +216,16 @@ class Patches(_Clips):
         times = _mirrored(rng.integers(max(length - count, 0) + 1) + np.arange(count), length)
         return list((length - 1 - times if rng.integers(2) else times).tolist())
 
-    def _corners(self, clip: Clip, rng: np.random.Generator) -> list[tuple[int, int]]:
+    def _corners(self, clip: Clip, side: int, rng: np.random.Generator) -> list[tuple[int, int]]:
         """The patch's place in each frame. Given inputs keep it on their grid of pixels."""
         step = self.recipe.scale if clip.inputs else 1
-        room = np.maximum(np.array(self._whole(clip)[2:]) - self.side, 0) // step
+        room = np.maximum(np.array(self._whole(clip)[2:]) - side, 0) // step
         drift = _drift(self.recipe, self.recipe.scale // step, room, rng, self.recipe.pans(clip))
         corners = (drift + rng.integers(room - drift.max(0) + 1)) * step
         return [(top, left) for top, left in corners.tolist()]
 
 
-class Wholes(_Clips):
+class Wholes(ClipSamples):
     """(input, target, grey) of each image or clip, cut to a multiple of the scale.
 
     `grey` tells the metric that the file has one channel, which the papers score as it is.
@@ -225,8 +246,14 @@ class Wholes(_Clips):
             drift = _drift(self.recipe, scale // step, size // 4 // step, rng, True) * step
             height, width = ((size - drift.max(0)) // scale * scale).tolist()
             path = [(0, (top, left, height, width)) for top, left in drift.tolist()]
-        given, target = self._stack([self._frame(clip, t, window, rng) for t, window in path])
-        return given, target, np.array(len(self._read(clip.targets[0])) == 1)
+        return *self._frames(clip, path, rng), np.array(len(self._read(clip.targets[0])) == 1)
+
+
+def turned(pair: Sample, rng: np.random.Generator) -> Sample:
+    """Both arrays with one of the eight flips and turns."""
+    across, down, turn = rng.integers(2, size=3)
+    flipped = (array[..., :: -1 if down else 1, :: -1 if across else 1] for array in pair)
+    return tuple(np.ascontiguousarray(array.swapaxes(-1, -2) if turn else array) for array in flipped)
 
 
 def shown(image: Floats) -> Floats:
@@ -249,8 +276,8 @@ def _drift(
 def _cut(image: NDArray[Any], window: Window) -> NDArray[Any]:
     """A window of (C, H, W). Where it reaches past the image, the image is mirrored."""
     top, left, height, width = window
-    part = image[:, top : top + height, left : left + width]
-    if part.shape[1:] == (height, width):
+    part = image[..., top : top + height, left : left + width]
+    if part.shape[-2:] == (height, width):
         return part
     return np.pad(part, ((0, 0), (0, height - part.shape[1]), (0, width - part.shape[2])), "symmetric")
 

@@ -20,6 +20,12 @@ def resize(image: NDArray[Any], factor: float) -> NDArray[Any]:
     return _resize_axis(_resize_axis(image, factor, -2), factor, -1)
 
 
+def resize_to(image: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
+    """`resize`, to a height and a width."""
+    height, width = image.shape[-2:]
+    return _resize_axis(_resize_axis(image, size[0] / height, -2), size[1] / width, -1)
+
+
 def _resize_axis(image: NDArray[Any], factor: float, axis: int) -> NDArray[Any]:
     lines = np.moveaxis(image, axis, 0)
     weights = _weights(len(lines), factor)

@@ -41,6 +41,14 @@ def _padded(length: int, before: int, after: int, mode: Literal["symmetric", "re
     return Tensor(np.pad(np.arange(length, dtype=np.int32), (before, after), mode))
 
 
+def to_multiple(x: Tensor, multiple: int) -> Tensor:
+    """(N, C, H, W), mirrored at the bottom and the right until `multiple` divides both sides."""
+    for axis in (2, 3):
+        if x.shape[axis] % multiple:
+            x = ops.gather(x, _padded(x.shape[axis], 0, -x.shape[axis] % multiple, "reflect"), axis)
+    return x
+
+
 class Nearest(nn.Cell):
     """Each pixel becomes a square: (N, C, H, W) -> (N, C, sH, sW)."""
 
@@ -63,9 +71,7 @@ class Unshuffle(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         side = self.side
-        for axis in (2, 3):
-            if x.shape[axis] % side:
-                x = ops.gather(x, _padded(x.shape[axis], 0, -x.shape[axis] % side, "reflect"), axis)
+        x = to_multiple(x, side)
         n, c, h, w = x.shape
         squares = x.reshape(n * c, h // side, side, w // side, side).transpose(0, 2, 4, 1, 3)
         return squares.reshape(n, c * side * side, h // side, w // side)

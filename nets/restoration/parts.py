@@ -44,6 +44,23 @@ def last_conv(cin: int, cout: int, kernel: int = 3) -> nn.Conv2d:
     return conv(cin, cout, kernel, bias=True, weight_init=Normal(0.001), bias_init="zeros")
 
 
+def doubling_conv(cin: int, cout: int, *, gain: float = 1.0) -> nn.Conv2dTranspose:
+    """A 4x4 transposed convolution at stride 2, initialised as `he_conv`: each output pixel gets four taps."""
+    start = Normal(gain * (2 / (4 * cin)) ** 0.5)
+    return nn.Conv2dTranspose(cin, cout, 4, 2, "pad", 1, has_bias=True, weight_init=start, bias_init="zeros")
+
+
+class ResidualBlock(nn.Cell):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body = nn.SequentialCell(
+            he_conv(width, width, gain=0.1), nn.ReLU(), he_conv(width, width, gain=0.1)
+        )
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x + self.body(x)
+
+
 class Inpainter(nn.Cell):
     """Takes `body`'s answer inside the holes and the input elsewhere: (N, C + 1, H, W) -> (N, C, H, W).
 

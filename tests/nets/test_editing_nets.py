@@ -4,21 +4,26 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, nn
+from numpy.lib.stride_tricks import sliding_window_view
 
 from stepcell.datasets.imaging.bicubic import resize
 from stepcell.losses import editing as losses
-from stepcell.nets.restoration.basicvsr import BasicVSR
 from stepcell.nets.restoration.enlarge import Bicubic, Nearest
 from stepcell.nets.restoration.fsrcnn import FSRCNN
+from stepcell.nets.restoration.mimo import MIMOUNet
 from stepcell.nets.restoration.nafnet import ChannelNorm, NAFNet
 from stepcell.nets.restoration.parts import Inpainter
 from stepcell.nets.restoration.rrdb import RRDB
-from stepcell.nets.restoration.spynet import SPyNet, warp
+from stepcell.nets.restoration.swinir import SwinIR
+from stepcell.nets.video.basicvsr import BasicVSR
+from stepcell.nets.video.spynet import SPyNet, warp
 
 TINY = {
     FSRCNN: {"width": 4, "depth": 1, "residual": True},
     RRDB: {"width": 4, "depth": 1, "residual": True},
     NAFNet: {"width": 4, "depth": 1, "levels": 2},
+    MIMOUNet: {"width": 4, "depth": 1},
+    SwinIR: {"width": 4, "depth": 1, "blocks": 2, "heads": 2, "upsampler": "lightweight", "residual": True},
     BasicVSR: {"width": 4, "depth": 1, "levels": 2, "flow_width": 2, "residual": True},
 }
 
@@ -148,7 +153,7 @@ def test_the_terms_have_their_closed_forms_and_weights():
         "psnr": (10 * np.log10(np.square(gap).mean((2, 3, 4)) + 1e-8)).mean(),
         "adversarial": softplus(-output).mean(),
     }
-    terms = {name: kind() for name, kind in losses.PIXEL_LOSSES.items()}
+    terms = {name: kind() for name, kind in losses.PIXEL_LOSSES.items() if name in expected}
     terms["adversarial"] = losses.Adversarial(nn.Identity())
     weights = dict(zip(terms, [1, 2, 3, 0.5, 0.1], strict=True))
     found = losses.RestorationLoss(nn.Identity(), terms, weights)(Tensor(output), Tensor(target))
@@ -157,6 +162,18 @@ def test_the_terms_have_their_closed_forms_and_weights():
     )
     critic = losses.DiscriminatorLoss(nn.Identity(), nn.Identity())(Tensor(output), Tensor(target))
     assert float(critic["discriminator"]) == pytest.approx((softplus(-target) + softplus(output)).mean())
+
+
+def test_the_census_term_compares_each_pixel_with_its_neighbours():
+    def signs(image):
+        grey = image.mean(1)
+        gaps = sliding_window_view(grey, (7, 7), (1, 2)) - grey[:, 3:-3, 3:-3, None, None]
+        return gaps / np.sqrt(0.81 + gaps**2)
+
+    output, target = noise(2, 3, 9, 10), noise(2, 3, 9, 10, seed=1)
+    gaps = (signs(output) - signs(target)) ** 2
+    expected = (gaps / (0.1 + gaps)).mean() * 3 * 4 / 90
+    assert run(losses.Census(), output, target) == pytest.approx(expected, rel=1e-5)
 
 
 class TwoStages(nn.Cell):

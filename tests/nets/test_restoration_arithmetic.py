@@ -19,14 +19,14 @@ from numpy_layers import (
     warp,
 )
 
-from stepcell.nets.restoration.basicvsr import BasicVSR
 from stepcell.nets.restoration.discriminator import PatchDiscriminator
 from stepcell.nets.restoration.dncnn import DnCNN
 from stepcell.nets.restoration.fsrcnn import FSRCNN
 from stepcell.nets.restoration.nafnet import NAFNet
 from stepcell.nets.restoration.parts import Inpainter
 from stepcell.nets.restoration.rrdb import RRDB
-from stepcell.nets.restoration.spynet import SPyNet
+from stepcell.nets.video.basicvsr import BasicVSR
+from stepcell.nets.video.spynet import SPyNet
 
 STEPS = {1: [], 2: [2], 3: [3], 4: [2, 2]}
 

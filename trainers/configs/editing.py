@@ -1,18 +1,22 @@
 """The settings and presets of image and video restoration."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
 from attrs import field
 from attrs.validators import ge, gt, le, lt, optional
 
+from stepcell.datasets.editing import steps as degradation
 from stepcell.nets.architectures import ARCHITECTURES, names_for
 from stepcell.trainers.configs.backbone import WithBackbone
 from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.trainers.configs.editing_presets import DEMOS, PRESETS
 from stepcell.trainers.configs.network import NamedNetwork
 
 NETWORKS = tuple(names_for("editing"))
+WITH_SPYNET = ("basicvsr", "basicvsrpp")
+_TERMS = ("l1", "mse", "charbonnier", "psnr", "frequency", "census", "perceptual")
 
 
 class Job(NamedTuple):
@@ -22,7 +26,8 @@ class Job(NamedTuple):
     """Its class, below `trainers.editing`."""
     scales: tuple[int, ...]
     """The first is the default."""
-    clips: bool = False
+    takes: str = "image"
+    """As in the table of architectures."""
     settings: tuple[str, ...] = ()
     """Those that other jobs refuse."""
     luma_networks: tuple[str, ...] = ()
@@ -33,7 +38,8 @@ JOBS = {
     "sr": Job("jobs:SuperResolution", (4, 2, 3), luma_networks=("fsrcnn",)),
     "restore": Job("jobs:Restoration", (1,)),
     "inpaint": Job("inpainting:Inpainting", (1,), settings=("masks", "holes")),
-    "video": Job("video:Video", (4, 1, 2, 3), clips=True),
+    "video": Job("video:Video", (4, 1, 2, 3), takes="clip"),
+    "interpolate": Job("interpolation:Interpolation", (1,), takes="pair"),
 }
 
 
@@ -42,14 +48,16 @@ class NetConfig(NamedNetwork):
     """The network. A size that is not given is the published one.
 
     Args:
-        name: fsrcnn, imdn, srvgg, rrdb, nafnet, basicvsr, or your own cell as `module:Class` or `file.py:Class`.
-        width: Channels. Published: FSRCNN 56, NAFNet 32, the others 64.
+        name: fsrcnn, imdn, srvgg, rrdb, swinir, nafnet, mimo, dncnn; basicvsr or basicvsrpp for video; ifrnet to
+            interpolate; or your own cell as `module:Class` or `file.py:Class`.
+        width: Channels. Published: FSRCNN 56, SwinIR 180, NAFNet, MIMO-UNet and IFRNet 32, the others 64.
         depth: FSRCNN's mapping layers (4), IMDN's blocks (6), SRVGG's inner layers (32), RRDB's blocks (23),
-            the blocks of NAFNet's last encoder (28), or BasicVSR's blocks in each direction (30).
-        levels: NAFNet's encoder stages (4), or the levels of BasicVSR's flow pyramid (6).
-        flow_width: Channels of BasicVSR's flow network (32).
-        residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet and SRVGG
-            always learn a correction.
+            SwinIR's groups (6), the blocks of NAFNet's last encoder (28), of each stage of MIMO-UNet (8), or of
+            each pass of BasicVSR (30) and BasicVSR++ (7).
+        levels: NAFNet's encoder stages (4), or the levels of SPyNet, which is BasicVSR's flow network (6).
+        flow_width: SPyNet's channels (32).
+        residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet, MIMO-UNet and
+            SRVGG always learn a correction.
     """
 
     TASK: ClassVar[str] = "editing"
@@ -72,6 +80,8 @@ class LossConfig:
         mse: The weight of the mean squared error.
         charbonnier: The weight of the smoothed absolute error.
         psnr: The weight of the negative PSNR.
+        frequency: The weight of the mean absolute error of the Fourier transform.
+        census: The weight of the distance between the soft census transforms.
         perceptual: The weight of the distance between the features of `--backbone`.
         adversarial: The weight of the discriminator's verdict, with `--adversarial true`.
         stages: How many of the backbone's four stages the perceptual term compares.
@@ -82,6 +92,8 @@ class LossConfig:
     mse: float | None = field(default=None, validator=optional(ge(0)))
     charbonnier: float | None = field(default=None, validator=optional(ge(0)))
     psnr: float | None = field(default=None, validator=optional(ge(0)))
+    frequency: float | None = field(default=None, validator=optional(ge(0)))
+    census: float | None = field(default=None, validator=optional(ge(0)))
     perceptual: float | None = field(default=None, validator=optional(ge(0)))
     adversarial: float = field(default=1e-3, validator=gt(0))
     stages: int = field(default=2, validator=[ge(1), le(4)])
@@ -93,7 +105,7 @@ class LossConfig:
     @property
     def weights(self) -> dict[str, float]:
         """The terms in use, without the adversarial one."""
-        given = {name: getattr(self, name) for name in ("l1", "mse", "charbonnier", "psnr", "perceptual")}
+        given = {name: getattr(self, name) for name in _TERMS}
         if given[self.name] is None:
             given[self.name] = 1.0
         return {name: weight for name, weight in given.items() if weight}
@@ -104,109 +116,40 @@ class DiscriminatorConfig:
     """The discriminator of `--adversarial true`. It has an optimizer of the same kind, and the same schedule.
 
     Args:
+        name: `patch` scores patches of 8 pixels; `unet`, Real-ESRGAN's, scores every pixel.
         width: Channels of its first layer.
         lr: Its peak learning rate.
     """
 
+    name: Literal["patch", "unet"] = "patch"
     width: int = field(default=32, validator=ge(1))
     lr: float = field(default=1e-4, validator=gt(0))
 
 
-_SMALL_NAFNET = {
-    "net": {"name": "nafnet", "width": 16, "depth": 1, "levels": 2},
-    "steps": 800,
-    "batch_size": 4,
-    "patch": 40,
-    "lr": 5e-3,
-    "optimizer.beta2": 0.9,
-}
-_PRESETS: Mapping[str, Settings] = {
-    "quick": {},
-    "rrdb": {
-        "net": {"name": "rrdb", "width": 16, "depth": 1},
-        "loss.name": "l1",
-        "steps": 1000,
-        "batch_size": 8,
-        "patch": 16,
-        "lr": 3e-3,
-    },
-    "nafnet": {**_SMALL_NAFNET, "job": "restore", "loss.name": "psnr"},
-    "inpaint": {**_SMALL_NAFNET, "job": "inpaint", "loss.name": "l1"},
-    "basicvsr": {
-        "job": "video",
-        "net": {"name": "basicvsr", "width": 16, "depth": 2, "levels": 2, "flow_width": 8},
-        "loss.name": "charbonnier",
-        "steps": 800,
-        "batch_size": 2,
-        "patch": 16,
-        "frames": 4,
-        "lr": 2e-3,
-    },
-    # The recipes are MindEditing's, with the networks as their authors published them.
-    "paper": {
-        "net.residual": False,
-        "epochs": 100,
-        "patch": 11,
-        "lr": 1e-3,
-        "schedule": {"name": "constant", "warmup": 0},
-    },
-    "rrdb_paper": {
-        "net": {"name": "rrdb", "residual": False},
-        "loss.name": "l1",
-        "epochs": 220,
-        "batch_size": 128,
-        "patch": 40,
-        "lr": 2.2e-4,
-        "optimizer.beta2": 0.99,
-        "schedule": {"warmup": 0, "floor": 0.045},
-    },
-    "nafnet_paper": {
-        "job": "restore",
-        "net": {"name": "nafnet", "residual": False},
-        "loss.name": "psnr",
-        "steps": 1_050_000,  # 8,000 crops of each of GoPro's pairs
-        "val_every": 10_000,
-        "patch": 256,
-        "lr": 1e-3,
-        "optimizer.beta2": 0.9,
-        "schedule": {"warmup": 0, "floor": 1e-3},
-    },
-    "basicvsr_paper": {
-        "job": "video",
-        "net": {"name": "basicvsr", "residual": False},
-        "loss.name": "charbonnier",
-        "steps": 300_000,  # 37 crops of each of Vimeo90K's clips
-        "val_every": 10_000,
-        "batch_size": 8,
-        "patch": 64,
-        "frames": 14,
-        "lr": 2e-4,
-        "optimizer.beta2": 0.99,
-        "schedule": {"warmup": 0, "floor": 5e-4},
-        "tile": 128,
-    },
-}
-
-
 @attrs.frozen(kw_only=True)
 class EditingConfig(WithBackbone):
-    """Super-resolution, deblurring and other same-size pairs, inpainting, and video super-resolution.
+    """Super-resolution, deblurring and other same-size pairs, inpainting, video restoration and interpolation.
 
     Args:
-        preset: `quick` (FSRCNN), `rrdb`, `nafnet`, `inpaint` and `basicvsr` take minutes on a CPU. `paper`
-            (FSRCNN), `rrdb_paper`, `nafnet_paper` and `basicvsr_paper` have the published sizes.
-        job: `sr` enlarges, `restore` maps between images of one size, `inpaint` fills holes, and `video`
-            enlarges or restores clips.
+        preset: Those named `paper` have the published sizes and recipes, and `realworld` fine-tunes Real-ESRGAN.
+            The others take minutes on a CPU; `quick` is FSRCNN.
+        job: `sr` enlarges, `restore` maps between images of one size, `inpaint` fills holes, `video` enlarges
+            or restores clips, and `interpolate` makes the frame between two others.
         scale: The enlargement. By default 4 for `sr` and `video`, and 1 otherwise.
         channels: 1 is luma only, 3 is RGB. By default 1 for super-resolution with FSRCNN, and 3 otherwise.
         adversarial: Train against a discriminator.
+        discriminator_weights: For `--discriminator.name unet`: Real-ESRGAN's `netD` file, to start from.
         flow_weights: Weights for BasicVSR's SPyNet, which then stays frozen for a quarter of the run.
         patch: The side of a training patch, in input pixels.
         frames: The length of a training clip.
-        stills: For `video`: make clips by moving over each image. Images of several sizes always are stills.
+        stills: Make clips by moving over each image. Images of several sizes always are stills.
+        motion: For `interpolate`: the most pixels by which a still moves between the two input frames.
+        factor: For `predict` with `interpolate`: how many times the frame rate is raised.
         input_dir: The name of the folder of inputs within the data, if it is an unusual one.
         target_dir: The name of the folder of targets within the data; `.` takes every image.
         blur: The sigma of the Gaussian that makes the inputs at scale 1, where the data has none.
+        degrade: Steps that make the inputs in place of that blur or bicubic, such as `[blur: [0.2, 3], noise: 10,
+            jpeg: 30]`: blur, sinc, resize, noise, poisson, jpeg and one_of.
         masks: For `inpaint`: a folder of masks to draw from at random. White is a hole.
         hole_share: About how much of an image random holes cover.
         hole_width: The widest random hole, in pixels.
@@ -219,28 +162,36 @@ class EditingConfig(WithBackbone):
     """
 
     TASK: ClassVar[str | None] = "editing"
-    PRESETS: ClassVar[Mapping[str, Settings]] = _PRESETS
+    PRESETS: ClassVar[Mapping[str, Settings]] = PRESETS
+    DEMOS: ClassVar[Mapping[str, Settings]] = DEMOS
+    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {
+        name: name for name in ("swinir", "mimo", "basicvsrpp", "ifrnet")
+    }
     DEMO: ClassVar[Settings] = {"steps": 1000}
 
     steps: int | None = 3000
     lr: float = 4e-3
     schedule: ScheduleConfig = ScheduleConfig(warmup=0.03)
 
-    job: Literal["sr", "restore", "inpaint", "video"] = "sr"
+    job: Literal["sr", "restore", "inpaint", "video", "interpolate"] = "sr"
     scale: Literal[1, 2, 3, 4] | None = None
     channels: Literal[1, 3] | None = None
     net: NetConfig = NetConfig()
     loss: LossConfig = LossConfig()
     adversarial: bool = False
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
+    discriminator_weights: str | None = field(default=None, metadata=RUN_ONLY | PATH)
     flow_weights: str | None = field(default=None, metadata=RUN_ONLY | PATH)
 
     patch: int = field(default=24, validator=ge(8))
     frames: int = field(default=5, validator=ge(2))
     stills: bool = False
+    motion: float = field(default=8.0, validator=gt(0))
+    factor: Literal[2, 4] = field(default=2, metadata=RUN_ONLY)
     input_dir: str | None = None
     target_dir: str | None = None
     blur: float = field(default=1.6, validator=gt(0))
+    degrade: list[Any] = field(factory=list)
     masks: str | None = field(default=None, metadata=PATH)
     hole_share: float = field(default=0.15, validator=[gt(0), lt(1)])
     hole_width: int = field(default=8, validator=ge(2))
@@ -258,10 +209,25 @@ class EditingConfig(WithBackbone):
             if self.zoom == 1:
                 raise ValueError("'scale' 1 enlarges nothing. For pairs of one size, pass --job restore")
             raise ValueError(f"'scale' must be {job.scales[0]} with --job {self.job}: {self.scale}")
-        if network and network.clips != job.clips:
-            raise ValueError("'job' video and --net.name basicvsr go together. --preset basicvsr sets both")
-        if self.flow_weights and self.net.name != "basicvsr":
-            raise ValueError("'flow_weights' is for --net.name basicvsr")
+        if network and network.takes != job.takes:
+            takes = network.takes if job.takes == "image" else job.takes
+            own = next(name for name, row in JOBS.items() if row.takes == takes)
+            names = [name for name in NETWORKS if ARCHITECTURES[name].takes == takes]
+            raise ValueError(
+                f"'job' {own} and --net.name {' or '.join(names)} go together. --preset {names[0]} sets both"
+            )
+        if self.flow_weights and self.net.name not in WITH_SPYNET:
+            raise ValueError(f"'flow_weights' is for --net.name {' or '.join(WITH_SPYNET)}")
+        if self.discriminator_weights and not (self.adversarial and self.discriminator.name == "unet"):
+            raise ValueError("'discriminator_weights' is for --adversarial true --discriminator.name unet")
+        if self.factor != 2 and self.job != "interpolate":
+            raise ValueError("'factor' is for --job interpolate. A model's enlargement is its --scale")
+        if self.degrade and self.job in ("inpaint", "interpolate"):
+            raise ValueError(f"'degrade' is not for --job {self.job}")
+        try:
+            degradation.parse(self.degrade)
+        except ValueError as error:
+            raise ValueError(f"'degrade' {error}") from None
         for name, other in JOBS.items():
             if given := [own for own in other.settings if getattr(self, own) and own not in job.settings]:
                 raise ValueError(f"'{given[0]}' is for --job {name}")

@@ -1,19 +1,25 @@
 """What sets editing's jobs apart. A new job is a subclass, and a row in the settings' `JOBS`."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from mindspore import nn
 
 from stepcell.datasets.editing.degradations import Floats
-from stepcell.datasets.editing.samples import Recipe
+from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
+from stepcell.datasets.editing.splits import PairSplits
+from stepcell.datasets.editing.steps import parse
 from stepcell.datasets.imaging.bicubic import resize
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.runtime.locate import locate
+from stepcell.runtime.samples import Samples, Split
 from stepcell.trainers.configs.editing import JOBS, EditingConfig
 from stepcell.trainers.prediction.items import Input, Item
 from stepcell.trainers.prediction.restoring import RestoringPredictor
+
+log = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
 Answer = tuple[str, Callable[[Floats], Floats]]
@@ -26,6 +32,7 @@ class Restoration:
     """Of one input."""
     more_channels = ""
     """What the input has beyond the colours, for an exported model's description."""
+    output = "the restored image, `scale` times larger, in the input's range but not clipped"
 
     def __init__(self, config: EditingConfig) -> None:
         self.config = config
@@ -45,8 +52,22 @@ class Restoration:
         """How they become samples."""
         config = self.config
         return Recipe(
-            scale=config.zoom, channels=config.colours, blur=config.blur, bit_depth=config.bit_depth
+            scale=config.zoom,
+            channels=config.colours,
+            blur=config.blur,
+            bit_depth=config.bit_depth,
+            degrade=parse(config.degrade),
         )
+
+    def samples(self, clips: PairSplits, split: Split, recipe: Recipe) -> Samples:
+        own = clips.train if split == "train" else clips.val
+        if recipe.degrade and (paired := next((clip for clip in own if clip.inputs), None)):
+            log.warning(
+                "--degrade is not applied where the data has inputs of its own, such as %s. "
+                "To apply it, give the folder of the targets alone.",
+                paired.inputs[0],
+            )
+        return Patches(own, recipe, self.config.patch) if split == "train" else Wholes(own, recipe)
 
     def shapes(self) -> tuple[Shape, Shape]:
         """Of a training sample's input and target."""

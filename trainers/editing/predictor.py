@@ -55,6 +55,7 @@ class EditingPredictor(RestoringPredictor):
         overlap = max(8, config.tile // 16)
         super().__init__(network, Cut(-1, config.tile, overlap, config.zoom, overlap))
         self.config, self.job = config, job_of(config)
+        self.factor = config.factor if config.job == "interpolate" else 1
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
         return (np.stack([self.job.restore(self, given) for given in batch[0]]),)
@@ -78,7 +79,7 @@ class EditingPredictor(RestoringPredictor):
             "scale": config.zoom,
             "layout": f"N{self.job.axes}",
             "preprocessing": (luma if config.colours == 1 else "RGB from 0 to 1") + self.job.more_channels,
-            "output": "the restored image, `scale` times larger, in the input's range but not clipped",
+            "output": self.job.output,
         }
 
     def __call__(self, image: ImageLike | Sequence[ImageLike]) -> Any:

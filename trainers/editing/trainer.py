@@ -1,25 +1,25 @@
-"""Restoration: super-resolution, deblurring, inpainting and video, with or without a discriminator."""
+"""Restoration: super-resolution, deblurring, inpainting, video and interpolation, with or without a discriminator."""
 
 from functools import cached_property
 
 import attrs
 from mindspore import Parameter, nn
 
-from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
+from stepcell.datasets.editing.samples import Recipe
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.losses.editing import PIXEL_LOSSES, Adversarial, DiscriminatorLoss, Perceptual, RestorationLoss
 from stepcell.metrics.restoration import RestorationMetric
-from stepcell.nets.restoration.discriminator import PatchDiscriminator
+from stepcell.nets.restoration.discriminator import DISCRIMINATORS
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Samples, Split
 from stepcell.runtime.state import Weights, load_state
 from stepcell.trainers.base import Objective, Trainer
-from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.configs.editing import WITH_SPYNET, EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.editing.networks import make_network
 from stepcell.trainers.editing.predictor import EditingPredictor, protocol
-from stepcell.trainers.editing.weights import flow_weights, require_same_residual
+from stepcell.trainers.editing.weights import discriminator_weights, flow_weights, require_same_residual
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
@@ -27,15 +27,13 @@ FLOW_RATE, FLOW_FROZEN = 0.125, 0.25  # SPyNet's share of the rate, and of the r
 
 
 class EditingTrainer(Trainer):
-    """Image and video restoration: super-resolution, deblurring and inpainting."""
+    """Image and video restoration: super-resolution, deblurring, inpainting and interpolation."""
 
     name = "editing"
     config: EditingConfig
 
     def build_dataset(self, split: Split) -> Samples:
-        if split == "train":
-            return Patches(self._clips.train, self._recipe, self.config.patch)
-        return Wholes(self._clips.val, self._recipe)
+        return job_of(self.config).samples(self._clips, split, self._recipe)
 
     def build_network(self) -> nn.Cell:
         return make_network(self.config)
@@ -56,12 +54,12 @@ class EditingTrainer(Trainer):
             name: PIXEL_LOSSES[name]() if name in PIXEL_LOSSES else self._perceptual() for name in weights
         }
         if config.adversarial:
-            terms["adversarial"] = Adversarial(PatchDiscriminator(config.colours, config.discriminator.width))
+            terms["adversarial"] = Adversarial(self._discriminator())
         return RestorationLoss(network, terms, weights | {"adversarial": config.loss.adversarial})
 
     def build_optimizer(self, params: list[Parameter], lr: float) -> nn.Optimizer:
         config, settings = self.config, self.config.optimizer
-        if config.net.name == "basicvsr":
+        if config.net.name in WITH_SPYNET:
             thaw = {"flow": FLOW_FROZEN} if config.flow_weights or config.weights else {}
             settings = attrs.evolve(
                 settings, rates={"flow": FLOW_RATE} | settings.rates, thaw=thaw | settings.thaw
@@ -88,6 +86,13 @@ class EditingTrainer(Trainer):
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
         return EditingPredictor(network, self.config)
+
+    def _discriminator(self) -> nn.Cell:
+        config = self.config
+        discriminator = DISCRIMINATORS[config.discriminator.name](config.colours, config.discriminator.width)
+        if config.discriminator_weights:
+            load_state(discriminator, discriminator_weights(config.discriminator_weights, discriminator))
+        return discriminator
 
     def _perceptual(self) -> nn.Cell:
         settings, stages = self.config.backbone, self.config.loss.stages

@@ -35,13 +35,7 @@ class Video(SuperResolution):
         return (self.config.frames, *given), (self.config.frames, *target)
 
     def sequences(self, images: list[Input]) -> list[list[Input]]:
-        """Each folder is a clip."""
-        folders: dict[Path, list[Input]] = {}
-        for image in images:
-            folders.setdefault(image.path.parent, []).append(image)
-        found = list(folders.values())
-        clips.sound_clips([clips.Clip(tuple(frame.path for frame in clip)) for clip in found], 1, False)
-        return found
+        return folders_as_clips(images)
 
     def restore(self, predictor: RestoringPredictor, given: Floats) -> Floats:
         return np.stack(list(self._in_windows(predictor, iter(given))))
@@ -50,9 +44,7 @@ class Video(SuperResolution):
         waiting: deque[Item] = deque()
 
         def frames() -> Iterator[Floats]:
-            for item in items:
-                if waiting and item.picture.pixels.shape[:2] != waiting[-1].picture.pixels.shape[:2]:
-                    raise InputError(f"{item.name}: is not of the size of the frame before it.")
+            for item in of_one_size(items):
                 waiting.append(item)
                 yield predictor.network_input(item)[0]
 
@@ -73,3 +65,20 @@ class Video(SuperResolution):
             tail, more = restored[-overlap:], list(islice(frames, size - overlap))
             yield from restored[:-overlap] if more else restored
             window = more and window[-overlap:] + more
+
+
+def folders_as_clips(images: list[Input]) -> list[list[Input]]:
+    folders: dict[Path, list[Input]] = {}
+    for image in images:
+        folders.setdefault(image.path.parent, []).append(image)
+    found = list(folders.values())
+    clips.sound_clips([clips.Clip(tuple(frame.path for frame in clip)) for clip in found], 1, False)
+    return found
+
+
+def of_one_size(items: Iterable[Item]) -> Iterator[Item]:
+    size = None
+    for item in items:
+        if (size := size or item.picture.pixels.shape[:2]) != item.picture.pixels.shape[:2]:
+            raise InputError(f"{item.name}: is not of the size of the frame before it.")
+        yield item

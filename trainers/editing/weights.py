@@ -1,4 +1,4 @@
-"""Starting weights of restoration networks: SPyNet's alone, and the check that a file fits `--net.residual`."""
+"""Starting weights: SPyNet's and the discriminator's, and the check that a file fits `--net.residual`."""
 
 import inspect
 import logging
@@ -8,6 +8,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from stepcell.nets.architectures import ARCHITECTURES, architecture
+from stepcell.nets.restoration.discriminator import unet_names
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.state import Weights, restore, state_of
 from stepcell.runtime.weights.matching import match_weights
@@ -28,6 +29,22 @@ def flow_weights(source: str, network: nn.Cell) -> Weights:
         if match.missing:
             raise InputError(f"{origin.label}: has nothing for {match.missing[0]} of SPyNet.")
     return {f"flow.{path}": value for path, value in match.loaded.items()}
+
+
+def discriminator_weights(source: str, discriminator: nn.Cell) -> Weights:
+    """From Real-ESRGAN's file of its U-Net."""
+    origin, names = open_weights(source, "--discriminator_weights"), unet_names()
+    tensors = origin.tensors()
+    weights = {}
+    for path, parameter in state_of(discriminator).items():
+        found = [array for name, array in tensors.items() if f".{name}".endswith(f".{names[path]}")]
+        if not found or found[0].shape != parameter.shape:
+            raise InputError(
+                f"--discriminator_weights {origin.label}: has no {names[path]} of {tuple(parameter.shape)}. "
+                "Give Real-ESRGAN's netD file, and check --discriminator.width."
+            )
+        weights[path] = found[0]
+    return weights
 
 
 def require_same_residual(

@@ -198,8 +198,9 @@ def test_check_passes_and_draws(photos, tmp_path):
 @pytest.mark.parametrize("preset", EditingConfig.PRESETS)
 def test_every_preset_resolves_to_a_consistent_job(preset):
     config = resolve(EditingConfig, {"preset": preset, "data": "somewhere"})
-    assert config.zoom == (1 if preset.startswith(("nafnet", "inpaint")) else 4)
-    assert config.net.residual != preset.endswith("paper")
+    same_size = ("nafnet", "inpaint", "mimo", "jpeg", "video_denoise", "ifrnet")
+    assert config.zoom == (1 if preset.startswith(same_size) else 4)
+    assert config.net.residual != preset.endswith(("paper", "realworld"))
 
 
 def test_loss_terms_combine_with_the_named_one():

@@ -14,10 +14,10 @@ import pytest
 from numpy_layers import conv, join, leaky_relu, per_channel, pixel_shuffle, relu, sigmoid
 
 import stepcell
-from stepcell.nets.restoration.basicvsr import BasicVSR
 from stepcell.nets.restoration.imdn import IMDN
 from stepcell.nets.restoration.rrdb import RRDB
 from stepcell.nets.restoration.srvgg import SRVGG
+from stepcell.nets.video.basicvsr import BasicVSR
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import snapshot, state_of
 from stepcell.runtime.weights.foreign import write_pytorch
@@ -36,8 +36,8 @@ CASES = {
     for name, value in RECORDED.items()
     if name.endswith("/shapes")
 }
-seeded, picture = map(
-    runpy.run_path(str(ROOT / "benchmarks/parity/restoration.py")).get, ("seeded", "picture")
+seeded, picture, FIXED = map(
+    runpy.run_path(str(ROOT / "benchmarks/parity/restoration.py")).get, ("seeded", "picture", "FIXED")
 )
 NEW_ESRGAN = {
     r"body\.(\d+)\.rdb": r"RRDB_trunk.\1.RDB",
@@ -81,7 +81,7 @@ def test_a_file_alone_gives_the_reference_output_and_is_exported_whole(tmp_path,
         assert sorted(x.tobytes() for x in exported.values()) == sorted(x.tobytes() for x in arrays.values())
     else:
         np.testing.assert_equal({name: exported.pop(name) for name in arrays}, arrays)
-        assert all(name.endswith(("_tracked", ".mean", ".std")) for name in exported)
+        assert all(name.endswith(FIXED) for name in exported)
 
 
 @pytest.mark.parametrize(

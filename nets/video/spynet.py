@@ -8,17 +8,24 @@ from stepcell.nets.restoration.parts import he_conv, last_conv
 
 def warp(x: Tensor, flow: Tensor, outside: str = "zeros") -> Tensor:
     """Samples `x` (N, C, H, W) at each pixel moved by `flow` (N, 2, H, W): right, then down, in pixels."""
-    n, c, h, w = x.shape
-    flow = ops.cast(flow, float32)  # float16 cannot place a sample within a large frame
-    across = (ops.arange(w, dtype=float32) + flow[:, 0]) * (2 / max(w - 1, 1)) - 1
-    down = (ops.arange(h, dtype=float32).reshape(h, 1) + flow[:, 1]) * (2 / max(h - 1, 1)) - 1
-    grid = ops.stack((across, down), 3).reshape(n, 1, h * w, 2)
+    across, down = ops.split(flow, 1, 1)
+    return sample_at(x, across, down, outside).reshape(x.shape)
+
+
+def sample_at(x: Tensor, across: Tensor, down: Tensor, outside: str = "zeros") -> Tensor:
+    """`x` (N, C, H, W) at its pixels moved by (N, ..., H, W), for any number of moves: (N, C, points)."""
+    n, _, h, w = x.shape
+    # In float32, since float16 cannot place a sample within a large frame.
+    across = (ops.arange(w, dtype=float32) + ops.cast(across, float32)) * (2 / max(w - 1, 1)) - 1
+    down = (ops.arange(h, dtype=float32).reshape(h, 1) + ops.cast(down, float32)) * (2 / max(h - 1, 1)) - 1
+    grid = ops.stack((across.reshape(n, 1, -1), down.reshape(n, 1, -1)), 3)
     # On CPU, the gradient of `grid_sample` logs errors on every call unless the points fill whole blocks.
-    spare = -h * w % 16
+    count = grid.shape[2]
+    spare = -count % 16
     if spare:
         grid = ops.concat((grid, ops.zeros((n, 1, spare, 2), float32)), 2)
     points = ops.grid_sample(ops.cast(x, float32), grid, "bilinear", outside, True)
-    return ops.cast(points[:, :, :, : h * w].reshape(n, c, h, w), x.dtype)
+    return ops.cast((points[:, :, :, :count] if spare else points).reshape(n, -1, count), x.dtype)
 
 
 def _refiner(channels: int, width: int) -> nn.SequentialCell:
