@@ -3,7 +3,7 @@
 from typing import Literal
 
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, int32, nn, ops
 
 
 class Bicubic(nn.Cell):
@@ -35,10 +35,12 @@ class Bicubic(nn.Cell):
         return ops.pixel_shuffle(self.filter(x, ops.cast(self.kernel, x.dtype)), self.scale)
 
 
-@ops.constexpr
 def _padded(length: int, before: int, after: int, mode: Literal["symmetric", "reflect"]) -> Tensor:
-    """The indices that pad a line."""
-    return Tensor(np.pad(np.arange(length, dtype=np.int32), (before, after), mode))
+    """The indices that pad a line. In operators, so that an exported model can follow its input's size."""
+    edge = 1 if mode == "symmetric" else 0
+    period = max(2 * (length - 1 + edge), 1)
+    spots = ops.arange(-before, length + after, dtype=int32) % period
+    return ops.minimum(spots, period - edge - spots)
 
 
 def to_multiple(x: Tensor, multiple: int) -> Tensor:
