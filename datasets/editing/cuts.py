@@ -8,7 +8,7 @@ from stepcell.datasets.imaging.picture import Picture
 
 SIDE = 64  # of the thumbnails that are compared
 SAME_LEVELS = 0.03  # a mean difference below which nothing has changed enough to matter
-SAME_DETAIL = 0.4  # a correlation from which one frame is the other, moved
+SAME_DETAIL = 0.3  # a correlation from which one frame is the other, moved
 
 
 def is_cut(earlier: Picture, later: Picture) -> bool:

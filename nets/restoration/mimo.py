@@ -101,11 +101,13 @@ class MIMOUNet(nn.Cell):
         return images, features
 
     def picture(self, level: int, image: Tensor, features: Tensor, shape: tuple[int, ...]) -> Tensor:
+        height, width = shape[2] // 2**level, shape[3] // 2**level
         correction = self.heads[level](features)
-        if self.scale > 1:
-            correction = ops.pixel_shuffle(correction, self.scale)
-        height, width = shape[2] // 2**level * self.scale, shape[3] // 2**level * self.scale
-        return (self.bicubic(image) + correction)[:, :, :height, :width]
+        if image.shape[2:] != (height, width):
+            image, correction = image[:, :, :height, :width], correction[:, :, :height, :width]
+        return self.bicubic(image) + (
+            ops.pixel_shuffle(correction, self.scale) if self.scale > 1 else correction
+        )
 
 
 def _settings(shapes: Shapes) -> Settings:

@@ -66,10 +66,10 @@ class ClipNetwork(nn.Cell):
         flows = self.flows(frames, n) if t > 1 else ()
         inputs = frames if self.bicubic is None else frames - 0.5
         features = self.features(inputs, n, flows[: t - 1], flows[t - 1 :])
-        if self.training:
-            out = self.head(ops.concat(features))
-        else:  # The enlarged features of a whole window of frames would take gigabytes.
-            out = ops.concat([self.head(frame) for frame in features])
+        # Outside training, the enlarged features of a whole window of frames would take gigabytes.
+        out = ops.concat(
+            [self.head(part) for part in ([ops.concat(features)] if self.training else features)]
+        )
         if self.bicubic is None:
             out = out + ops.interpolate(frames, out.shape[2:], mode="bilinear")
         else:

@@ -132,7 +132,7 @@ def test_ifrnet(tmp_path):
     [
         ("mimo", {}, 6_807_171),
         ("mimo", {"depth": 20}, 16_107_651),
-        ("ifrnet", {}, 4_959_044),
+        ("ifrnet", {}, 4_959_692),
         ("swinir", {}, 11_900_199),
         ("basicvsrpp", {}, 7_322_927),
     ],

@@ -83,6 +83,26 @@ def test_each_job_trains_and_is_scored_beside_its_baseline(photos, tmp_path, pre
     assert ("RGB" in result.protocol) == (preset != "rrdb")
 
 
+@pytest.mark.parametrize(
+    ("preset", "baseline", "protocol"),
+    [
+        ("swinir", "bicubic", "inputs made by bicubic"),
+        ("jpeg", "unprocessed input", "inputs made by jpeg 10"),
+        ("ifrnet", "mean of the neighbours", "1 moved still"),
+        ("basicvsrpp", "bicubic", "stills moved to make clips"),
+    ],
+)
+def test_the_newer_networks_train_and_export(photos, tmp_path, preset, baseline, protocol):
+    settings = (
+        TINY | {"steps": 1, "frames": 3, "lr": 1e-4} | ({"net.depth": None} if preset == "ifrnet" else {})
+    )
+    result = trainer(tmp_path / "run", preset=preset, data=photos, **settings).fit()
+    assert result.baseline.name == baseline and protocol in result.protocol
+    assert 0 < abs(result.metrics["psnr"] - result.baseline.metrics["psnr"]) < 1
+    settings = {"weights": tmp_path / "run/model.safetensors", "format": "onnx", "tile": 35, "tile_frames": 3}
+    trainer(tmp_path / "out", "export", **settings).export()  # raises if the file differs from the network
+
+
 def test_basicvsr_exports_as_onnx(photos, tmp_path):
     trainer(tmp_path / "run", preset="basicvsr", data=photos, lr=0.01, **TINY).fit()
     settings = {"weights": tmp_path / "run/model.safetensors", "format": "onnx", "tile": 33, "tile_frames": 3}
@@ -133,13 +153,15 @@ def test_each_objective_moves_only_its_own_weights(photos, tmp_path, monkeypatch
             before = {part: snapshot(state_of(cell)) for part, cell in run.parts.items()}
             outputs.append(step(*batch))
             for part, cell in run.parts.items():
-                if any((value != before[part][key]).any() for key, value in snapshot(state_of(cell)).items()):
+                after = snapshot(state_of(cell))  # Any pass improves the singular vectors `u`.
+                if any((after[key] != before[part][key]).any() for key in after if not key.endswith(".u")):
                     moved.append((name, part))
         return outputs
 
     monkeypatch.setattr(Assembly, "__call__", step_by_step)
     settings = TINY | {"adversarial": True, "discriminator.width": 2, "loss.perceptual": 0.1, "mode": "graph"}
     settings |= {
+        "discriminator.name": "unet",
         "backbone.pretrained": "none",
         "backbone.width": 4,
         "loss.stages": 1,
@@ -217,6 +239,9 @@ def test_loss_terms_combine_with_the_named_one():
         ({"net.name": "edsr"}, "fsrcnn, rrdb"),
         ({"net.levels": 2}, "fsrcnn has no such setting"),
         ({"loss.mse": 0}, "no other term"),
+        ({"job": "interpolate"}, "--preset ifrnet"),
+        ({"factor": 4}, "--job interpolate"),
+        ({"degrade": "[jpeg: 0]"}, "--degrade gives jpeg 0"),
         ({"masks": "folder"}, "--job inpaint"),
     ],
 )
