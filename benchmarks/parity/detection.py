@@ -183,7 +183,7 @@ def reload(folder: Path) -> None:
         if case == "detr":
             template = detr(small=False)
             network, report = type(template).from_pretrained(
-                None, config=template.config, state_dict=state, output_loading_info=True
+                None, config=template.config, state_dict=state, output_loading_info=True, use_kernels=False
             )
             assert not any(report.values()), report
         else:
