@@ -25,7 +25,7 @@ from stepcell.runtime.weights.model_file import check_format
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 REPLICATED = "state.safetensors"
 
 

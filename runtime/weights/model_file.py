@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.files import to_json, write_tensors
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "stepcell"
 
 

@@ -16,7 +16,7 @@ from stepcell.trainers.configs.flags import Flags, build, flags_of
 
 Config = TypeVar("Config", bound=TrainConfig)
 
-FORMAT = 1
+FORMAT = 2
 DEMO_LIMITS = {"steps": 20, "batch_size": 4}
 """What a full-length preset is cut to without data: enough to prove its network, in minutes on a CPU."""
 
@@ -107,8 +107,10 @@ def _read(flags: Flags, path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path}: is empty. Write settings into it, such as `data: photos`, or leave it out."
         )
-    if (version := settings.pop("format_version", FORMAT)) != FORMAT:
-        raise InputError(f"{path}: has format_version {version}; this stepcell reads {FORMAT}. Upgrade it.")
+    if (version := settings.pop("format_version", FORMAT)) not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path}: has format_version {version}; this stepcell reads 1 to {FORMAT}. Upgrade it."
+        )
     return flags.check(settings, str(path))
 
 
