@@ -5,7 +5,6 @@ A row is imported on use, so that the settings can list the names without MindSp
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
@@ -49,10 +48,6 @@ ARCHITECTURES = {
     "resnet": Row("backbone", "backbones.resnet"),
     "mobilenetv3_large": Row("backbone", "backbones.mobilenet"),
     "mobilenetv3_small": Row("backbone", "backbones.mobilenet"),
-}
-_HERE = Path(__file__).parent
-ARCHITECTURES = {
-    n: row for n, row in ARCHITECTURES.items() if (_HERE / f"{row.home.replace('.', '/')}.py").exists()
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -50,3 +51,8 @@ def test_every_link_in_the_manual_leads_somewhere():
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert len(links) > 20
     assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+
+def test_the_api_reference_is_current():
+    maker = runpy.run_path(str(ROOT / "docs" / "api.py"))
+    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](), "Run `make docs`."

@@ -149,7 +149,7 @@ class TrainConfig:
     DEMO: ClassVar[Settings] = {}
     """Settings laid over the `quick` preset when there is no `--data`."""
     DEMOS: ClassVar[Mapping[str, Settings]] = {}
-    """The same for other presets. A full-length one that is not listed is cut to a few small steps."""
+    """The same for other presets, and for "published" models. A full-length run is cut to a few small steps."""
     NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {}
     """The default preset of each `--net.name` that `quick`'s recipe would not train."""
 

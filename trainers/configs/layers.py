@@ -39,7 +39,8 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
     model = brought(cls, flags, own, verb)
     preset, *demo = _preset(cls, flags, model.defaults | own, verb)
     if model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
-        below = [preset, model.defaults, DEMO_LIMITS if _is_demo(own, verb) else {}]
+        limits = DEMO_LIMITS | flags.check(cls.DEMOS.get("published", {}))
+        below = [preset, model.defaults, limits if _is_demo(own, verb) else {}]
     else:
         below = [preset, *demo, model.defaults]
     return build(cls, _merge([*below, *given, model.final]))
