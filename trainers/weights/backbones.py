@@ -27,6 +27,11 @@ log = logging.getLogger(__name__)
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
+# A run repeats only if its backbone does. Other names follow the hub's main branch.
+_REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 _HUB_NAME = re.compile(
     r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.ckpt)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.safetensors)"
 )
@@ -94,7 +99,7 @@ def _source(config: BackboneConfig, flag: str) -> str | None:
 def _file(source: str) -> Path:
     path = Path(source).expanduser()
     if not path.exists() and _HUB_NAME.fullmatch(source):
-        source = f"hf://{source}/model.safetensors"
+        source = f"hf://{source}@{_REVISIONS.get(source, 'main')}/model.safetensors"
     if "://" in source:
         return sources.find(source)
     path = path / "model.safetensors" if path.is_dir() else path

@@ -56,7 +56,7 @@ MODELS = {
         url=f"{_DNCNN}/DnCNN3.mat",
         sha256="3962377d522b6728417e364bf7a589cf34ddfb592af0bd9769e53f8123d17677",
         megabytes=2.8,
-        score="",
+        score="30.19 dB, Set12, sigma 25",
         terms=_UNSTATED,
         settings=_BLIND,
     ),
