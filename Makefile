@@ -22,7 +22,7 @@ lint: $(VENV)/dev.done
 faults: $(VENV)/base.done  ## Kill 20 runs at random moments, resume them, and compare
 	$(BIN)/python -m benchmarks.faults
 
-bench: $(VENV)/base.done .venv-bench/torch.done  ## Time each task against PyTorch and stock MindSpore
+bench: $(VENV)/dev.done .venv-bench/references.done  ## Time training and prediction against their peers
 	$(BIN)/python -m benchmarks.speed --out $(OUT)
 
 parity: $(VENV)/base.done .venv-bench/references.done  ## Compare each published architecture with its reference

@@ -14,6 +14,13 @@ FOLDERS = {
     "face": "lfwcrop_subset",
     "detection": "BCCD",
 }
+MODELS = {
+    "dncnn-color": ("denoising", (1, 3, 720, 1280)),
+    "imdn-x4": ("editing", (1, 3, 180, 320)),
+    "mobilefacenet": ("face", (32, 3, 112, 96)),
+    "detr-r50": ("detection", (1, 3, 480, 640)),
+}
+"""The published models whose prediction is timed, with their tasks and inputs. Both image models give 720p."""
 
 
 def data_of(task: str) -> str | None:

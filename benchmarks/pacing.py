@@ -1,4 +1,4 @@
-"""How a contestant takes turns: it trains for a while, reports, and stops its own process group."""
+"""How a contestant takes turns: it works for a while, reports, and stops its own process group."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-TURN_SECONDS, TURN_STEPS, WARM_UP_STEPS = 1.2, 2, 1
+TURN_SECONDS, WARM_UP_STEPS = 1.2, 1
 
 
 class Pacer:
@@ -15,8 +15,8 @@ class Pacer:
     After each turn, `report` holds its `steps`, its `seconds` and the seconds `waited` for data, as JSON.
     """
 
-    def __init__(self, report: Path) -> None:
-        self.report, self.total = report, 0
+    def __init__(self, report: Path, turn_steps: int = 2) -> None:
+        self.report, self.turn_steps, self.total = report, turn_steps, 0
         self._begin()
 
     def stepped(self, waited: float = 0.0) -> None:
@@ -27,7 +27,7 @@ class Pacer:
             self._give_way()
         elif self.total <= 1 + WARM_UP_STEPS:
             self._begin()
-        elif self.steps >= TURN_STEPS and time.perf_counter() - self.began >= TURN_SECONDS:
+        elif self.steps >= self.turn_steps and time.perf_counter() - self.began >= TURN_SECONDS:
             self._give_way()
 
     def _begin(self) -> None:

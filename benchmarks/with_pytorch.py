@@ -25,7 +25,6 @@ from benchmarks.pytorch.layers import Peer
 from benchmarks.pytorch.pose import Pose
 
 PEERS = {"denoising": Denoising, "editing": Editing, "pose": Pose, "face": Face, "detection": Detection}
-LAYOUTS = {"pytorch_nchw": torch.contiguous_format, "pytorch_channels_last": torch.channels_last}
 TOLERANCE = 1e-3
 # Rounding can swap two proposals of nearly equal score, and then other boxes are drawn.
 ROI_TOLERANCE = 0.05
@@ -44,7 +43,7 @@ class Source(Dataset):
 
 def make_optimizer(peer: Peer) -> torch.optim.Optimizer:
     settings, weights = peer.config["optimizer"], [p for p in peer.parameters() if p.requires_grad]
-    options = {"lr": peer.config["lr"], "weight_decay": settings["weight_decay"]}
+    options = {"lr": peer.config["lr"], "weight_decay": settings["weight_decay"], "fused": True}
     if settings["name"] == "sgd":
         return torch.optim.SGD(weights, momentum=settings["momentum"], **options)
     return (torch.optim.AdamW if settings["name"] == "adamw" else torch.optim.Adam)(weights, **options)
@@ -71,13 +70,18 @@ def check(found: dict[str, Tensor], expected: dict[str, float]) -> dict[str, flo
 
 def main(contestant: str, task: str, folder: str) -> None:
     reference = pickle.loads(Path(folder, f"{task}.pickle").read_bytes())
-    layout, workers = LAYOUTS[contestant.removesuffix("_worker")], int(contestant.endswith("_worker"))
+    options = contestant.split("+")
+    layout = torch.channels_last if "channels_last" in options else torch.contiguous_format
     peer = PEERS[task](reference).to(memory_format=layout)
     del reference["weights"]  # they would count as PyTorch's memory
     optimizer, pacer = make_optimizer(peer), Pacer(Path(folder, f"{contestant}.json"))
-    for step, (images, *targets) in enumerate(batches(reference, workers)):
+    for step, (images, *targets) in enumerate(batches(reference, int("worker" in options))):
         optimizer.zero_grad()
-        terms = peer(images.contiguous(memory_format=layout), *targets)
+        # The first step is checked, so it is eager and in float32. The second is not timed.
+        if step == 1 and "compiled" in options:
+            peer.compile()
+        with torch.autocast("cpu", torch.bfloat16, enabled=step > 0 and "bfloat16" in options):
+            terms = peer(images.contiguous(memory_format=layout), *targets)
         if step == 0:
             Path(folder, f"{contestant}.check").write_text(json.dumps(check(terms, reference["terms"])))
         sum(terms.values()).backward()

@@ -1,8 +1,7 @@
-"""Box operations without torchvision: OpenCV's NMS, and RoIAlign as one `embedding_bag`."""
+"""Anchors, box coding, and RoIAlign as one `embedding_bag`."""
 
 import math
 
-import cv2
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,19 +31,6 @@ def decode(deltas: Tensor, references: Tensor) -> Tensor:
     middle = centres(references) + deltas[..., :2] * sides(references)
     half = deltas[..., 2:].clamp(max=math.log(1000 / 16)).exp() * sides(references) / 2
     return torch.cat([middle - half, middle + half], -1)
-
-
-def iou(rows: Tensor, columns: Tensor) -> Tensor:
-    low, high = rows[:, None, :2].maximum(columns[:, :2]), rows[:, None, 2:].minimum(columns[:, 2:])
-    width, height = (high - low).clamp(min=0).unbind(2)
-    shared = width * height
-    return shared / (sides(rows).prod(1)[:, None] + sides(columns).prod(1) - shared)
-
-
-def suppress(boxes: Tensor, scores: Tensor, overlap: float) -> Tensor:
-    """The indices of the boxes that survive. Scores are above 0."""
-    rectangles = torch.cat([boxes[:, :2], sides(boxes)], 1).double().numpy()
-    return torch.as_tensor(cv2.dnn.NMSBoxes(rectangles, scores.numpy(), 0, overlap)).long()
 
 
 def roi_align(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision import ops
 
 from benchmarks.pytorch import boxes
 from benchmarks.pytorch.layers import Peer
@@ -27,12 +28,19 @@ class Detection(Peer):
         self.logits, self.deltas = head["logits"].dense(), head["deltas"].dense()
         self.anchors: list[Tensor] = []
 
-    def forward(self, images: Tensor, truth: Tensor, labels: Tensor, crowds: Tensor) -> dict[str, Tensor]:
+    def compile(self) -> None:
+        """The rest has shapes that depend on the data, and would compile again at each step."""
+        self.dense_part = torch.compile(self.dense_part)
+
+    def dense_part(self, images: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         levels = self.pyramid(self.trunk(images))
         hidden = [self.rpn(level) for level in levels]
         logits = torch.cat([self.rpn_logits(x).permute(0, 2, 3, 1).flatten(1) for x in hidden], 1)
         deltas = torch.cat([self.rpn_deltas(x).permute(0, 2, 3, 1).flatten(1) for x in hidden], 1)
-        deltas = deltas.unflatten(1, (-1, 4))
+        return [level.float() for level in levels], logits.float(), deltas.unflatten(1, (-1, 4)).float()
+
+    def forward(self, images: Tensor, truth: Tensor, labels: Tensor, crowds: Tensor) -> dict[str, Tensor]:
+        levels, logits, deltas = self.dense_part(images)
         self.anchors = self.anchors or [
             boxes.anchors(
                 level.shape[2:], 4 << i, self.net["anchor_scale"] * (4 << i), self.net["anchor_ratios"]
@@ -58,7 +66,7 @@ class Detection(Peer):
         wrong = distance = torch.zeros(())
         for i, luck in enumerate(self.uniform(logits)):
             real = truth[i, labels[i] > 0]
-            table = boxes.iou(anchors, real)
+            table = ops.box_iou(anchors, real)
             best, match = table.max(1)
             positive = (best >= 0.7) | (table >= table.amax(0).clamp(min=self.targets["rescue"] + 1e-6)).any(
                 1
@@ -81,7 +89,7 @@ class Detection(Peer):
         for anchors, score, delta in zip(self.anchors, logits.split(sizes), deltas.split(sizes), strict=True):
             score, best = (score - torch.linspace(0, 0.02, len(score))).topk(min(count, len(score)))
             decoded = boxes.decode(delta[best], anchors[best]).clamp(min=0).minimum(limits)
-            kept = boxes.suppress(decoded, torch.arange(len(best), 0, -1.0), 0.7)
+            kept = ops.nms(decoded, score, 0.7)
             found.append(decoded[kept])
             scores.append(score[kept])
         best = torch.cat(found)[torch.cat(scores).argsort(descending=True)[:count]]
@@ -94,7 +102,7 @@ class Detection(Peer):
         columns = []
         for i, luck in enumerate(self.uniform(candidates[..., 0])):
             real, usable = labels[i] > 0, boxes.sides(candidates[i]).amin(1) > 0
-            best, match = boxes.iou(candidates[i], truth[i, real]).max(1)
+            best, match = ops.box_iou(candidates[i], truth[i, real]).max(1)
             most = round(count * self.targets["positive_rois"])
             drawn, _ = draw(usable & (best >= 0.5), usable & (best < 0.5), luck, count, most)
             rois, match = candidates[i, drawn], match[drawn]

@@ -46,7 +46,10 @@ class Face(Peer):
         if dropout:
             features = features * (self.uniform(features) >= dropout) / (1 - dropout)
         centres = functional.normalize(self.centres[: self.identities])
-        cosines, own = functional.normalize(self.embed(features)) @ centres.T, labels.long()[:, None]
+        cosines, own = (
+            (functional.normalize(self.embed(features)) @ centres.T).float(),
+            labels.long()[:, None],
+        )
         logits = (
             cosines.scatter(1, own, bend(cosines.gather(1, own), *self.margin.terms())) * self.margin.scale
         )
