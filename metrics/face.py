@@ -34,6 +34,8 @@ class _PairMetric(Metric):
     """A sample's image, at the network's size."""
     origin: str
     """The end of the protocol."""
+    least_threshold: float = attrs.field(default=-1.0, kw_only=True)
+    """The threshold that is saved with the model is no lower."""
     main = "accuracy"
 
     def record(self, index: int, sample: Sample, prediction: Floats) -> Floats:
@@ -77,7 +79,7 @@ class Verification(_PairMetric):
             f"{folds}-fold verification, {same.sum():,} matched and {(~same).sum():,} mismatched; "
             f"{self.origin}",
             Baseline("cosine of raw pixels", self.measure(self.raw_similarity)),
-            facts={"threshold": threshold},
+            facts={"threshold": max(threshold, self.least_threshold)},
             pictures=self.pictures(similarity),
         )
 
@@ -135,7 +137,7 @@ class Identification(_PairMetric):
             f"identification of {len(self.pairs):,} pairs among {len(self.distractors):,} distractors; "
             f"{self.origin}",
             self.baseline,
-            facts={"threshold": threshold},
+            facts={"threshold": max(threshold, self.least_threshold)},
             pictures=[
                 self.panels("one person", np.argsort(similarity - rivals.max(1))[:HARDEST], similarity)
             ],

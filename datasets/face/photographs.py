@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -48,20 +48,16 @@ def warn_of_faceless(names: Sequence[str], total: int) -> None:
         )
 
 
-def common_shapes(images: Images, rows: Indices) -> Counter[tuple[int, ...]]:
+def some_shapes(images: Images, rows: Indices) -> Iterator[tuple[int, ...]]:
     """The heights and widths of a few images from all over a set."""
-    shapes: Counter[tuple[int, ...]] = Counter()
     for row in rows[:: 1 + len(rows) // SPOT_CHECKS]:
-        try:
-            shapes[images.read(row).shape[:2]] += 1
-        except InputError:  # It is named where it is needed.
-            continue
-    return shapes
+        with suppress(InputError):  # A damaged one is named where it is needed.
+            yield images.read(row).shape[:2]
 
 
 def is_aligned(images: Images, rows: Indices) -> bool:
     """Records and packs hold aligned crops, and so do sets in the sizes that such crops are published in."""
-    return not images.files(rows) or set(common_shapes(images, rows)) <= set(ALIGNED_SIZES)
+    return not images.files(rows) or all(shape in ALIGNED_SIZES for shape in some_shapes(images, rows))
 
 
 @attrs.frozen(eq=False)

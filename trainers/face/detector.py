@@ -8,7 +8,7 @@ import attrs
 
 from stepcell.datasets.face.alignment import looks_cropped
 from stepcell.datasets.face.index import Faces, Trial
-from stepcell.datasets.face.photographs import Photographs, Reframed, common_shapes, is_aligned
+from stepcell.datasets.face.photographs import Photographs, Reframed, is_aligned, some_shapes
 from stepcell.datasets.face.yunet import YuNet
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.files import sha256
@@ -36,8 +36,8 @@ def cropped(data: Data, config: FaceConfig, split: str) -> Data:
     """With a detector, the aligned faces, less the images that show none. Without, the images as they are."""
     images, size = data.images, config.input_size
     if not config.detector:
-        shapes = common_shapes(images, data.rows)
-        if 2 * sum(n for shape, n in shapes.items() if not looks_cropped(shape, size)) > shapes.total():
+        likely = [looks_cropped(shape, size) for shape in some_shapes(images, data.rows)]
+        if 2 * sum(likely) < len(likely):
             log.warning("The %s images do not look like crops, but each %s", split, NOT_CROPS)
         return data
     if is_aligned(images, data.rows):
@@ -57,5 +57,6 @@ def cropped_trial(trial: Trial, config: FaceConfig) -> Trial:
     lost = len(trial.pairs) - len(kept.pairs)
     return attrs.evolve(
         kept,
-        origin=f"{trial.origin}; aligned by YuNet" + f", less {lost:,} pairs without a face" * bool(lost),
+        origin=f"{trial.origin}; aligned by YuNet"
+        + f", less {lost:,} of the pairs for want of a face" * bool(lost),
     )

@@ -23,6 +23,7 @@ from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.face.detector import cropped, cropped_trial
 from stepcell.trainers.face.predictor import FacePredictor
 from stepcell.trainers.networks import build_named
+from stepcell.trainers.weights.origin import open_weights
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,11 @@ class FaceTrainer(Trainer):
     def build_metric(self) -> Metric:
         samples, trial = self._validation, self._validation.trial
         origin = f"{trial.origin}; {'with' if self.config.flip_test else 'no'} flip test"
+        pairs, least = (trial.pairs, trial.same, samples.picture, origin), self._published_threshold()
         if not trial.distractors:
-            return Verification(trial.pairs, trial.same, samples.picture, origin)
+            return Verification(*pairs, least_threshold=least)
         distractors = range(len(samples) - trial.distractors, len(samples))
-        return Identification(trial.pairs, trial.same, samples.picture, origin, distractors)
+        return Identification(*pairs, distractors, least_threshold=least)
 
     def build_predictor(self, network: nn.Cell) -> FacePredictor:
         return FacePredictor(
@@ -116,6 +118,12 @@ class FaceTrainer(Trainer):
         config, trial = self.config, self._face_splits.trial
         trial = cropped_trial(trial, config) if self.data or self.val_data else trial
         return TrialFaces(trial, config.input_size, config.input_std)
+
+    def _published_threshold(self) -> float:
+        """It suits a gallery. The most accurate one on balanced pairs would let many more strangers in."""
+        if self.origin and self.config.weights and open_weights(self.config.weights).recognised:
+            return float(self.origin.facts.get("threshold", -1))
+        return -1.0
 
     def _require_embeddings(self, network: nn.Cell) -> None:
         config = self.config

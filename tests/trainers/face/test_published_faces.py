@@ -10,6 +10,7 @@ import os
 import runpy
 from pathlib import Path
 
+import attrs
 import cv2
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from PIL import Image
 import stepcell
 from stepcell.datasets.imaging.images import read_image
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
+from stepcell.metrics.verification import unit
 from stepcell.nets.face.mobilefacenet import MobileFaceNet
 from stepcell.nets.face.resnet import build
 from stepcell.runtime.errors import InputError
@@ -156,7 +158,7 @@ def test_photographs_are_aligned_once_and_those_without_a_face_left_out(blob_fla
     save(tmp_path / "data/val/val0/wall.png", blobs((120, 160), []))
     first = trainer("train", **blob_flags, data=tmp_path / "data")
     train, val = first.samples("train"), first.samples("val")
-    assert len(train) == 12 and "pairs without a face" in val.trial.origin
+    assert len(train) == 12 and "for want of a face" in val.trial.origin
     crops = [train.faces.images.read(row).astype(float) for row in train.faces.rows]
     assert np.abs(crops[0] - crops[2]).mean() < 8 < np.abs(crops[0] - crops[3]).mean()
 
@@ -208,6 +210,14 @@ def test_the_published_file_is_exported_as_it_came(published):
     ours = state_dict(model.network, model.config)[1]
     assert set(ours) == set(theirs)
     assert all(np.array_equal(ours[name], theirs[name]) for name in theirs if "num_batches" not in name)
+
+
+def test_fine_tuning_keeps_the_published_threshold(published):
+    metric = trainer("train", weights="mobilefacenet").build_metric()
+    vectors = unit(np.random.default_rng(0).normal(size=(metric.pairs.max() + 1, 128)))
+    metric = attrs.evolve(metric, picture=lambda _: np.zeros((2, 2, 3), np.uint8))
+    scores = metric.summarise(list(vectors))
+    assert scores.metrics["threshold"] < scores.facts["threshold"] == 0.5
 
 
 def test_the_faces_in_real_photographs_are_counted(published, data):
