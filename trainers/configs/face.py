@@ -120,6 +120,7 @@ class FaceConfig(TrainConfig):
         input_std: The network gets (x - 127.5) / this, of values from 0 to 255.
         detector: `yunet`, or a YuNet file: find and align the faces in whole photographs. It is the default for
             published models. With `null`, every image is one cropped and aligned face.
+        frozen_statistics: Keep BatchNorm's statistics as `--weights` has them. Its scale and shift still train.
         model_parallel: Split the class weights and their optimizer state over the ranks.
         sample_rate: Partial FC: the share of the identities that each step compares with.
         per_identity: Draw every identity equally often, this many faces at a time. By default, shuffle faces.
@@ -181,6 +182,7 @@ class FaceConfig(TrainConfig):
     input_size: tuple[int, int] = field(default=(40, 40), converter=tuple)
     input_std: float = field(default=127.5, validator=gt(0))
     detector: str | None = field(default=None, metadata=PATH)
+    frozen_statistics: bool = field(default=False, metadata=RUN_ONLY)
     model_parallel: bool = field(default=False, metadata=RUN_ONLY)
     sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=RUN_ONLY)
     per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=RUN_ONLY)

@@ -17,7 +17,7 @@ from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.samples import Sampler, Samples, Split
-from stepcell.runtime.state import Weights, is_under
+from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, is_under
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.face.detector import cropped, cropped_trial
@@ -48,6 +48,9 @@ class FaceTrainer(Trainer):
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
         config = self.config
+        for _, cell in cells_of(network) if config.frozen_statistics else ():
+            if isinstance(cell, BATCH_NORMS):
+                cell.use_batch_statistics = False
         classifier = MarginSoftmax(
             self.facts["identities"],
             config.embedding,

@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 import pytest
 from face_files import BlobDetector, blobs
-from mindspore import nn
-from numpy_layers import seeded
+from mindspore import Tensor, nn
+from numpy_layers import noise, seeded
 from PIL import Image
 
 import stepcell
@@ -26,6 +26,7 @@ from stepcell.metrics.verification import unit
 from stepcell.nets.face.mobilefacenet import MobileFaceNet
 from stepcell.nets.face.resnet import build
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.state import snapshot, state_of
 from stepcell.runtime.weights.foreign import read_foreign, write_pytorch
 from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.configs.layers import resolve
@@ -167,6 +168,15 @@ def test_photographs_are_aligned_once_and_those_without_a_face_left_out(blob_fla
     assert BlobDetector.searches - before <= 1  # the one that proves the detector's file
     save(tmp_path / "data/train/train0/wall.png", blobs((120, 161), [(10, 10, 50)]))
     assert len(trainer("train", **blob_flags, data=tmp_path / "data").samples("train")) == 13
+
+
+def test_fine_tuning_keeps_the_statistics_of_batch_norm(tiny):
+    tuning = trainer("train", weights=tiny)
+    tuning.training = True
+    network = tuning.build_network()
+    before = snapshot(state_of(network))
+    tuning.build_loss(network).set_train()(Tensor(noise(2, 3, 32, 32)), Tensor(np.int32([0, 1])))
+    assert all(np.array_equal(value, before[path]) for path, value in snapshot(state_of(network)).items())
 
 
 def test_without_a_detector_a_photograph_gets_one_warning(tiny, caplog):
