@@ -22,8 +22,10 @@ def draw_boxes(
 ) -> NDArray[np.uint8]:
     """A copy of (H, W, 3) with a colour for each class. Boxes beyond the last label are crowds, in grey."""
     picture = Image.fromarray(image)
-    pen, side = ImageDraw.Draw(picture), max(picture.size)
-    font = _font(max(side // 45, 12))
+    # Captions follow the picture's size, but must not bury small objects.
+    usual = np.median((boxes[:, 2:] - boxes[:, :2]).max(1)) if len(boxes) else 0
+    size = max(min(max(picture.size) // 45, int(usual / 3)), 10)
+    pen, font = ImageDraw.Draw(picture), _font(size)
     for row, box in reversed(list(enumerate(boxes.tolist()))):
         colour, caption = (170, 170, 170), "crowd"
         if row < len(labels):
@@ -32,7 +34,7 @@ def draw_boxes(
             )
             colour, caption = (red, green, blue), " ".join(classes[labels[row]].split())
             caption += "" if scores is None else f" {scores[row]:.2f}"
-        pen.rectangle(box, outline=colour, width=max(side // 400, 2))
+        pen.rectangle(box, outline=colour, width=max(size // 9, 2))
         corner = (box[0], max(box[1] - font.size - 1, 0))
         pen.rectangle(pen.textbbox(corner, caption, font), colour)
         pen.text(corner, caption, "black", font)

@@ -67,7 +67,7 @@ def training_tiles(found: Annotations, tile: int) -> Tiles:
     kept = _balanced(np.array([not regions.all() for regions in crowd]))
     sources, places = np.array(images)[kept], np.array(corners)[kept]
     objects, pieces, regions = (np.concatenate([column[i] for i in kept]) for column in (rows, boxes, crowd))
-    columns = attrs.asdict(found, recurse=False) | {
+    columns: dict[str, Any] = attrs.asdict(found, recurse=False) | {
         "files": found.files[sources],
         "image_ids": found.image_ids[sources],
         "sizes": places[:, 2:] - places[:, :2],
