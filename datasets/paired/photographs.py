@@ -111,14 +111,14 @@ def _masks(files: Sequence[Path], root: Path) -> list[Path]:
             if other := next((other for other in bearers.get(name, ()) if other != file), None):
                 derived[folders[:2], mark].append((file, other))
                 break
-    found = []
+    found: list[Path] = []
     for (_, whole_folder), group in called.items():
         if _is_mask(group[0]) or _is_mask(group[-1]):
             found += group if whole_folder else filter(_is_mask, group)
-    for group in derived.values():
-        probes = (group[0], group[-1]) if 10 * len(group) >= len(files) else ()
+    for pairs in derived.values():
+        probes = [pairs[0], pairs[-1]] if 10 * len(pairs) >= len(files) else []
         if probes and all(_is_mask(file) and not _is_mask(other) for file, other in probes):
-            found += [file for file, _ in group]
+            found += [file for file, _ in pairs]
     return found
 
 
