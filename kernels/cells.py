@@ -35,7 +35,7 @@ class FastPath:
 
     def __init__(self, cell: nn.Cell) -> None:
         self.cell = cell
-        self.pairs: list[NormActivation] = []  # a BatchNorm's, kept so that a call builds no cell
+        self.pairs: list[tuple[nn.Cell, nn.Cell]] = []  # (neighbour, both as one): a call builds no cell
 
     @_Computed
     def stock(self) -> Any:
@@ -70,8 +70,8 @@ def _floats(*values: float) -> Tensor:
 
 
 @functools.cache
-def _zeros(count: int) -> Tensor:
-    return Tensor([0] * count, ms.float32)
+def _filled(count: int, value: float) -> Tensor:
+    return Tensor([value] * count, ms.float32)
 
 
 def _pair(value: int | tuple[int, ...]) -> Pair:
@@ -80,6 +80,13 @@ def _pair(value: int | tuple[int, ...]) -> Pair:
 
 def _is_same(operator: Any) -> bool:
     return operator.pad_mode.lower() == "same"
+
+
+def _window(stock: Any, weight: Tensor) -> Window:
+    padding = (stock.padding,) * 4 if isinstance(stock.padding, int) else tuple(stock.padding)
+    sizes = _pair(stock.kernel_size), _pair(stock.stride), _pair(stock.dilation)
+    depthwise = 1 < stock.group == weight.shape[0] and weight.shape[1] == 1
+    return Window(*sizes, None if _is_same(stock) else padding, depthwise)
 
 
 class Convolution:
@@ -91,14 +98,10 @@ class Convolution:
         if type(stock) is not (ops.Conv2DTranspose if transposed else ops.Conv2D):
             return ()
         first, second, *size = cell.weight.shape
-        depthwise = 1 < stock.group == first and second == 1
+        window = _window(stock, cell.weight)
+        depthwise = window.depthwise
         cin, cout = (first, first) if depthwise else (first, second) if transposed else (second, first)
-        bias = cell.bias if cell.has_bias else _zeros(cout)
-        padding = (stock.padding,) * 4 if isinstance(stock.padding, int) else tuple(stock.padding)
-        padding = None if _is_same(stock) else padding
-        window = Window(
-            _pair(stock.kernel_size), _pair(stock.stride), _pair(stock.dilation), padding, depthwise
-        )
+        bias = cell.bias if cell.has_bias else _filled(cout, 0)
         covered = (
             (depthwise or stock.group == 1)
             and (first, tuple(size), bias.shape) == (stock.out_channel, window.size, (cout,))
@@ -108,7 +111,7 @@ class Convolution:
         if not covered:
             return ()
         settings = _floats(*window.stride, *window.dilation, *window.corner)
-        return loaded().convolve(window, transposed), settings, _zeros(cout), cin
+        return loaded().convolve(window, transposed), settings, _filled(cout, 0), cin
 
     def construct(self: Any, x: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
@@ -208,14 +211,14 @@ class MaxPool:
 class Sequence:
     @staticmethod
     def plan(cell: Any) -> tuple[Any, ...]:
-        """The cells of `cell_list`, with each BatchNorm and the activation after it as one."""
+        """The cells of `cell_list`, with neighbours that share a kernel as one."""
         steps: list[Any] = []
-        for child in cell.cell_list:
-            if steps and _can_fuse(steps[-1], child):
-                steps[-1] = _fused(steps[-1], child)
+        for child in reversed(cell.cell_list):
+            if steps and (kind := _fusion(child, steps[-1])):
+                steps[-1] = _fused(kind, child, steps[-1])
             else:
                 steps.append(child)
-        return tuple(steps)
+        return tuple(reversed(steps))
 
     def construct(self: Any, input_data: Any) -> Any:
         for step in self._stepcell_fast_path.plan:
@@ -239,21 +242,72 @@ class NormActivation(nn.Cell):
         return _normalize(plan, x, norm.gamma, norm.beta, slope, norm.moving_mean, norm.moving_variance)
 
 
-def _can_fuse(norm: Any, activation: Any) -> bool:
-    """Only where nothing could tell that the two cells were not called."""
-    if type(norm) is not nn.BatchNorm2d or not is_fast(norm) or kind_of(activation) is not Activation:
-        return False
-    unchanged = is_fast(activation) or "construct" not in vars(activation)
-    return unchanged and not is_wrapped(norm) and not is_wrapped(activation)
+class FoldedConvolution(nn.Cell):
+    """Likewise, out of training: a convolution, and the BatchNorm, activation or both that `rest` is."""
+
+    def __init__(self, conv: nn.Conv2d, rest: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.conv, self.rest = conv, rest
+        alone = (rest, None) if type(rest) is nn.BatchNorm2d else (None, rest)
+        self.norm, self.activation = (rest.norm, rest.activation) if type(rest) is NormActivation else alone
+        self.path = _FoldedPath(conv, self.norm, self.activation)
+
+    def construct(self, x: Tensor) -> Tensor:
+        conv, norm, plan = self.conv, self.norm, self.path.plan
+        if not plan or not _is_image(x, plan[3]):
+            return self.rest(conv(x))
+        kernel, settings, zeros, _, ones, norm_settings, own_slope, slope = plan
+        given = x, conv.weight, conv.bias if conv.has_bias else zeros, settings
+        slope = self.activation.w if own_slope else slope
+        if norm is None:
+            return kernel(*given, ones, zeros, slope, zeros, ones, norm_settings)
+        return kernel(
+            *given, norm.gamma, norm.beta, slope, norm.moving_mean, norm.moving_variance, norm_settings
+        )
 
 
-def _fused(norm: nn.BatchNorm2d, activation: nn.Cell) -> NormActivation:
-    pairs = getattr(norm, ATTRIBUTE).pairs
-    for pair in pairs:
-        if pair.activation is activation:
+@ms.jit_class
+class _FoldedPath:
+    def __init__(self, conv: Any, norm: Any, activation: Any) -> None:
+        self.conv, self.norm, self.activation = conv, norm, activation
+
+    @_Computed
+    def plan(self) -> tuple[Any, ...]:
+        """The convolution's plan, then ones, the norm's settings and the activation's slope."""
+        first, count = Convolution.plan(self.conv), self.conv.weight.shape[0]
+        norm = (None, _floats(0, 0), False) if self.norm is None else BatchNorm.plan(self.norm)
+        slope = (None, False, _floats(1)) if self.activation is None else Activation.plan(self.activation)
+        if (
+            not (first and norm and slope)
+            or norm[2]
+            or (self.norm is not None and self.norm.gamma.size != count)
+        ):
+            return ()
+        kernel = loaded().convolve_norm(_window(self.conv.conv2d, self.conv.weight))
+        return kernel, *first[1:], _filled(count, 1), norm[1], *slope[1:]
+
+
+def _fusion(first: Any, second: Any) -> type[nn.Cell] | None:
+    """What runs the two as one, if nothing could tell that they were not called."""
+    if not is_fast(first) or is_wrapped(first):
+        return None
+    own = type(second) is NormActivation
+    if not own and (kind_of(second) not in (Activation, BatchNorm) or is_wrapped(second)):
+        return None
+    if not own and not is_fast(second) and "construct" in vars(second):
+        return None
+    if type(first) is nn.BatchNorm2d and kind_of(second) is Activation:
+        return NormActivation
+    return FoldedConvolution if type(first) is nn.Conv2d and not first.training else None
+
+
+def _fused(kind: type[nn.Cell], first: nn.Cell, second: nn.Cell) -> nn.Cell:
+    pairs = getattr(first, ATTRIBUTE).pairs
+    for other, pair in pairs:
+        if other is second:
             return pair
-    pairs.append(NormActivation(norm, activation))
-    return pairs[-1]
+    pairs.append((second, kind(first, second)))
+    return pairs[-1][1]
 
 
 _KINDS = {

@@ -69,6 +69,7 @@ class Operators:
         self._library = library
         self.set_threads = ctypes.CDLL(str(library)).set_threads
         self.convolve, self.max_pool = functools.cache(self._convolve), functools.cache(self._max_pool)
+        self.convolve_norm = functools.cache(self._convolve_norm)
         self.activate = self._activate()
         self.batch_norm = self._batch_norm()
         self.frozen_norm = self._frozen_norm()
@@ -88,6 +89,24 @@ class Operators:
             return input_grad(dy, weight, x, settings), dw, bias_grad(dy, bias), settings
 
         return self._slide(name, window, shape, bprop)
+
+    def _convolve_norm(self, window: Window) -> Operator:
+        """(the inputs of `convolve`, those of `frozen_norm` after x) -> y. Its gradient convolves again."""
+        convolve, zeros = self.convolve(window, False), ops.ZerosLike()
+        input_grad, weight_grad = self._like("ConvolveGrad", 2), self._like("WeightGrad", 1)
+        bias_grad, norm_grad = self._like("BiasGrad", 1), self._like("FrozenNormGrad", 0, 1, 2, 3)
+
+        def shape(x: Shape, weight: Shape, bias: Shape, settings: Shape, *norm: Shape) -> Shape:
+            return _normalized_shape([x[0], weight[0], *window.output_size(x)], *norm)
+
+        def bprop(
+            x: Any, w: Any, b: Any, how: Any, gamma: Any, beta: Any, slope: Any, m: Any, v: Any, s: Any, y: Any, dy: Any
+        ) -> Any:  # fmt: skip
+            dz, dgamma, dbeta, dslope = norm_grad(convolve(x, w, b, how), gamma, beta, slope, m, v, s, dy)
+            dx, dw, db = input_grad(dz, w, x, how), weight_grad(x, w, dz, how), bias_grad(dz, b)
+            return dx, dw, db, how, dgamma, dbeta, dslope, zeros(m), zeros(v), s
+
+        return self._slide("ConvolveNorm", window, shape, bprop)
 
     def _max_pool(self, window: Window) -> Operator:
         """(x, settings) -> y"""

@@ -11,12 +11,29 @@ INLINE Vec load_bias(const float *bias, Index channel, Index channels) {
   return bias ? load(bias + channel, std::min(LANES, channels - channel)) : Vec{};
 }
 
+// What becomes of each sum of y before it is stored: activation(sum * scale + shift), where the activation is a
+// slope on the negative side. Each array has a value for each channel, or is null for none.
+struct Finish {
+  const float *shift = nullptr, *scale = nullptr, *slope = nullptr;
+
+  // The function for the vector of channels that starts at `channel`.
+  INLINE auto at(Index channel, Index channels) const {
+    Vec plus = load_bias(shift, channel, channels);
+    Vec times = scale ? load_bias(scale, channel, channels) : splat(1);
+    Vec below = slope ? load_bias(slope, channel, channels) : splat(1);
+    return [=](Vec sum) __attribute__((always_inline)) {
+      Vec z = sum * times + plus;
+      return z > 0 ? z : z * below;
+    };
+  }
+};
+
 // Floats rounded up to an odd number of cache lines. Arrays a power of two apart would evict each other.
 constexpr Index odd_lines(Index floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
 // Each method writes y, x or w from the other two.
 struct Method {
-  void (*write_y)(const Conv &, const float *bias);
+  void (*write_y)(const Conv &, Finish);
   void (*write_x)(const Conv &, const float *bias);
   void (*write_w)(const Conv &);
 };

@@ -37,16 +37,16 @@ template <class Work> void each_job(const Conv &conv, Work work) {
 
 }  // namespace
 
-void write_y(const Conv &conv, const float *bias) {
+void write_y(const Conv &conv, Finish finish) {
   const Tensor &y = conv.y;
   each_job(conv, [&](Lanes &lanes, Index n, Index c) {
     lanes.read_x(n, c);
-    Vec shift = load_bias(bias, c, y.c);
+    auto finished = finish.at(c, y.c);
     for (Index p = 0; p < y.area(); p++) {
-      Vec total = shift;
+      Vec total{};
       for (Index t = 0; t < conv.w.area(); t++)
         total += lanes.x[lanes.pixels[p] + lanes.taps[t]] * lanes.w[t];
-      lanes.y[p] = total;
+      lanes.y[p] = finished(total);
     }
     to_planes(y.plane(n, c), y.area(), y.c - c, y.area(), lanes.y);
   });

@@ -87,7 +87,7 @@ void write_narrow_x(const Conv &conv, const float *bias) {
 }  // namespace
 
 // y (pixels x k) = patches (pixels x taps) * w (taps x k)
-void write_y(const Conv &conv, const float *bias) {
+void write_y(const Conv &conv, Finish finish) {
   const Tensor &y = conv.y;
   Patches patches(conv);
   Index pixels = patches.pixels.size(), taps = patches.taps.size(), panels = ceil_div(y.c, PANEL);
@@ -107,8 +107,8 @@ void write_y(const Conv &conv, const float *bias) {
                  weights + (panel * taps + t) * 2, out, block.size(), std::min(DEPTH, taps - t), width,
                  t > 0);
       for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES) {
-        Vec shift = load_bias(bias, k, y.c);
-        for (Index p = 0; p < block.size(); p++) out[2 * p + v] += shift;
+        auto finished = finish.at(k, y.c);
+        for (Index p = 0; p < block.size(); p++) out[2 * p + v] = finished(out[2 * p + v]);
         each_image(y, block, k, [&](float *to, Index p, Index count) {
           to_planes(to, y.area(), y.c - k, count, out + 2 * p + v, 2);
         });

@@ -94,9 +94,9 @@ struct Chunk {
       read<OutputGrad>(plan.out, panel * PANEL + v * LANES, 0, 0, out + v, out_step, 2);
   }
 
-  void write_output(Index channel, const float *bias) {
+  void write_output(Index channel, Finish finish) {
     const Tensor &to = plan.out;
-    Vec shift = load_bias(bias, channel, to.c);
+    auto finished = finish.at(channel, to.c);
     each_image([&](Index image, Range rows, Index tile) {
       Index first = 4 * rows.begin, height = std::min(4 * rows.end, to.h) - first, w = to.w, step = out_step;
       for (Index y = 0; y < height; y += 4)
@@ -105,7 +105,7 @@ struct Chunk {
           Vec *corner = band + y * w + x;
           transform<Output>([=](int i, int j) { return from[(6 * i + j) * step]; },
                             [=](int i, int j, Vec value) {  // rows below the image fit in the band
-                              if (x + j < w) corner[i * w + j] = value + shift;
+                              if (x + j < w) corner[i * w + j] = finished(value);
                             });
         }
       to_planes(to.plane(image, channel) + first * w, to.area(), to.c - channel, height * w, band);
@@ -154,7 +154,7 @@ template <class Work> void each_panel(const Plan &plan, Work work) {
   });
 }
 
-void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias) {
+void convolve(const Plan &plan, const Tensor &w, bool reverse, Finish finish) {
   Index jobs = plan.panels * plan.blocks;
   Scratch weights((plan.small ? plan.parts : jobs) * plan.weight_block);
   if (!plan.small)
@@ -173,18 +173,18 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, const float *bias
                  plan.depth(block), plan.width(panel), block > 0);
     }
     for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
-      chunk.write_output(panel * PANEL + v * LANES, bias);
+      chunk.write_output(panel * PANEL + v * LANES, finish);
   });
 }
 
 }  // namespace
 
-void write_y(const Conv &conv, const float *bias) {
-  convolve({conv.x, conv.y, conv.top, conv.left}, conv.w, false, bias);
+void write_y(const Conv &conv, Finish finish) {
+  convolve({conv.x, conv.y, conv.top, conv.left}, conv.w, false, finish);
 }
 
 void write_x(const Conv &conv, const float *bias) {
-  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left}, conv.w, true, bias);
+  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left}, conv.w, true, {bias});
 }
 
 void write_w(const Conv &conv) {

@@ -157,6 +157,33 @@ def test_batch_norm_keeps_its_precision_far_from_zero():
     np.testing.assert_allclose(norm(Tensor(x)).asnumpy(), exact, atol=1e-3)
 
 
+@given(
+    channels, sizes, st.sampled_from([1, 3]), st.booleans(), st.booleans(), st.sampled_from([*ACTIVATIONS])
+)
+def test_a_convolution_takes_in_what_follows_it(count, size, window, depthwise, norm, activation):
+    def make():
+        conv = nn.Conv2d(count, count, window, group=count if depthwise else 1, has_bias=not norm)
+        return nn.SequentialCell([conv, *[nn.BatchNorm2d(count)] * norm, ACTIVATIONS[activation](count)])
+
+    assert_same_as_stock(make, noise((2, count, *size)), 2, training=False)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8, 32])
+def test_one_image_on_any_number_of_threads(threads):
+    def make():
+        first = [
+            nn.Conv2d(3, 20, 3),
+            nn.BatchNorm2d(20),
+            nn.PReLU(20),
+            nn.Conv2d(20, 20, 3),
+            nn.MaxPool2d(2, 2),
+        ]
+        rest = [nn.Conv2d(20, 20, 3, group=20), nn.Conv2d(20, 40, 3, 2), nn.Conv2dTranspose(40, 9, 4, 2)]
+        return nn.SequentialCell(first + rest)
+
+    assert_same_as_stock(make, noise((1, 3, 37, 29)), threads)
+
+
 def test_results_repeat_bit_for_bit_on_several_threads():
     cell = nn.SequentialCell([nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.PReLU(), nn.Conv2d(16, 8, 3, 2)])
     accelerate(cell.set_train(), 4)

@@ -168,10 +168,22 @@ class Operators(ms.MsDispatchMode):
         return func(*args)
 
 
+def test_folded_layers_have_the_stock_gradients_when_compiled():
+    def twice(fast):
+        seq = layers().set_train(False)
+        if fast:
+            accelerate(seq, 1)
+        gradients = ms.jit(ms.grad(seq, None, seq.trainable_params()))
+        return [grad.asnumpy().copy() for _ in range(2) for grad in gradients(X)]
+
+    for found, expected in zip(twice(True), twice(False), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+
+
 def test_a_sequence_that_is_simply_called_is_fused():
     seq = layers().set_train(False)
     accelerate(seq, 1)
-    assert Operators(seq).names == ["Custom"] * 7  # of ten cells
+    assert Operators(seq).names == ["Custom"] * 6  # of ten cells
 
 
 @pytest.mark.parametrize("fast", [False, True])

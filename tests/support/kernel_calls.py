@@ -42,6 +42,7 @@ def run_case(library, rng):
     norm = [x, *rng.random((5, c)), [0.1, 0.1]]
     for name, inputs, shapes in [
         ("Convolve", [x, weight, rng.random(k), conv], [y.shape]),
+        ("ConvolveNorm", [x, weight, rng.random(k), conv, *rng.random((5, k)), [0.1, 0.1]], [y.shape]),
         ("Deconvolve", [y, weight, rng.random(c), conv], [x.shape]),
         ("ConvolveGrad", [y, weight, x, conv], [x.shape]),
         ("DeconvolveGrad", [x, weight, y, conv], [y.shape]),
