@@ -46,7 +46,8 @@ def _links(
     windows: NDArray[np.int64],
 ) -> list[tuple[int, int]]:
     """Pairs of boxes that may be one object, the surest first."""
-    starts, links = np.searchsorted(tiles, np.arange(len(windows) + 1)), []
+    starts = np.searchsorted(tiles, np.arange(len(windows) + 1))
+    links: list[tuple[float, int, int]] = []
     for first, second in zip(*np.nonzero(np.triu(iou(windows, windows), 1)), strict=True):
         ours, theirs = (np.arange(starts[tile], starts[tile + 1]) for tile in (first, second))
         both = windows[[first, second]]

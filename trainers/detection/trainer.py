@@ -110,7 +110,7 @@ class DetectionTrainer(Trainer):
             for rows in map(found.objects, range(len(found)))
         ]
         fullest = int(np.bincount(found.owners[~found.crowd]).max())
-        tiles = max(len(windows(*size, config.tile)) for size in found.sizes.tolist()) if config.tile else 1
+        tiles = max(len(windows(w, h, config.tile)) for w, h in found.sizes.tolist()) if config.tile else 1
         if fullest > tiles * min(config.max_detections, config.net.proposals):
             message = "An image has %d objects: raise --max_detections (%d) and --net.proposals (%d)."
             log.warning(message, fullest, config.max_detections, config.net.proposals)
