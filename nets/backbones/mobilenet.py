@@ -178,7 +178,7 @@ def _torchvision_layer(network: MobileNetV3, number: int, block: Any, layer: str
 
 def _settings(shapes: Shapes, gate: str, eps: float) -> Settings:
     """The fourth block's gate tells the two sizes apart, and both from EfficientNet and other widths."""
-    name = {(24, 72, 1, 1): "mobilenetv3_large", (24, 96, 1, 1): "mobilenetv3_small"}[shapes[gate]]
+    name = {(24, 72): "mobilenetv3_large", (24, 96): "mobilenetv3_small"}[shapes[gate][0], shapes[gate][1]]
     return {"backbone.name": name, "backbone.options": {"eps": eps}}
 
 

@@ -29,7 +29,7 @@ def make_network(config: PoseConfig, joints: int) -> nn.Cell:
     net = config.net
     width = {"width": net.width} if net.width else {}  # A backbone need not take it, since its head does.
     backbone = partial(build_backbone, config.backbone, net.stages)
-    network = built = build_named(net, joints=joints, build_backbone=backbone, **width)
+    network = built = build_named(net, "--net", joints=joints, build_backbone=backbone, **width)
     if is_backbone(built):
         network = pose_resnet.build(lambda: built, joints, **width)
     if net.name not in ARCHITECTURES:

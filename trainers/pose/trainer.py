@@ -19,7 +19,7 @@ from stepcell.metrics.coco import Objects
 from stepcell.metrics.pose import PCK_SHARE, PoseMetric, Ranking
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.remote import redact
-from stepcell.runtime.samples import Sample, Split
+from stepcell.runtime.samples import Facts, Sample, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.pose import PoseConfig
@@ -68,13 +68,12 @@ class PoseTrainer(Trainer):
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         """On a new skeleton, joints of the same name keep their output weights. The others start afresh."""
-        known = self.origin.facts if self.origin else {}
+        known: Facts = self.origin.facts if self.origin else {}
         if "guessed" in known:
             crops = "{}x{} {} crops".format(*self.config.input_size, "BGR" if self.config.bgr else "RGB")
             log.info("The file names no skeleton or input size: taking %s, and %s.", known["guessed"], crops)
-        return with_new_joints(
-            weights, network, known.get("joints", self.facts["joints"]), self.facts["joints"]
-        )
+        joints: list[str] = self.facts["joints"]
+        return with_new_joints(weights, network, known.get("joints", joints), joints)
 
     def build_metric(self) -> PoseMetric:
         samples = self.samples("val")
