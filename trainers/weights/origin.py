@@ -60,6 +60,8 @@ class Origin:
 
 def open_weights(spec: str, flag: str = "--weights") -> Origin:
     """A path, a URL, `hf://owner/repository/file`, or the name of a published model."""
+    if sources.is_name(spec) and MODELS[spec].task == "--detector":
+        raise InputError(f"{flag} {spec}: only finds faces. Pass it as `face predict --detector {spec}`.")
     with about(flag):
         path = sources.find(spec)
         status = path.stat()

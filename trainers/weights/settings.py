@@ -9,7 +9,7 @@ import attrs
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig, renamed, settings_of
 from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.weights.catalog import DEFAULTS
+from stepcell.trainers.weights.catalog import DEFAULTS, MODELS
 from stepcell.trainers.weights.origin import Origin, open_weights
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
 
 def _has_recipe(given: Settings, origin: Origin) -> bool:
     """Whether the command names a preset, or describes the network as files of these kinds once needed it to."""
-    described = any(name.startswith("net.") for name in given)
+    described = any(name.startswith("net.") for name in given) and origin.label not in MODELS
     return "preset" in given or (described and origin.path.suffix in (".npz", ".safetensors", ".ckpt"))
 
 

@@ -123,3 +123,8 @@ def test_what_stands_beside_the_network_is_named(saved, caplog):
 def test_eval_holds_nothing_out_of_data_that_a_published_model_never_saw(saved):
     config = resolve(EditingConfig, {"weights": saved(), "data": "photos"}, "eval")
     assert (config.data, config.val_data) == (None, "photos")
+
+
+def test_the_face_detector_is_not_taken_for_weights():
+    with pytest.raises(InputError, match="--detector yunet"):
+        resolve(EditingConfig, {"weights": "yunet"})
