@@ -87,13 +87,11 @@ def _choose_form(
         match = LISTED.fullmatch(text)
         return (match[1], match[1].rpartition("/")[0].rpartition("/")[2]) if match and not match[2] else None
 
+    # A table's column of identities is not replaced by the folders' names when it is empty.
     fitting = [
         form
-        for form in (plain, _table(path, texts, header), by_folder)
-        if form
-        and (entry := form(texts[0]))
-        and entry[1]
-        and (form is not by_folder or all(map(form, texts)))
+        for form in (plain, _table(path, texts, header) or by_folder)
+        if (entry := form(texts[0])) and entry[1] and (form is not by_folder or all(map(form, texts)))
     ]
     for form in fitting or [plain]:
         if root := rows.find_root(path, [entry[0] for entry in map(form, texts) if entry], elsewhere):

@@ -130,3 +130,9 @@ def test_splits_that_share_file_names_are_told_apart_or_refused(tmp_path):
     assert which(read_list(saved(tmp_path / "train.txt", LIST)).images, [0]) == [(5, 1)]
     with pytest.raises(InputError, match=r"all\.txt: its images could be those in .*test or in .*train"):
         read_list(saved(tmp_path / "all.txt", LIST))
+
+
+def test_an_empty_column_of_identities_is_not_replaced_by_the_folders(root):
+    table = saved(root / "faces.csv", "file,identity\nAnn/Ann_0001.png,\nBob/Bob_0001.png,\n")
+    with pytest.raises(InputError, match=r"line 2: .* is not an image's path and one identity"):
+        read_list(table)
