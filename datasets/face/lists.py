@@ -20,7 +20,8 @@ IDENTIFICATION_LISTS = ("zj_list.txt", "jk_list.txt", "dis_list.txt")
 _COLUMNS = re.compile(r"[\t,;|]|^-?[0-9.]+ +-?[0-9]")
 _IDENTITY_COLUMNS = (
     *("identity", "identityid", "person", "personid", "subject", "subjectid"),
-    *("label", "class", "classid", "name", "id"),
+    *("label", "class", "classid"),
+    *("name", "id"),  # these two may also be the file's
 )
 
 Form = Callable[[str], tuple[str, str] | None]  # a line's file, and its identity or ""
@@ -87,11 +88,16 @@ def _choose_form(
         match = LISTED.fullmatch(text)
         return (match[1], match[1].rpartition("/")[0].rpartition("/")[2]) if match and not match[2] else None
 
-    # A table's column of identities is not replaced by the folders' names when it is empty.
+    # Where the header promises identities, the folders' names do not stand in for them.
+    titles = rows.cells_of(header or "")
+    promised = len(titles) > 1 and rows.column_named(header, [titles], _IDENTITY_COLUMNS[:-2]) is not None
     fitting = [
         form
-        for form in (plain, _table(path, texts, header) or by_folder)
-        if (entry := form(texts[0])) and entry[1] and (form is not by_folder or all(map(form, texts)))
+        for form in (plain, _table(path, texts, header), None if promised else by_folder)
+        if form
+        and (entry := form(texts[0]))
+        and entry[1]
+        and (form is not by_folder or all(map(form, texts)))
     ]
     for form in fitting or [plain]:
         if root := rows.find_root(path, [entry[0] for entry in map(form, texts) if entry], elsewhere):
