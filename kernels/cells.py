@@ -248,7 +248,7 @@ class FoldedConvolution(nn.Cell):
     def __init__(self, conv: nn.Conv2d, rest: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
         self.conv, self.rest = conv, rest
-        alone = (rest, None) if type(rest) is nn.BatchNorm2d else (None, rest)
+        alone: tuple[Any, Any] = (rest, None) if type(rest) is nn.BatchNorm2d else (None, rest)
         self.norm, self.activation = (rest.norm, rest.activation) if type(rest) is NormActivation else alone
         self.path = _FoldedPath(conv, self.norm, self.activation)
 

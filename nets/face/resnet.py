@@ -183,7 +183,7 @@ def build(
 
 
 def _settings(shapes: Shapes) -> Settings:
-    depths = {blocks: depth for depth, blocks in BLOCKS_PER_STAGE.items()}
+    depths: dict[tuple[int, ...], int] = {blocks: depth for depth, blocks in BLOCKS_PER_STAGE.items()}
     blocks = tuple(count(shapes, rf"layer{stage}\.(\d+)\.") for stage in (1, 2, 3, 4))
     (embedding, features), width = shapes["fc.weight"], shapes["conv1.weight"][0]
     sizes = {side * side: [16 * side, 16 * side] for side in range(1, 33)} | {7 * 6: [112, 96]}
