@@ -23,7 +23,10 @@ Listing = dict[str, dict[str, Any]]  # fsspec's description of each file, by rel
 _LOGIN = re.compile(r"(?<=://)([^/:@\s]+)(?::(?!\d+/)([^@\s]*(?:@[^/@\s]*)*))?@")
 _BUCKET_LOGIN = re.compile(r"(?:(?<=s3://)|(?<=obs://))([^/:@\s]+):([^@\s]*(?:@[^/@\s]*)*)@")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
-_ENDPOINTS = ("OBS_ENDPOINT", "S3_ENDPOINT", "AWS_ENDPOINT_URL")
+_ENDPOINTS = {
+    "obs": ("OBS_ENDPOINT", "S3_ENDPOINT", "AWS_ENDPOINT_URL"),
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT"),  # ModelArts scripts write OBS as s3://
+}
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -97,15 +100,19 @@ def _open_bucket(url: str, scheme: str) -> tuple[Any, str]:
     options: dict[str, Any] = {"use_listings_cache": False, "config_kwargs": {"retries": {"max_attempts": 1}}}
     if login := _BUCKET_LOGIN.search(url):
         options.update(key=unquote(login[1]), secret=unquote(login[2]))
-    if scheme == "obs":
-        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
-        if endpoint is None:  # or the request, and its key, would go to Amazon
-            raise InputError(
-                f"{redact(url)}: set OBS_ENDPOINT to your region's, such as obs.cn-north-4.myhuaweicloud.com."
-            )
-        options["endpoint_url"] = endpoint if "://" in endpoint else f"https://{endpoint}"
-        # OBS wants the bucket in the host name, and does not know the checksums that Amazon added later.
-        options["config_kwargs"]["request_checksum_calculation"] = "when_required"
+    endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS[scheme])), None)
+    if endpoint is None and scheme == "obs":  # or the request, and its key, would go to Amazon
+        raise InputError(
+            f"{redact(url)}: set OBS_ENDPOINT to your region's, such as obs.cn-north-4.myhuaweicloud.com."
+        )
+    if endpoint is not None:
+        from botocore.config import Config
+
+        protocol = "http" if os.environ.get("S3_USE_HTTPS") == "0" else "https"
+        options["endpoint_url"] = endpoint if "://" in endpoint else f"{protocol}://{endpoint}"
+        # OBS wants the bucket in the host name, and does not know the checksums that botocore 1.36 added.
+        if "request_checksum_calculation" in Config.OPTION_DEFAULTS:
+            options["config_kwargs"]["request_checksum_calculation"] = "when_required"
         if "://obs." in options["endpoint_url"]:
             options["config_kwargs"]["s3"] = {"addressing_style": "virtual"}
     return fsspec.filesystem("s3", **options), _BUCKET_LOGIN.sub("", url).partition("://")[2].rstrip("/")

@@ -44,26 +44,33 @@ def fetch(url: str) -> Path:
             raise InputError(f"{redact(url)}: holds no files. Check the URL.")
         versions = [(name, [str(entry.get(key)) for key in _VERSION_KEYS]) for name, entry in files.items()]
         key = (filesystem.protocol, path, versions)
-        target = cached(key, url, lambda content: _fill(content, filesystem, path, files, url))
+        target = cached(
+            key, url, lambda content: _fill(content, filesystem, path, files, url), "" not in files
+        )
     entries = [entry for entry in target.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
     lone = len(entries) == 1 and (entries[0].is_dir() or entries[0].name == _file_name(url))
     return entries[0] if lone else target
 
 
-def cached(key: object, name: str, fill: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`, which `fill` writes once. Of the processes that ask together, the others wait."""
+def cached(key: object, name: str, fill: Callable[[Path], None], resumes: bool = False) -> Path:
+    """The cache's folder for `key`, which `fill` writes once. Of the processes that ask together, the others wait.
+
+    With `resumes`, `fill` finds what an earlier attempt has left.
+    """
     target = _cache() / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
     with _locked(target, name):
         if not target.exists():
             # Renamed at the end, so that a killed attempt never passes for a finished one.
             scratch = target.with_suffix(".partial")
-            shutil.rmtree(scratch, ignore_errors=True)
-            (scratch / "content").mkdir(parents=True)
+            if not resumes:
+                shutil.rmtree(scratch, ignore_errors=True)
+            (scratch / "content").mkdir(parents=True, exist_ok=True)
             try:
                 fill(scratch / "content")
                 (scratch / "content").rename(target)
             finally:
-                shutil.rmtree(scratch, ignore_errors=True)
+                if target.exists() or not resumes:
+                    shutil.rmtree(scratch, ignore_errors=True)
     return target
 
 
@@ -110,10 +117,8 @@ def _fill(content: Path, filesystem: Any, path: str, files: Listing, url: str) -
     if is_local(url):
         unpack(Path(path), content, url, _Progress("Unpacking", url).show)
     elif "" not in files:
-        copies = [str(inside(content, file, redact(url))) for file in files]
-        retry(
-            _get_files, filesystem, [f"{path}/{file}" for file in files], copies, _Progress("Fetching", url)
-        )
+        copies = {f"{path}/{file}": inside(content, file, redact(url)) for file in files}
+        _get_files(filesystem, copies, _Progress("Fetching", url))
     elif is_archive_name(name) or "." not in name:  # download links often have no suffix
         retry(filesystem.get_file, path, str(archive), callback=_Progress("Fetching", url))
         unpack(archive, content, redact(url), _Progress("Unpacking", url).show)
@@ -121,13 +126,19 @@ def _fill(content: Path, filesystem: Any, path: str, files: Listing, url: str) -
         retry(filesystem.get_file, path, str(content / name), callback=_Progress("Fetching", url))
 
 
-def _get_files(filesystem: Any, sources: list[str], copies: list[str], progress: _Progress) -> None:
+def _get_files(filesystem: Any, copies: dict[str, Path], progress: _Progress) -> None:
     """Not fsspec's `get`, which takes the brackets in a file's name for a pattern."""
-    for folder in {Path(copy).parent for copy in copies}:
-        folder.mkdir(parents=True, exist_ok=True)
+
+    def get(source: str, copy: Path) -> None:
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            partial = copy.with_name(f"{copy.name}.partial")
+            retry(filesystem.get_file, source, str(partial))
+            partial.replace(copy)
+
     with ThreadPoolExecutor(16) as pool:
-        for done, _ in enumerate(pool.map(filesystem.get_file, sources, copies), 1):
-            progress.show(done / len(sources))
+        for done, _ in enumerate(pool.map(get, copies, copies.values()), 1):
+            progress.show(done / len(copies))
 
 
 def _without_runs(files: Listing) -> Listing:

@@ -13,6 +13,7 @@ import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import botocore.config
 import pytest
 import s3fs
 from commands import command, stepcell
@@ -165,6 +166,39 @@ def test_a_remote_folder_comes_without_the_runs_in_it(s3, bucket):
         s3.call_s3("put_object", Bucket=bucket, Key=f"data/{name}", Body=content)
     assert contents(fetch(f"obs://{bucket}/data/")) == FILES
     assert fetch(f"s3://{bucket}/data/sub/é.png").read_bytes() == b"b"
+
+
+def test_a_failing_file_is_retried_alone_and_the_others_are_kept(s3, bucket, monkeypatch):
+    s3.pipe({f"{bucket}/data/{name}": name.encode() for name in "abcde"})
+    asked, failures = [], {"a": 2, "b": 2, "e": 3}
+    filesystem, _ = remote.open_url(f"s3://{bucket}")
+
+    def get_file(source, copy):
+        asked.append(name := source[-1])
+        s3.get_file(source, copy)
+        if asked.count(name) <= failures.get(name, 0):
+            os.truncate(copy, 0)
+            raise ConnectionResetError
+
+    monkeypatch.setattr(filesystem, "get_file", get_file)
+    with pytest.raises(InputError, match="cannot be fetched"):
+        fetch(f"s3://{bucket}/data")
+    folder = fetch(f"s3://{bucket}/data")
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {name: name for name in "abcde"}
+    assert "".join(sorted(asked)) == "aaabbbcdeeee"
+
+
+def test_s3_urls_follow_the_endpoint_of_modelarts_with_any_botocore(s3, bucket, monkeypatch):
+    s3.pipe(f"{bucket}/a.txt", b"a")
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("S3_ENDPOINT", endpoint.removeprefix("http://"))
+    monkeypatch.setenv("S3_USE_HTTPS", "0")
+    # Before any request, which would otherwise leave this machine.
+    assert remote.open_url(f"s3://{bucket}")[0].endpoint_url == endpoint
+    assert fetch(f"s3://{bucket}/a.txt").read_bytes() == b"a"
+    monkeypatch.delitem(botocore.config.Config.OPTION_DEFAULTS, "request_checksum_calculation")
+    assert "request_checksum_calculation" not in remote.open_url(f"obs://{bucket}")[0].config_kwargs
 
 
 def test_wrong_urls_are_explained_without_credentials(s3, bucket, tmp_path, monkeypatch):
