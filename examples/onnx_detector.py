@@ -20,12 +20,17 @@ def detect(model: Path, photo: Path) -> list[dict[str, object]]:
     image = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
     scale = min(width / image.width, height / image.height)
     size = (max(round(image.width * scale), 1), max(round(image.height * scale), 1))
-    canvas = Image.new("RGB", (width, height))
-    canvas.paste(image.resize(size, Image.Resampling.BILINEAR))
-    pixels = (np.asarray(canvas) / 255 - about["preprocessing"]["mean"]) / about["preprocessing"]["std"]
+    steps = about["preprocessing"]
+    canvas = np.full((height, width, 3), steps.get("padding", 0.0))
+    canvas[: size[1], : size[0]] = np.asarray(image.resize(size, Image.Resampling.BILINEAR)) / 255
+    pixels = ((canvas - steps["mean"]) / steps["std"]).transpose(2, 0, 1).astype(np.float32)
 
     session = onnxruntime.InferenceSession(str(model))
-    outputs = session.run(None, {"input": pixels.transpose(2, 0, 1)[None].astype(np.float32)})
+    arrays = (
+        pixels[None],
+        np.array([size], np.int32),
+    )  # Some detectors also take the image's size on the canvas.
+    outputs = session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays, strict=False)})
     boxes, scores, *labels = (output[0] for output in outputs)
 
     zoom = np.array([width, height]) * image.size / size
