@@ -1,12 +1,15 @@
 """Every use of MindSpore's private API, so that a new release of it breaks one module and its tests."""
 
+import os
 from types import MethodDescriptorType
 from typing import Any
 from unittest import mock
 
-from mindspore import Tensor, nn
+from mindspore import Tensor, get_context, nn
+from mindspore._c_expression import MSContext
 from mindspore.graph.api import _pynative_executor
 from mindspore.ops._primitive_cache import _PRIM_CACHE
+from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
 
 _CALL_WRAPPERS = (
     "_forward_pre_hook",
@@ -53,6 +56,25 @@ def checkpoint_message() -> Any:
     from mindspore.train.checkpoint_pb2 import Checkpoint
 
     return Checkpoint()
+
+
+def plugin_errors() -> list[str]:
+    """Why back ends failed to load when MindSpore was imported."""
+    return MSContext.get_instance().load_plugin_error().splitlines()
+
+
+def saturates() -> bool:
+    """Whether an overflow gives the largest number in place of infinity: on a 910A, and on a 910B if asked."""
+    has = MSContext.get_instance().ascend_soc_supports_feature
+    asked = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
+    return get_context("device_target") == "Ascend" and (
+        has("amp_loss_scale_train_classic_target") or (has("train_hq_dtype_line") and asked)
+    )
+
+
+def status_operators() -> tuple[Any, Any]:
+    """The operators that clear and read the overflow register of such a card."""
+    return NPUClearFloatStatusV2(), NPUGetFloatStatusV2()
 
 
 def set_note(tensor: Tensor, note: Any) -> None:

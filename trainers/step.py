@@ -1,6 +1,8 @@
 """The train step: scale, differentiate, all-reduce, agree on overflow, unscale and clip, update, average."""
 
+import inspect
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import attrs
@@ -9,12 +11,21 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 from numpy.typing import NDArray
 
+from stepcell.runtime import internals
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.randomness import Uniform
 from stepcell.runtime.state import cells_of, is_sharded, running_statistics
 from stepcell.trainers.configs.base import LossScaleConfig
-from stepcell.trainers.step_parts import Average, FusedSum, LossScale, Packer, Tensors, counter
+from stepcell.trainers.step_parts import (
+    Average,
+    FusedSum,
+    LossScale,
+    OverflowRegister,
+    Packer,
+    Tensors,
+    counter,
+)
 
 _DRAWS = 2**16  # How often one `Uniform` may be called in a forward pass before its keys repeat.
 EXACT_RATES = 2**21
@@ -65,6 +76,7 @@ class TrainStep(nn.TrainOneStepCell):
         ema: The decay of an average of `averaged`, by default of the optimizer's weights.
         seed: With the step and the rank, it decides what the loss's `Uniform` cells draw.
         stride: The steps for each of the `rates` after the first `EXACT_RATES`.
+        jit_level: `O1` lets MindSpore fuse operators.
     """
 
     def __init__(
@@ -80,13 +92,18 @@ class TrainStep(nn.TrainOneStepCell):
         averaged: Sequence[Parameter] | None = None,
         seed: int | Sequence[int] = 0,
         stride: int = 1,
+        jit_level: str = "O0",
     ) -> None:
         super().__init__(loss, optimizer)
+        if jit_level != "O0":  # The decorator's level overrides the context's.
+            plain = inspect.unwrap(type(self).construct)
+            self.construct = MethodType(ms.jit(plain, jit_level=jit_level), self)  # type: ignore[method-assign]
         ranks = Ranks.current()
         self.world, self.accumulate, self.clip_norm = ranks.size, accumulate, clip_norm or 0.0
         self.steps, self.skipped, self.streak = counter("steps"), counter("skipped"), counter("streak")
         self.calls = counter("calls")  # since the last update
         self.scale = LossScale(scaling or LossScaleConfig(name="none"))
+        self.register = OverflowRegister() if self.scale.enabled and internals.saturates() else None
         self.rescales = bool(self.scale.enabled or clip_norm or self.world * accumulate > 1)
         self.average = Average(self.weights if averaged is None else averaged, ema) if ema else None
         self.differentiate = ms.value_and_grad(self.scaled_loss, None, self.weights, has_aux=True)
@@ -125,9 +142,13 @@ class TrainStep(nn.TrainOneStepCell):
             draws = (self.steps * self.accumulate + self.calls) * _DRAWS
             self.each(ops.partial(self.set_key, draws), self.keys, self.streams)
         before = self.packed_statistics()
+        if self.register is not None:
+            batch = self.register.cleared(batch)
         (_, names, values), grads = self.differentiate(*batch)
         loss = values.sum()
         faults = 1 - ops.isfinite(loss).astype(ms.float32)
+        if self.register is not None:
+            faults = faults + self.register(grads)
         if self.accumulate == 1:
             return loss, names, values, self.update(grads, faults, before)
         return loss, names, values, self.collect(grads, faults, before)

@@ -1,4 +1,4 @@
-"""The stateful parts of the train step: the loss scale, the fused all-reduce and the weight average."""
+"""The stateful parts of the train step: loss scale, overflow register, fused all-reduce and weight average."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -6,6 +6,7 @@ from itertools import accumulate
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
+from stepcell.runtime import internals
 from stepcell.trainers.configs.base import LossScaleConfig
 
 Tensors = tuple[Tensor, ...]
@@ -42,6 +43,23 @@ class LossScale(nn.Cell):
             ops.assign(self.value, ops.maximum(self.value * self.factor**power, self.floor))
             ops.assign(self.good_steps, good_steps % self.window)
         return ok
+
+
+class OverflowRegister(nn.Cell):
+    """Where a card that never gives infinities notes an overflow. Its operators have no order but by `depend`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clear, self.get = internals.status_operators()
+        self.status = Tensor([0] * 8, ms.int32)
+
+    def cleared(self, batch: Tensors) -> Tensors:
+        """`batch`, once what validation or the last update left in the register is gone."""
+        return ops.depend(batch, self.clear(ops.depend(self.status, batch)))
+
+    def construct(self, grads: Tensors) -> Tensor:
+        """1 if anything has overflowed on the way to `grads`, else 0."""
+        return (self.get(ops.depend(self.status, grads)) != 0).any().astype(ms.float32)
 
 
 class Packer(nn.Cell):

@@ -1,5 +1,6 @@
 """Starting MindSpore: the backend, the ranks, the threads, and whether the step is compiled."""
 
+import logging
 import os
 import socket
 import time
@@ -13,10 +14,17 @@ import mindspore as ms
 import psutil
 from mindspore import communication
 
+from stepcell.runtime import internals
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.ranks import Ranks
 
+log = logging.getLogger(__name__)
+
+_NEEDS = {
+    "GPU": "It needs CUDA 11.1 or 11.6 in CUDA_HOME, and cuDNN 8 on LD_LIBRARY_PATH",
+    "Ascend": "It needs the driver, and CANN 8.2, 8.3, 8.5, 9.0 or 9.1 with its set_env.sh sourced",
+}
 _BACKENDS = {"CPU": ms.device_context.cpu, "GPU": ms.device_context.gpu, "Ascend": ms.device_context.ascend}
 _threads: int | None = None  # MindSpore sizes its thread pools once in a process.
 
@@ -34,14 +42,22 @@ class Device:
         )
 
 
-def start(target: str, device_id: int | None, threads: int | None, local_ranks: int) -> Device:
+def start(
+    target: str, device_id: int | None, threads: int | None, local_ranks: int, deterministic: bool = False
+) -> Device:
     """Set up this process, and join the other ranks if a launcher started any.
 
     A later call keeps the first one's threads; `Device.threads` tells how many there are.
     """
     global _threads
     _select(target, device_id)
+    if deterministic:
+        with suppress(RuntimeError):  # It can be set once in a process.
+            ms.set_deterministic(True)
     if _threads is None:
+        local_ranks = max(local_ranks, environment.local_size())
+        if environment.world_size() == 1 and os.environ.get("RANK_SIZE", "1") not in ("", "1"):
+            log.warning("RANK_SIZE is set, but no launcher made this process a rank: it runs alone.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
         default = os.environ.get("OMP_NUM_THREADS", "").split(",")[0] or max(1, cores // local_ranks)
         _threads = threads or int(default)
@@ -52,6 +68,10 @@ def start(target: str, device_id: int | None, threads: int | None, local_ranks: 
             ms.runtime.launch_blocking()
     if environment.world_size() > 1 and not communication.GlobalComm.INITED:
         _wait_for_scheduler()
+        if target != "Ascend" and not os.environ.keys() & {"MS_ROLE", "OMPI_COMM_WORLD_SIZE"}:
+            raise InputError(
+                f"A rank table starts ranks only on Ascend. To run on the {target}, unset RANK_SIZE."
+            )
         communication.init()
     return Device(target, _threads, Ranks.current())
 
@@ -67,14 +87,22 @@ def uncompiled(active: bool = True) -> Iterator[None]:
 def _select(target: str, device_id: int | None) -> None:
     try:
         if not _BACKENDS[target].is_available():
-            raise RuntimeError("no such device was found")
+            raise RuntimeError(_why_missing(target))
         if target != "CPU" or ms.get_context("device_target") != "CPU":
-            ms.set_device(target, int(os.environ.get("DEVICE_ID", 0)) if device_id is None else device_id)
+            ms.set_device(target, environment.card(device_id))
     except (RuntimeError, ValueError) as error:
-        raise InputError(
-            f"--device_target {target}: this MindSpore cannot use one here. "
-            f"Install the {target} driver and a MindSpore build for it, or pass --device_target CPU."
-        ) from error
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        fix = f" {_NEEDS[target]}. GLOG_v=2 shows MindSpore's log." if target in _NEEDS else ""
+        raise InputError(f"--device_target {target}: {cause}.{fix}") from error
+
+
+def _why_missing(target: str) -> str:
+    """The wheel holds each back end's plug-in. Why one did not load is logged below our GLOG_v."""
+    if failures := [line for line in internals.plugin_errors() if target.lower() in line.lower()]:
+        return failures[0]
+    if target == "GPU" and not os.environ.get("CUDA_HOME"):
+        return "CUDA_HOME is not set, so MindSpore did not load its GPU plug-in"
+    return f"MindSpore has loaded no {target} plug-in, or it finds no card"
 
 
 def _wait_for_scheduler(seconds: float = 60) -> None:

@@ -16,9 +16,9 @@ from contextlib import ExitStack
 from typing import IO
 
 from stepcell.runtime.process import signals
+from stepcell.runtime.process.environment import RANK_TABLES, SUPERVISED
 
-SUPERVISED = "STEPCELL_SUPERVISED"
-"""Set in the environment of the ranks that we start."""
+__all__ = ["SUPERVISED", "supervise"]
 
 _SCHEDULER = "import mindspore; mindspore.set_device({target!r}); mindspore.communication.init()"
 _PR_SET_PDEATHSIG = 1
@@ -73,9 +73,10 @@ def _wait(
 def _start(
     stack: ExitStack, command: Sequence[str], variables: dict[str, object], errors: IO[bytes], shown: bool
 ) -> subprocess.Popen[bytes]:
+    inherited = {name: value for name, value in os.environ.items() if name not in RANK_TABLES}
     process = subprocess.Popen(
         command,
-        env=os.environ | {name: str(value) for name, value in variables.items()},
+        env=inherited | {name: str(value) for name, value in variables.items()},
         stdin=subprocess.DEVNULL,
         stdout=None if shown else subprocess.DEVNULL,
         stderr=errors,
