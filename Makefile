@@ -19,7 +19,7 @@ lint: $(VENV)/dev.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-faults: $(VENV)/base.done  ## Kill 20 runs at random moments, resume them, and compare
+faults: $(VENV)/base.done  ## Kill runs of every task 100 times, resume them, and compare
 	$(BIN)/python -m benchmarks.faults
 
 bench: $(VENV)/dev.done .venv-bench/references.done  ## Time training and prediction against their peers

@@ -1,87 +1,147 @@
-"""Kill denoising runs with SIGKILL at seeded random moments, resume them, and compare with an unbroken run."""
+"""Kill runs of every task with SIGKILL at random moments, resume them, and compare with unbroken runs."""
 
 import argparse
+import json
+import math
+import multiprocessing
+import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import attrs
+import psutil
 import safetensors.numpy
 
+from stepcell import cli
+from stepcell.trainers.doctor.miniatures import MINIATURES
+
 ROOT = Path(__file__).resolve().parents[1]
-STEPS, SAVE_EVERY = 24, 4
-FLAGS = [
-    *("--net.name", f"{ROOT}/benchmarks/dropout_denoiser.py:DropoutDenoiser", "--patch", "16"),
-    *("--steps", str(STEPS), "--batch_size", "2", "--accumulate", "2", "--ema", "0.9", "--deterministic"),
-    *("--loss_scale.name", "dynamic", "--loss_scale.window", "5"),
-    *("--save_every", str(SAVE_EVERY), "--val_every", "16", "--log_every", "1"),
-]
+STEPS_PER_KILL, SAVE_EVERY = 4, 2
+# The kills by ranks and mode. Compiling takes nearly all of a compiled run's time, after every kill again.
+PERCENT = {(1, "graph"): 18, (2, "pynative"): 12, (2, "graph"): 2, (1, "pynative"): 68}
+COMMON = {
+    **{"ema": 0.9, "loss_scale.name": "dynamic", "loss_scale.window": 5},
+    **{"deterministic": True, "save_every": SAVE_EVERY, "log_every": 1, "resume": True},
+}
+OWN = {"denoising": {"net.name": f"{ROOT}/benchmarks/dropout_denoiser.py:DropoutDenoiser", "accumulate": 2}}
+# Runs are forked from a process that has imported MindSpore and done nothing else, which spares each its import.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["stepcell.trainers.base"])
 
 
-def start(out: Path, ranks: int) -> subprocess.Popen[bytes]:
-    command = [sys.executable, ROOT / "cli.py", "denoising", *FLAGS, "--ranks", str(ranks), "--resume"]
-    return subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL)
+def command_line(arguments: list[str]) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.argv = ["stepcell", *arguments]
+    cli.run()
 
 
-def outcome(out: Path, ranks: int) -> tuple[object, ...]:
-    """Run to the end; return the exit code, the logs, and the bytes of both models and of the last state."""
-    code = start(out, ranks).wait()
-    files = ["model.safetensors", "best.safetensors", f"checkpoints/step-{STEPS:08d}/state.safetensors"]
-    tensors = [{k: v.tobytes() for k, v in safetensors.numpy.load_file(out / name).items()} for name in files]
-    return code, tensors, [(out / name).read_text() for name in ("metrics.jsonl", "validation.jsonl")]
+@attrs.frozen
+class Case:
+    title: str
+    ranks: int
+    mode: str
+    steps: int
+
+    def start(self, out: Path) -> BaseProcess:
+        task, settings = MINIATURES[self.title]
+        length = {"steps": self.steps, "val_every": self.steps // 2, "ranks": self.ranks, "out": str(out)}
+        given = {**settings, **COMMON, **OWN.get(self.title, {}), **length, "mode": self.mode}
+        flags = [f"--{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in given.items()]
+        process = PROCESSES.Process(target=command_line, args=([task, *flags],))
+        process.start()
+        return process
+
+    def outcome(self, out: Path) -> tuple[object, ...]:
+        """Run to the end; return the logs, and the bytes of both models and of the last state."""
+        (process := self.start(out)).join()
+        if process.exitcode:
+            raise SystemExit(f"{self} ended with code {process.exitcode}.")
+        state = f"checkpoints/step-{self.steps:08d}/state.safetensors"
+        files = [
+            safetensors.numpy.load_file(out / n) for n in ("model.safetensors", "best.safetensors", state)
+        ]
+        tensors = [{name: array.tobytes() for name, array in file.items()} for file in files]
+        return tensors, [(out / name).read_text() for name in ("metrics.jsonl", "validation.jsonl")]
+
+    def kill(self, out: Path, rng: random.Random, in_save: bool) -> str | None:
+        """Start or resume, and kill one process once it has passed the last run. None if it ends first."""
+        passed, unfinished = logged(out), saving(out)
+        process = self.start(out)
+        while process.is_alive() and logged(out) <= passed:
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.03))
+        while process.is_alive() and in_save and not saving(out) - unfinished:
+            time.sleep(0.0005)
+        if process.exitcode:
+            raise SystemExit(f"{self} ended by itself, with code {process.exitcode}.")
+        family = []
+        with suppress(psutil.NoSuchProcess):
+            first = psutil.Process(process.pid)
+            family = [first, *first.children()] if self.ranks > 1 else [first]
+            rng.choice(family).kill()
+        process.join()
+        psutil.wait_procs(family[1:], timeout=5)
+        return f"{logged(out)}{'s' * bool(saving(out) - unfinished)}" if process.exitcode else None
 
 
 def logged(out: Path) -> int:
-    path = out / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else -1
+    with suppress(FileNotFoundError):
+        return (out / "metrics.jsonl").read_bytes().count(b"\n")
+    return 0
 
 
-def kill(out: Path, ranks: int, rng: random.Random, in_save: bool) -> str:
-    """Start a run and kill it; return when that was."""
-    if in_save:
-        step = SAVE_EVERY * rng.randint(1, STEPS // SAVE_EVERY)
-        saves = [out / f"checkpoints/{prefix}step-{step:08d}" for prefix in (".partial-", "")]
-        due: Callable[[], bool] = lambda: any(path.exists() for path in saves)  # noqa: E731
-    else:
-        step = rng.randint(0, STEPS)
-        due = lambda: logged(out) >= step  # noqa: E731
-    process = start(out, ranks)
-    while process.poll() is None and not due():
-        time.sleep(0.0005)
-    time.sleep(0 if in_save else rng.uniform(0, 0.02))
-    process.kill()
-    if process.wait() >= 0:
-        raise SystemExit(f"The run in {out} ended by itself, with code {process.returncode}.")
-    time.sleep(0.5)  # The ranks follow their supervisor.
-    return f"after step {logged(out)}" + ", during a save" * any(out.glob("checkpoints/.partial-*"))
+def saving(out: Path) -> set[Path]:
+    return set(out.glob("checkpoints/.partial-*"))
+
+
+def survived(title: str, ranks: int, mode: str, kills: int, rng: random.Random) -> int:
+    """How many of the kills hit runs that ended identical. A run is killed again and again until it ends."""
+    case, count = Case(title, ranks, mode, STEPS_PER_KILL * (kills + 1)), 0
+    with tempfile.TemporaryDirectory() as folder:
+        unbroken = case.outcome(Path(folder, "unbroken"))
+        while kills:
+            out, moments = Path(tempfile.mkdtemp(dir=folder)), []
+            while kills and logged(out) < case.steps and (moment := case.kill(out, rng, kills % 2 == 1)):
+                moments.append(moment)
+                kills -= 1
+            same = case.outcome(out) == unbroken
+            count += len(moments) * same
+            verdict = "identical" if same else "DIFFERENT"
+            print(
+                f"{title:10} ranks {ranks}  {mode:8}  {verdict}  killed after steps {' '.join(moments)}",
+                flush=True,
+            )
+    return count
+
+
+def plan(kills: int, titles: Sequence[str]) -> list[tuple[str, int, str, int]]:
+    """Title, ranks, mode and kills of each case that gets any."""
+    ends = [math.ceil(kills * percent / 100) for percent in accumulate(PERCENT.values())]
+    return [
+        (title, ranks, mode, share)
+        for (ranks, mode), start, end in zip(PERCENT, [0, *ends], ends, strict=False)
+        for position, title in enumerate(titles)
+        if (share := len(range(position, end - start, len(titles))))
+    ]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--runs", type=int, default=20, help="every fifth has two ranks; every second aims at a save"
-    )
+    parser = argparse.ArgumentParser(description=f"{__doc__} A step with an s was killed during its save.")
+    parser.add_argument("--kills", "--runs", type=int, default=100, help="every second aims at a save")
+    parser.add_argument("--tasks", nargs="+", choices=list(MINIATURES), default=list(MINIATURES))
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    rng, identical = random.Random(options.seed), 0
-    unbroken: dict[int, tuple[object, ...]] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number in range(1, options.runs + 1):
-            ranks, out = 1 + (number % 5 == 0), Path(folder, str(number))
-            if ranks not in unbroken:
-                unbroken[ranks] = outcome(Path(folder, f"unbroken-{ranks}"), ranks)
-            moment = kill(out, ranks, rng, in_save=number % 2 == 1)
-            same = outcome(out, ranks) == unbroken[ranks]
-            identical += same
-            print(
-                f"{number:3}  ranks {ranks}  killed {moment}: {'identical' if same else 'DIFFERENT'}",
-                flush=True,
-            )
-    print(f"{identical} of {options.runs} runs ended identical")
-    return int(identical < options.runs)
+    rng = random.Random(options.seed)
+    count = sum(survived(*share, rng) for share in plan(options.kills, options.tasks))
+    print(f"{count} of {options.kills} kills ended identical")
+    return int(count < options.kills)
 
 
 if __name__ == "__main__":

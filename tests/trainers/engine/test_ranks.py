@@ -140,6 +140,6 @@ def test_a_ranks_own_error_is_shown(tmp_path):
 
 def test_a_run_killed_during_a_save_ends_identical():
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.faults", "--runs", "1"], cwd=ROOT, capture_output=True
+        [sys.executable, "-m", "benchmarks.faults", "--kills", "1"], cwd=ROOT, capture_output=True
     )
-    assert b"1 of 1 runs ended identical" in done.stdout, done.stderr
+    assert b"1 of 1 kills ended identical" in done.stdout, done.stderr

@@ -1,0 +1,1 @@
+"""`doctor`: proof that an installation trains correctly."""
