@@ -19,6 +19,7 @@ from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
 COMMANDS = {
     "models": ("[TASK]", "stepcell.trainers.weights.listing:models"),
     "compare": ("RUN...", "stepcell.trainers.diagnostics.compare:compare"),
+    "doctor": ("[--device_target Ascend] [--ranks N]", "stepcell.trainers.doctor.command:doctor"),
 }
 VERBS = {
     "train": "fit",
