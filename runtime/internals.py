@@ -77,6 +77,12 @@ def status_operators() -> tuple[Any, Any]:
     return NPUClearFloatStatusV2(), NPUGetFloatStatusV2()
 
 
+def stop_sinking(dataset: Any) -> None:
+    """`data_sink` sends a data set round and round until told."""
+    dataset.__transfer_dataset__.stop_send()
+    dataset.__transfer_dataset__.release()
+
+
 def set_note(tensor: Tensor, note: Any) -> None:
     """An attribute would not do: a dispatch mode gets new Python objects for the same tensors."""
     tensor._set_user_data("stepcell", note)

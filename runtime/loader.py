@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.process.sinking import Sunk
 from stepcell.runtime.samples import Sample, Sampler, Samples, narrowed, shapes, stack
 
 _ORDER, _SAMPLE = 0, 1  # Keep the two kinds of generator apart.
@@ -20,6 +21,9 @@ _LONGEST = 2**20  # batches in one `GeneratorDataset`, which lists all their ind
 
 class Loader:
     """Epochs are joined into one stream, so no sample is dropped or padded, whatever the batch and the ranks."""
+
+    sink = False
+    """Whether batches go through the device's queue."""
 
     def __init__(self, samples: Samples, sampler: Sampler, batch_size: int, seed: int, ranks: Ranks) -> None:
         self.samples, self.sampler = samples, sampler
@@ -61,7 +65,7 @@ class Loader:
         )
         # After each small product in a sample, the idle threads of NumPy's BLAS would spin on the step's cores.
         with threadpool_limits(1, "blas"):
-            iterator = dataset.create_tuple_iterator(num_epochs=1)
+            iterator = Sunk(dataset) if self.sink else dataset.create_tuple_iterator(num_epochs=1)
             try:
                 for done in range(len(positions)):
                     try:

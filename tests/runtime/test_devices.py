@@ -4,6 +4,8 @@ import inspect
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -14,8 +16,11 @@ from mindspore.run_check._check_version import AscendEnvChecker
 from stepcell.runtime import internals
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process import device, environment, launch
+from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.process.sinking import Sunk
 from stepcell.runtime.randomness import Uniform
-from stepcell.trainers.configs.base import LossScaleConfig
+from stepcell.trainers.configs.base import LossScaleConfig, TrainConfig
+from stepcell.trainers.engine.assembly import Assembly, Objective
 from stepcell.trainers.step import Report, TrainStep
 
 MSRUN = {"MS_ROLE": "MS_WORKER", "MS_WORKER_NUM": "16", "RANK_SIZE": "16", "DEVICE_ID": "3"}
@@ -100,6 +105,54 @@ def test_the_cards_that_saturate_are_told_as_mindspore_tells_them():
     assert [word for word in ours if word not in theirs] == []
     assert all(f"{type(operator).__name__}()(status)" in theirs for operator in internals.status_operators())
     assert not internals.saturates()
+
+
+def test_sinking_runs_through_mindspores_own_code_up_to_the_cards_queue(monkeypatch):
+    sink = inspect.getmodule(ms.data_sink)
+    dataset = ms.dataset.NumpySlicesDataset((np.float32([[1], [2]]), np.int32([[3], [4]])), shuffle=False)
+    rows, queue = (
+        dataset.create_tuple_iterator(),
+        mock.create_autospec(ms.dataset.engine.datasets.TransferDataset),
+    )
+    queue.queue_name = "queue"
+    context = SimpleNamespace(**vars(sink.context) | {"get_context": {"device_target": "GPU"}.get})
+    monkeypatch.setattr(sink, "context", context)
+    monkeypatch.setattr(sink, "_exec_datagraph", lambda *_, **__: queue)
+    monkeypatch.setattr(sink, "_set_dataset_mode_config", lambda mode: None)
+    monkeypatch.setattr(sink.ops, "GetNext", lambda *_: rows.__next__)
+    sunk = Sunk(dataset)
+    assert [[x.item() for x in next(sunk)] for _ in range(2)] == [[1, 3], [2, 4]]
+    sunk.stop()
+    assert [call[0] for call in queue.method_calls] == ["send", "stop_send", "release"]
+
+
+def assembled(target, **settings):
+    network = nn.SequentialCell(nn.Dense(2, 2), nn.BatchNorm1d(2))
+    loss = nn.WithLossCell(network, nn.MSELoss())
+    objectives = [Objective("main", loss, nn.SGD(loss.trainable_params(), 0.1))]
+    return Assembly(
+        network, objectives, np.ones(1), TrainConfig(**settings), device.Device(target, 1, Ranks())
+    )
+
+
+def test_bfloat16_spares_the_norms_and_needs_no_scale():
+    assembly = assembled("Ascend", amp="O2", amp_dtype="bfloat16")
+    dense, norm = (cell.get_flags() for cell in assembly.network)
+    assert (dense.get("bf16"), norm.get("bf16"), norm.get("fp32")) == (True, False, True)
+    assert not assembly.steps["main"].scale.enabled
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "said"),
+    [
+        ("CPU", {"sink": True}, "--sink true: needs a GPU"),
+        ("CPU", {"amp": "O2", "amp_dtype": "bfloat16"}, "no CPU kernels"),
+        ("Ascend", {"amp_dtype": "bfloat16"}, "needs --amp O2"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_its_flag(target, settings, said):
+    with pytest.raises(InputError, match=said):
+        assembled(target, **settings)
 
 
 class Card(nn.Cell):

@@ -120,9 +120,11 @@ class TrainConfig:
         clip_norm: The largest global norm of the gradient.
         ema: The decay of an average of the weights, which is then what is evaluated and saved.
         amp: O0 is float32; O2 is float16 but for norms and the loss; O3 is float16 but for the loss.
+        amp_dtype: The half precision of `--amp`. bfloat16 needs no loss scale, and an Ascend 910B.
         seed: The seed of the weights, the order of the samples and all other randomness.
         deterministic: Be reproducible to the bit, on one compute thread.
         mode: `pynative` runs the step uncompiled, for debugging.
+        jit_level: O1 lets MindSpore fuse the step's operators.
         resume: Go on from the newest sound checkpoint in `--out`, or start afresh if there is none.
         save_every: Steps between checkpoints. By default one at each validation, and every ten minutes.
         keep: How many checkpoints stay.
@@ -137,7 +139,8 @@ class TrainConfig:
         fast_kernels: Use the CPU fast path.
         profile: Time the data and the operators of a few steps.
         device_target: The backend.
-        device_id: The card. By default DEVICE_ID, else the rank's number on its host.
+        device_id: The card; with `--ranks` or msrun, the first one. By default DEVICE_ID, else 0.
+        sink: Data sinking: queue batches in the card's memory.
         data_url: As `--data`, for a local path or an fsspec URL such as s3://bucket/data.zip.
         train_url: A local path or an fsspec URL that the run folder is copied to as it is written.
     """
@@ -177,10 +180,12 @@ class TrainConfig:
     clip_norm: float | None = None
     ema: float | None = field(default=None, validator=optional([gt(0), lt(1)]))
     amp: Literal["O0", "O2", "O3"] = "O0"
+    amp_dtype: Literal["float16", "bfloat16"] = "float16"
     loss_scale: LossScaleConfig = LossScaleConfig()
     seed: int = 0
     deterministic: bool = False
     mode: Literal["graph", "pynative"] = "graph"
+    jit_level: Literal["O0", "O1"] = "O0"
 
     resume: bool = False
     save_every: int | None = None
@@ -198,6 +203,7 @@ class TrainConfig:
     profile: bool = False
     device_target: Literal["CPU", "GPU", "Ascend"] = "CPU"
     device_id: int | None = None
+    sink: bool = False
     data_url: str | None = None
     train_url: str | None = None
 

@@ -84,6 +84,7 @@ class Assembly:
     ) -> None:
         if len({objective.name for objective in objectives} - {"network"}) != max(1, len(objectives)):
             raise InputError("build_objectives: return at least one Objective, each under a name of its own.")
+        _refuse_unavailable(config, device)
         self.network, self._stride = network, stride
         self.model = _joined({"network": network, **{o.name: o.loss for o in objectives}})
         """The tensors of the network and the losses."""
@@ -92,7 +93,7 @@ class Assembly:
             speed_up(objective.loss, config, device)
             _warn_of_stock_dropout(objective.loss)
         if config.amp != "O0":
-            _mix_precision(network, [objective.loss for objective in objectives], config.amp)
+            _mix_precision(network, [objective.loss for objective in objectives], config)
         self.steps = {o.name: self._step(o, rates, config, number) for number, o in enumerate(objectives)}
         self.state = dict(self.model)
         """Everything that changes in training."""
@@ -121,7 +122,8 @@ class Assembly:
         averaged = [weight for weight in objective.optimizer.parameters if id(weight) in own]
         scaling = config.loss_scale
         if scaling.name == "auto":
-            scaling = attrs.evolve(scaling, name="none" if config.amp == "O0" else "dynamic")
+            narrow = config.amp != "O0" and config.amp_dtype == "float16"
+            scaling = attrs.evolve(scaling, name="dynamic" if narrow else "none")
         return TrainStep(
             objective.loss,
             objective.optimizer,
@@ -133,6 +135,7 @@ class Assembly:
             averaged=averaged + statistics_of(self.network),
             seed=(config.seed, number),
             stride=self._stride,
+            jit_level=config.jit_level,
         ).set_train()
 
 
@@ -171,13 +174,24 @@ def _state_of_step(step: TrainStep) -> State:
     return state | {f"optimizer/{k}": p for k, p in state_of(step.optimizer).items() if id(p) not in seen}
 
 
-def _mix_precision(network: nn.Cell, losses: Sequence[nn.Cell], level: str) -> None:
+def _refuse_unavailable(config: TrainConfig, device: Device) -> None:
+    if device.target == "CPU" and config.sink:
+        raise InputError("--sink true: needs a GPU or an Ascend. Pass --sink false.")
+    if device.target == "CPU" and config.amp_dtype == "bfloat16":
+        raise InputError(
+            "--amp_dtype bfloat16: MindSpore has no CPU kernels for it. Pass --amp_dtype float16."
+        )
+    if config.amp == "O0" and config.amp_dtype == "bfloat16":
+        raise InputError("--amp_dtype bfloat16: needs --amp O2 or O3.")
+
+
+def _mix_precision(network: nn.Cell, losses: Sequence[nn.Cell], config: TrainConfig) -> None:
     """The weights stay float32, and so does a cell that has asked for it with `to_float`."""
     cells = [cell for _, cell in cells_of(network)]
-    exact = [c for c in cells if c.get_flags().get("fp32") or (level == "O2" and isinstance(c, _NORMS))]
+    exact = [c for c in cells if c.get_flags().get("fp32") or (config.amp == "O2" and isinstance(c, _NORMS))]
     for loss in losses:
         loss.to_float(ms.float32)
-    network.to_float(ms.float16)
+    network.to_float(getattr(ms, config.amp_dtype))
     for cell in exact:
         cell.to_float(ms.float32)
 

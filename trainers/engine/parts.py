@@ -99,6 +99,7 @@ class Parts:
         hooks, config = self.hooks, self.hooks.config
         per_step = loader.stride * config.accumulate
         hooks.total_steps = total = progress.total_steps(config, len(loader.sampler), per_step)
+        loader.sink = config.sink
         ms.set_seed(config.seed)
         network = self.network()
         if fresh and config.weights:

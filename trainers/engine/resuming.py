@@ -16,7 +16,17 @@ from stepcell.trainers.configs.layers import dotted, storable, upgraded
 
 log = logging.getLogger(__name__)
 
-_HARMLESS = {"save_every", "keep", "log_every", "max_time", "max_skips", "workers", "profile", "device_id"}
+_HARMLESS = {
+    "save_every",
+    "keep",
+    "log_every",
+    "max_time",
+    "max_skips",
+    "workers",
+    "profile",
+    "device_id",
+    "sink",
+}
 _PER_HOST = {"threads", "workers", "device_id", "ranks", "fast_kernels"}
 
 

@@ -48,7 +48,9 @@ def open_session(
     if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval"):
         raise InputError("ranks: one Python call is one rank. Use the command line's --ranks, or msrun.")
     threads = 1 if config.deterministic else config.threads
-    started = device.start(config.device_target, config.device_id, threads, config.ranks)
+    started = device.start(
+        config.device_target, config.device_id, threads, config.ranks, config.deterministic
+    )
     try:
         with ExitStack() as stack:
             shown = [stack.enter_context(display())] if started.ranks.is_main and not quiet else []
