@@ -6,7 +6,7 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +90,8 @@ def export_model(
                 raise
             except Exception as error:  # the exporters and onnxruntime raise many kinds
                 raise _cannot_export(name, fmt, error) from error
-            shapes = ([list(array.shape) for array in arrays] for arrays in (example, expected))
-            proved = Proved(b"", judge(expected, actual), [example[0].shape], *shapes)
+            inputs, outputs = ([list(array.shape) for array in arrays] for arrays in (example, expected))
+            proved = Proved(b"", judge(expected, actual), [example[0].shape], inputs, outputs)
         facts = {"input_shape": list(example[0].shape), **description}
         facts |= {"size_multiple": proved.multiple} if proved.multiple else {}
         facts["tensors"] = {
@@ -179,7 +179,7 @@ def _cannot_export(name: str, fmt: str, error: Exception) -> StepcellError:
     return RunError(f"{name} could not be exported as {fmt} and loaded again: {cause} Nothing was written.")
 
 
-def _tensors(kind: str, arrays: Arrays, shapes: list[Shape]) -> list[dict[str, Any]]:
+def _tensors(kind: str, arrays: Arrays, shapes: Sequence[Shape]) -> list[dict[str, Any]]:
     return [
         {"name": name, "shape": shape, "dtype": str(array.dtype)}
         for name, array, shape in zip(tensor_names(kind, len(arrays)), arrays, shapes, strict=True)

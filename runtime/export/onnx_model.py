@@ -110,7 +110,7 @@ def _proved(
     except Exception as error:  # onnxruntime's have no common base
         raise RunError(f"onnxruntime cannot run the exported model: {error}".splitlines()[0]) from error
     gap = max(judge(expected, actual) for (_, expected), actual in zip(cases, results, strict=True))
-    return Proved(data, gap, shapes, *declared)
+    return Proved(data, gap, shapes, declared[0], declared[1])
 
 
 def _declare(name: str, arrays: Arrays, inputs: Sequence[tuple[int, ...]]) -> Shape:

@@ -108,7 +108,7 @@ def _suppress(rows: Value, *, iou_threshold: float) -> list[Value]:
     ranked = op("Gather", rows, order)
     boxes = op("Unsqueeze", op("Slice", ranked, [0], [4], [1]), [0])
     scores = op("Unsqueeze", scores, [0, 1])
-    chosen = op("NonMaxSuppression", boxes, scores, integers(count), np.float32([iou_threshold]))
+    chosen = op("NonMaxSuppression", boxes, scores, integers(count), cast([iou_threshold], np.float32))
     kept = op("Gather", chosen, 2, axis=1)
     mask = op(
         "ScatterElements", op("Expand", [0], integers(count)), kept, op("Expand", [1], op("Shape", kept))

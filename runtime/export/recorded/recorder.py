@@ -43,7 +43,8 @@ def record(network: nn.Cell, example: Arrays, symbolic: bool) -> Recording:
     ms.runtime.launch_blocking()  # Queued operators bypass the dispatch mode.
     tensors, recorder = [Tensor(array) for array in example], _Recorder(symbolic)
     inputs = [_mark(tensor, op("Input")) for tensor in tensors]
-    sizes.thresholds.set(thresholds := [])
+    thresholds: list[tuple[str, float]] = []
+    sizes.thresholds.set(thresholds)
     with uncompiled(), recorder.wrapping(), recorder:
         results = flatten(network(*tensors))
     arrays = [tensor.asnumpy().copy() for tensor in results]
@@ -80,7 +81,7 @@ class _Recorder(ms.MsDispatchMode):
 
     def with_sizes(self, argument: Any) -> Any:
         """An operator's argument as its caller gave it, where that held symbolic sizes."""
-        scalars = [x for x in self.given if isinstance(x, sizes.Symbolic)]
+        scalars: list[Any] = [x for x in self.given if isinstance(x, sizes.Symbolic)]
         if isinstance(argument, tuple | list) and all(type(x) is int for x in argument):
             runs = [x for x in (*self.given, self.given[1:], scalars) if isinstance(x, tuple | list)]
             runs = [run for run in runs if all(isinstance(x, int) for x in run)]
@@ -112,7 +113,9 @@ class _Recorder(ms.MsDispatchMode):
             other.shape
         )  # C++ would read the bare shape
         methods["view_as"] = lambda _, x, other: x.reshape(other.shape)
-        swaps = [(Tensor, name, self.wrap(getattr(Tensor, name), how)) for name, how in methods.items()]
+        swaps: list[Any] = [
+            (Tensor, name, self.wrap(getattr(Tensor, name), how)) for name, how in methods.items()
+        ]
         swaps += [
             (kind, "__call__", self.wrap(kind.__call__, self.call)) for kind in _primitives(ops.Primitive)
         ]
@@ -184,7 +187,7 @@ def _write(name: str, writer: Any, inputs: list[Any], result: Any, attributes: A
     """Mark the tensors in `result`, unless they are constants."""
     if not _varies(inputs) or not (tensors := _tensors(result)):
         return
-    values = NotImplemented
+    values: Any = NotImplemented
     if writer is not None:
         known = {**(attributes or {}), "dtype": _dtype(tensors[0]), "shape": tensors[0].shape}
         wanted = inspect.getfullargspec(writer).kwonlyargs

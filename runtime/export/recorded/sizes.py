@@ -24,12 +24,12 @@ class Symbolic:
     symbol: Value
 
 
-class Size(Symbolic, int):  # type: ignore[misc]
+class Size(Symbolic, int):
     def __deepcopy__(self, memo: Any) -> "Size":
         return self
 
 
-class Ratio(Symbolic, float):  # type: ignore[misc]
+class Ratio(Symbolic, float):
     def __floor__(self) -> Any:
         return symbolic(math.floor(float(self)), cast(op("Floor", self.symbol), np.int64))
 
