@@ -10,8 +10,9 @@ from typing import TypeVar
 from mindspore import nn
 
 from stepcell.kernels.build import BuildError
-from stepcell.kernels.cells import ATTRIBUTE, FastPath, is_fast, kind_of
+from stepcell.kernels.cells import ATTRIBUTE, FastPath
 from stepcell.kernels.operators import Operators, loaded
+from stepcell.kernels.sequences import is_fast, kind_of
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -61,7 +62,8 @@ def _tree(cell: nn.Cell) -> list[nn.Cell]:
 
 
 def _switch_on(cell: nn.Cell) -> None:
-    vars(cell).update({ATTRIBUTE: FastPath(cell), "construct": MethodType(kind_of(cell).construct, cell)})
+    kind = kind_of(cell)
+    vars(cell).update({ATTRIBUTE: FastPath(cell, kind), "construct": MethodType(kind.construct, cell)})
 
 
 def _switch_off(cell: nn.Cell) -> None:

@@ -11,7 +11,7 @@ from mindspore.common.initializer import HeNormal
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes
 from stepcell.nets.backbones.resnet import freeze, freeze_norm
-from stepcell.nets.blocks import conv
+from stepcell.nets.blocks import Channelwise, conv
 
 STEM_WIDTH = 16
 LAST_EXPANSION = 6
@@ -64,12 +64,12 @@ class Gate(nn.Cell):
         narrow = 8 * math.ceil(channels / 32)
         self.reduce = conv(channels, narrow, 1, bias=True)
         self.restore = conv(narrow, channels, 1, bias=True)
-        self.relu, self.squash = nn.ReLU(), nn.HSigmoid()
+        self.relu, self.squash, self.scaled = nn.ReLU(), nn.HSigmoid(), Channelwise()
 
     def construct(self, x: Tensor) -> Tensor:
         n, c = x.shape[:2]
         means = x.reshape(n * c, -1).mean(1).reshape(n, c, 1, 1)  # several times faster than two axes
-        return x * self.squash(self.restore(self.relu(self.reduce(means))))
+        return self.scaled(x, self.squash(self.restore(self.relu(self.reduce(means)))))
 
 
 class InvertedResidual(nn.Cell):

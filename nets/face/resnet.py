@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal, Uniform, initializer
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.blocks import conv_bn
+from stepcell.nets.blocks import Channelwise, conv_bn
 from stepcell.nets.face.recipes import FINE_TUNING, PUBLISHED
 from stepcell.runtime.randomness import Dropout
 
@@ -62,13 +62,13 @@ class SqueezeExcite(nn.Cell):
             ]
         )
         self.channels = channels
-        self.reshape, self.mean, self.mul = ops.Reshape(), ops.ReduceMean(), ops.Mul()
+        self.reshape, self.mean, self.scaled = ops.Reshape(), ops.ReduceMean(), Channelwise()
 
     def construct(self, x: Tensor) -> Tensor:
         # On a CPU, a mean over one axis is several times faster than over two.
         rows = self.reshape(x, (-1, x.shape[2] * x.shape[3]))
         gate = self.gate(self.reshape(self.mean(rows, 1), (-1, self.channels)))
-        return self.reshape(self.mul(rows, self.reshape(gate, (-1, 1))), x.shape)
+        return self.scaled(x, self.reshape(gate, (-1, self.channels, 1, 1)))
 
 
 class Block(nn.Cell):

@@ -5,7 +5,7 @@ from typing import Any
 from mindspore import Tensor, float32, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.blocks import conv
+from stepcell.nets.blocks import Channelwise, conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
 
@@ -17,13 +17,13 @@ class Contrast(nn.Cell):
 
     def __init__(self) -> None:
         super().__init__()
+        self.shifted = Channelwise()
         self.to_float(float32)  # in float16 the variance overflows
 
     def construct(self, x: Tensor) -> Tensor:
         n, c = x.shape[:2]
-        rows = x.reshape(n * c, -1)
-        mean = rows.mean(1, True)
-        centred = rows - mean
+        mean = x.reshape(n * c, -1).mean(1, True)
+        centred = self.shifted(x, None, -mean.reshape(n, c, 1, 1)).reshape(n * c, -1)
         # The root's gradient is infinite for a flat channel.
         return (mean + ops.sqrt((centred * centred).mean(1, True) + 1e-12)).reshape(n, c, 1, 1)
 
@@ -44,6 +44,7 @@ class DistillationBlock(nn.Cell):
         narrow = max(1, kept // 4)
         weigh = [conv(4 * kept, narrow, 1, bias=True), nn.ReLU(), conv(narrow, 4 * kept, 1, bias=True)]
         self.attention = nn.SequentialCell([Contrast(), *weigh, nn.Sigmoid()]) if attention else None
+        self.scaled = Channelwise()
         self.merge = he_conv(4 * kept, width, 1, gain=0.1)
 
     def construct(self, x: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class DistillationBlock(nn.Cell):
             rest = features[:, self.kept :]
         joined = ops.concat(parts + (self.last(rest),), 1)
         if self.attention is not None:
-            joined = joined * self.attention(joined)
+            joined = self.scaled(joined, self.attention(joined))
         return x + self.merge(joined)
 
 

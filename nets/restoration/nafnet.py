@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, float32, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.blocks import conv
+from stepcell.nets.blocks import Channelwise, conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
 from stepcell.runtime.errors import InputError
@@ -20,12 +20,13 @@ class ChannelNorm(nn.Cell):
         super().__init__()
         self.gamma = Parameter(np.ones(width, np.float32))
         self.beta = Parameter(np.zeros(width, np.float32))
+        self.affine = Channelwise()
         self.to_float(float32)  # in float16 the variance overflows and the epsilon is lost
 
     def construct(self, x: Tensor) -> Tensor:
         centred = x - x.mean(1, True)
         normal = centred / ops.sqrt((centred * centred).mean(1, True) + 1e-6)
-        return normal * self.gamma.reshape(1, -1, 1, 1) + self.beta.reshape(1, -1, 1, 1)
+        return self.affine(normal, self.gamma.reshape(1, -1, 1, 1), self.beta.reshape(1, -1, 1, 1))
 
 
 class Gate(nn.Cell):
@@ -45,12 +46,12 @@ class ChannelAttention(nn.Cell):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weigh = conv(width, width, 1, bias=True)
+        self.weigh, self.scaled = conv(width, width, 1, bias=True), Channelwise()
 
     def construct(self, x: Tensor) -> Tensor:
         n, c = x.shape[:2]
         # On CPU this is several times faster than a mean over two axes.
-        return x * self.weigh(x.reshape(n * c, -1).mean(1).reshape(n, c, 1, 1))
+        return self.scaled(x, self.weigh(x.reshape(n * c, -1).mean(1).reshape(n, c, 1, 1)))
 
 
 class NAFBlock(nn.Cell):
@@ -72,10 +73,11 @@ class NAFBlock(nn.Cell):
         )
         self.beta = Parameter(np.zeros((1, width, 1, 1), np.float32))
         self.gamma = Parameter(np.zeros((1, width, 1, 1), np.float32))
+        self.scaled = Channelwise()
 
     def construct(self, x: Tensor) -> Tensor:
-        x = x + self.beta * self.spatial(x)
-        return x + self.gamma * self.pointwise(x)
+        x = x + self.scaled(self.spatial(x), self.beta)
+        return x + self.scaled(self.pointwise(x), self.gamma)
 
 
 def _blocks(width: int, count: int) -> nn.SequentialCell:

@@ -9,8 +9,10 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from mindspore import Tensor, nn
 
-from stepcell.kernels.cells import FastPath, kind_of
+from stepcell.kernels.cells import FastPath
 from stepcell.kernels.fastpath import accelerate
+from stepcell.kernels.sequences import kind_of
+from stepcell.nets.blocks import Channelwise
 
 threads = st.integers(1, 5)
 batches = st.integers(1, 4)
@@ -57,7 +59,7 @@ def assert_same_as_stock(make, x, threads, training=True):
             values = noise(parameter.shape, seed)
             parameter.set_data(Tensor(np.abs(values) + 0.1 if "variance" in path else values))
     accelerate(fast, threads)
-    assert all(FastPath(cell).plan for _, cell in fast.cells_and_names() if kind_of(cell))
+    assert all(FastPath(cell, kind_of(cell)).plan for _, cell in fast.cells_and_names() if kind_of(cell))
     for expected, found in zip(results(stock, x), results(fast, x), strict=True):
         assert found.shape == expected.shape
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * max(np.abs(expected).max(), 1))
@@ -182,6 +184,24 @@ def test_one_image_on_any_number_of_threads(threads):
         return nn.SequentialCell(first + rest)
 
     assert_same_as_stock(make, noise((1, 3, 37, 29)), threads)
+
+
+class Gated(nn.Cell):
+    """Each form of Channelwise: for each image, for all, and with one of its two parts."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.gate, self.apply_to = ms.Parameter(noise((1, count, 1, 1))), Channelwise()
+
+    def construct(self, x):
+        mean = x.mean((2, 3), True)
+        x = self.apply_to(self.apply_to(x, mean, -mean), self.gate)
+        return self.apply_to(self.apply_to(x, None, mean), mean, self.gate)
+
+
+@given(batches, channels, sizes, threads)
+def test_channelwise(batch, count, size, threads):
+    assert_same_as_stock(lambda: Gated(count), noise((batch, count, *size)), threads)
 
 
 def test_results_repeat_bit_for_bit_on_several_threads():

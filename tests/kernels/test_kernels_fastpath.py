@@ -8,8 +8,9 @@ import pytest
 from mindspore import Tensor, nn
 
 from stepcell.kernels import fastpath, operators
-from stepcell.kernels.cells import FastPath, is_fast
+from stepcell.kernels.cells import FastPath
 from stepcell.kernels.fastpath import accelerate
+from stepcell.kernels.sequences import is_fast, kind_of
 from stepcell.nets.blocks import conv, conv_bn
 
 X = np.random.default_rng(0).standard_normal((4, 3, 14, 18)).astype(np.float32)
@@ -109,7 +110,7 @@ class Doubled(nn.Conv2d):
 def test_cells_without_a_kernel_are_left_alone(make):
     cell = make()
     accelerate(cell, 1)
-    assert not (is_fast(cell) and FastPath(cell).plan)
+    assert not (is_fast(cell) and FastPath(cell, kind_of(cell)).plan)
 
 
 def test_other_inputs_go_to_the_stock_operator():

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from mindspore import Parameter, Tensor, nn, ops
 
-from stepcell.kernels.cells import is_fast
 from stepcell.kernels.comparison import compare_outputs
 from stepcell.kernels.fastpath import accelerate, stock_operators, without_and_with
+from stepcell.kernels.sequences import is_fast
 from stepcell.runtime.errors import InputError
 
 X = Tensor(np.random.default_rng(0).standard_normal((2, 3, 8, 10)), ms.float32)
