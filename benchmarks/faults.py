@@ -71,8 +71,8 @@ class Case:
         return tensors, [(out / name).read_text() for name in ("metrics.jsonl", "validation.jsonl")]
 
     def kill(self, out: Path, rng: random.Random, in_save: bool) -> str | None:
-        """Start or resume, and kill one process once it has passed the last run. None if it ends first."""
-        passed, unfinished = logged(out), saving(out)
+        """Start or resume, and kill one process a few steps past the last run. None if it ends first."""
+        passed, unfinished = logged(out) + rng.randrange(STEPS_PER_KILL), saving(out)
         process = self.start(out)
         while process.is_alive() and logged(out) <= passed:
             time.sleep(0.01)
@@ -139,7 +139,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng = random.Random(options.seed)
-    count = sum(survived(*share, rng) for share in plan(options.kills, options.tasks))
+    count = sum(survived(*share, rng) for share in plan(options.kills, options.tasks)[::-1])
     print(f"{count} of {options.kills} kills ended identical")
     return int(count < options.kills)
 
