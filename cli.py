@@ -27,6 +27,7 @@ VERBS = {
     "predict": "predict",
     "export": "export",
     "check": "check",
+    "find_lr": "find_lr",
     "replay": "replay",
     "convert": "stepcell.trainers.converting:convert",
 }
@@ -65,7 +66,7 @@ def dispatch(arguments: Sequence[str]) -> int:
     else:
         trainer, config_class = task, _config_class(task)
     config = resolve(config_class, Flags(config_class, f"{program} {task}", typed).parse(rest), verb)
-    if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "replay"):
+    if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "find_lr", "replay"):
         command = [sys.executable, str(Path(__file__).resolve()) if __name__ == "__main__" else "-mstepcell"]
         return launch.supervise([*command, *arguments], config.ranks, config.device_target)
     if ":" in VERBS[verb]:

@@ -10,6 +10,10 @@ from mindspore._c_expression import MSContext
 from mindspore.graph.api import _pynative_executor
 from mindspore.ops._primitive_cache import _PRIM_CACHE
 from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
+from mindspore.train.callback import _InternalCallbackParam
+
+CallbackParameters = _InternalCallbackParam
+"""The dict with attributes that a `RunContext` insists on."""
 
 _CALL_WRAPPERS = (
     "_forward_pre_hook",

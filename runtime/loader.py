@@ -1,8 +1,12 @@
 """Training batches as a function of one number: how many samples all ranks together have consumed."""
 
+import logging
+import math
 import os
-from collections.abc import Generator
+from collections.abc import Collection, Generator, Sequence
+from contextlib import closing
 from functools import lru_cache
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -13,7 +17,12 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.process.sinking import Sunk
 from stepcell.runtime.samples import Sample, Sampler, Samples, narrowed, shapes, stack
+from stepcell.runtime.sources.batching import Batcher
+from stepcell.runtime.sources.streams import ENDLESS
 
+log = logging.getLogger(__name__)
+
+_MOST_SHAPES = 8
 _ORDER, _SAMPLE = 0, 1  # Keep the two kinds of generator apart.
 _PREFETCH = 4
 _LONGEST = 2**20  # batches in one `GeneratorDataset`, which lists all their indices
@@ -24,16 +33,28 @@ class Loader:
 
     sink = False
     """Whether batches go through the device's queue."""
+    most_unread: float = math.inf
+    """The steps after which `forget` is due."""
 
-    def __init__(self, samples: Samples, sampler: Sampler, batch_size: int, seed: int, ranks: Ranks) -> None:
-        self.samples, self.sampler = samples, sampler
+    def __init__(
+        self,
+        samples: Samples,
+        sampler: Sampler,
+        batch_size: int,
+        seed: int,
+        ranks: Ranks,
+        batcher: Batcher | None = None,
+    ) -> None:
+        self.samples, self.sampler, self.batcher = samples, sampler, batcher or Batcher()
         self.batch_size, self.seed, self.ranks = batch_size, seed, ranks
         self.stride = batch_size * ranks.size
         self._order = lru_cache(maxsize=2)(self._draw_order)
-        first = samples.sample(0, np.random.default_rng(seed))
-        if not isinstance(first, tuple) or not all(np.asarray(x).dtype.kind in "biuf" for x in first):
-            raise InputError(f"build_dataset: {samples.source(0)} must be a tuple of numeric arrays.")
-        self.first, self._shapes = first, shapes(first)
+        self.first = self.batcher.alone(samples.sample(0, np.random.default_rng(seed)), samples.source(0))
+
+    def steps_per_epoch(self, accumulate: int, total: int) -> int:
+        """A stream of unknown length is one epoch, of the run's `total` steps."""
+        count = len(self.sampler)
+        return total if count == ENDLESS else max(1, count // (self.stride * accumulate))
 
     def picks(self, consumed: int) -> list[tuple[int, int]]:
         """The epoch and index of each sample in this rank's next batch."""
@@ -42,23 +63,41 @@ class Loader:
         return [(epoch, int(self._order(epoch)[offset])) for epoch, offset in places]
 
     def batch(self, consumed: int) -> Sample:
-        samples = [self._sample(epoch, index) for epoch, index in self.picks(consumed)]
-        return tuple(map(narrowed, stack(samples)))
+        picks = self.picks(consumed)
+        items = [
+            self.samples.sample(index, np.random.default_rng([_SAMPLE, self.seed, epoch, index]))
+            for epoch, index in picks
+        ]
+        return self._joined(items, [index for _, index in picks])
 
     def sources(self, consumed: int) -> list[str]:
         return [self.samples.source(index) for _, index in self.picks(consumed)]
 
     def stream(self, consumed: int, count: int, workers: int) -> Generator[list[ms.Tensor], None, None]:
         """`count` batches, prepared ahead of their use."""
-        positions = range(consumed, consumed + count * self.stride, self.stride)
-        for start in range(0, count, _LONGEST):
+        positions, seen = range(consumed, consumed + count * self.stride, self.stride), set()
+        with closing(self._batches(positions, workers)) as batches:
+            for batch in batches:
+                seen.add(tuple(tensor.shape for tensor in batch))
+                if len(seen) == _MOST_SHAPES + 1:
+                    message = (
+                        "collate: has made over %d shapes of batches, and each compiles anew. Pad to fewer."
+                    )
+                    log.warning(message, _MOST_SHAPES)
+                yield batch
+
+    def forget(self, but: Collection[int]) -> None:
+        """Of the batches so far, only those at the positions `but` will be asked for again."""
+
+    def _batches(self, positions: range, workers: int) -> Generator[list[ms.Tensor], None, None]:
+        for start in range(0, len(positions), _LONGEST):
             yield from self._prefetched(positions[start : start + _LONGEST], workers)
 
     def _prefetched(self, positions: range, workers: int) -> Generator[list[ms.Tensor], None, None]:
         ms.dataset.config.set_prefetch_size(_PREFETCH)
         dataset = ms.dataset.GeneratorDataset(
             _Batches(self, positions),
-            [f"column{number}" for number in range(len(self._shapes))],
+            [f"column{number}" for number in range(len(self.first))],
             shuffle=False,
             num_parallel_workers=max(1, min(workers, os.cpu_count() or 1)),
             python_multiprocessing=workers > 1,
@@ -81,14 +120,21 @@ class Loader:
     def _draw_order(self, epoch: int) -> NDArray[np.int64]:
         return self.sampler.order(np.random.default_rng([_ORDER, self.seed, epoch]))
 
-    def _sample(self, epoch: int, index: int) -> Sample:
-        sample = self.samples.sample(index, np.random.default_rng([_SAMPLE, self.seed, epoch, index]))
-        if shapes(sample) != self._shapes:
-            raise InputError(
-                f"build_dataset: {self.samples.source(index)} has the shapes {shapes(sample)}, but "
-                f"{self.samples.source(0)} has {self._shapes}. Crop, pad or resize training samples to one shape."
-            )
-        return sample
+    def _joined(self, items: list[Any], indices: Sequence[int]) -> Sample:
+        source = self.samples.source
+        if self.batcher.collate is not None:
+            return tuple(self.batcher.collated(items, source(indices[0])))
+        samples = [
+            item if isinstance(item, tuple) else self.batcher.alone(item, source(index))
+            for item, index in zip(items, indices, strict=True)
+        ]
+        for sample, index in zip(samples, indices, strict=True):
+            if shapes(sample) != shapes(self.first):
+                raise InputError(
+                    f"build_dataset: {source(index)} has the shapes {shapes(sample)}, but {source(0)} has "
+                    f"{shapes(self.first)}. Crop or resize training samples to one shape, or pad them in collate."
+                )
+        return tuple(map(narrowed, stack(samples)))
 
 
 class _Batches:

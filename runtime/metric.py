@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from stepcell.runtime.pictures import Row
-from stepcell.runtime.samples import Facts, Sample
+from stepcell.runtime.samples import Facts, Sample, label_of
 
 
 @attrs.frozen
@@ -69,12 +69,12 @@ class Metric(ABC):
 
 
 class Accuracy(Metric):
-    """Top-1 accuracy, for samples `(input, label)` and a network that gives one score for each class."""
+    """Top-1 accuracy, of a network that gives a score for each class. Samples are `(input, label)`, or have `label`."""
 
     main = "accuracy"
 
     def record(self, index: int, sample: Sample, prediction: Any) -> tuple[int, int]:
-        return int(sample[1]), int(prediction.argmax())
+        return int(label_of(sample)), int(prediction.argmax())
 
     def summarise(self, records: Sequence[tuple[int, int]]) -> Scores:
         labels = [label for label, _ in records]

@@ -1,7 +1,7 @@
 """The contract for data: samples by index, and the order in which they are drawn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -17,6 +17,27 @@ Sample = tuple[NDArray[Any], ...]
 Facts = dict[str, Any]
 
 _NARROW: dict[np.dtype[Any], type] = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
+
+
+class Columns(dict[str, Any]):
+    """A row of a pipeline. Where its names are not those of `construct`, its order counts, as with `Model`."""
+
+
+class Named(tuple[NDArray[Any], ...]):
+    """A dict sample as predictors and metrics get it: `sample[0]` and `sample["label"]` both work."""
+
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, names: Sequence[str], arrays: Iterable[NDArray[Any]]) -> "Named":
+        sample = cls(arrays)
+        sample.names = names
+        return sample
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return dict(zip(self.names, self, strict=True))[key]
+        return super().__getitem__(key)
 
 
 @attrs.frozen(kw_only=True)
@@ -48,7 +69,10 @@ class Audit:
 
 
 class Samples(ABC):
-    """One split of a data set. Training samples all have the same shapes; validation samples need not."""
+    """One split of a data set. Without `collate`, training samples all have the same shapes."""
+
+    sequential = False
+    """Whether it can only be read in order, and the order may differ between passes."""
 
     @abstractmethod
     def __len__(self) -> int:
@@ -56,7 +80,7 @@ class Samples(ABC):
 
     @abstractmethod
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """The network's input, then whatever the loss, the decoder and the metric need.
+        """The network's input, then whatever the loss, the decoder and the metric need; or a dict of them.
 
         Take all randomness from `rng`. It is a function of the seed, the epoch and the index, and in
         validation of the index alone, so that workers, ranks and resuming change nothing.
@@ -109,8 +133,14 @@ class Indexed(Samples):
         return len(self.items)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        item = self.items[index]
-        return tuple(map(narrowed, item if isinstance(item, tuple | list) else (item,)))
+        return as_item(self.items[index])
+
+    def facts(self) -> Facts:
+        """The names of a Hugging Face data set's classes."""
+        features = getattr(self.items, "features", None)
+        columns = features.values() if isinstance(features, Mapping) else ()
+        labels = [column.names for column in columns if type(column).__name__ == "ClassLabel"]
+        return {"classes": list(labels[0])} if len(labels) == 1 else {}
 
 
 class Sampler(ABC):
@@ -144,12 +174,34 @@ def as_samples(found: Any, split: Split) -> Samples | None:
         return None
     if not isinstance(found, Samples) and not (hasattr(found, "__len__") and hasattr(found, "__getitem__")):
         raise InputError(
-            f"build_dataset: returned a {type(found).__name__}, which cannot be indexed. "
-            "Return a list, or an object with __len__ and __getitem__, such as a GeneratorDataset's source."
+            f"build_dataset: returned a {type(found).__name__}, which can be neither indexed nor iterated. "
+            "Return a list, a mindspore.dataset pipeline, or any iterable of samples."
         )
     if len(found) == 0:
         raise InputError(f'build_dataset: the "{split}" split is empty. Check --data.')
     return found if isinstance(found, Samples) else Indexed(found)
+
+
+def as_item(item: Any) -> Any:
+    """A source's item as a tuple or a dict. Its numbers become arrays; text and the like stay, for `collate`."""
+    if isinstance(item, Mapping):
+        kind = Columns if isinstance(item, Columns) else dict
+        return kind((key, _as_array(value)) for key, value in item.items())
+    return tuple(map(_as_array, item if isinstance(item, tuple | list) else (item,)))
+
+
+def is_numeric(value: Any) -> bool:
+    array = _as_array(value)
+    return isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
+
+
+def numbers_of(item: Any) -> list[NDArray[Any]]:
+    return [np.asarray(x) for x in (item.values() if isinstance(item, Mapping) else item) if is_numeric(x)]
+
+
+def label_of(sample: Sample) -> NDArray[Any]:
+    """The array under the key `label`, or else the second."""
+    return sample["label" if isinstance(sample, Named) and "label" in sample.names else 1]  # type: ignore[call-overload]
 
 
 def stack(samples: Sequence[Sample]) -> Sample:
@@ -162,7 +214,7 @@ def shapes(sample: Sample) -> list[tuple[int, ...]]:
 
 
 def is_finite(arrays: Sequence[NDArray[Any]]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays)
+    return all(np.isfinite(array).all() for array in numbers_of(arrays))
 
 
 def narrowed(value: Any) -> NDArray[Any]:
@@ -170,6 +222,14 @@ def narrowed(value: Any) -> NDArray[Any]:
     array = np.asarray(value)
     narrow = _NARROW.get(array.dtype)
     return array if narrow is None else array.astype(narrow)
+
+
+def _as_array(value: Any) -> Any:
+    try:
+        array = narrowed(value)
+    except ValueError:
+        return value
+    return array if array.dtype.kind in "biuf" else value
 
 
 def _stretch(image: NDArray[Any]) -> NDArray[Any]:

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 from commands import ROOT
+from mindspore.graph.api import ms_compile_cache
 from toy import fit, notices
 
 import stepcell
@@ -49,3 +50,20 @@ def test_a_stock_model_drives_the_step(tmp_path):
     done = subprocess.run(script, capture_output=True, text=True, env=env, cwd=tmp_path)
     assert "epoch: 10 step: 16, loss is" in done.stdout, done.stderr
     assert "weights: [[1.0, -2.0, 3.0]]" in done.stdout
+
+
+def test_sequences_compile_once_for_each_padded_length(tmp_path):
+    task, lengths = locate(f"{EXAMPLES}/sequences.py:Waves"), []
+
+    class Counting(task):
+        def collate(self, samples):
+            batch = super().collate(samples)
+            lengths.extend([batch["signal"].shape[1]] * (len(samples) > 1))
+            return batch
+
+    before = set(ms_compile_cache)
+    result, _ = fit(tmp_path, trainer=Counting, mode="graph", steps=100, lr=0.02, val_every=100)
+    assert len(ms_compile_cache - before) == len(set(lengths)) == 3
+    assert result.metrics["accuracy"] > 0.95
+    predictor = stepcell.load(tmp_path / "model.safetensors", task)
+    assert predictor({"mask": np.ones(40), "signal": np.sin(1.5 * np.arange(40))}).argmax() == 2

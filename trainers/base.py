@@ -2,9 +2,9 @@
 
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, final
 
@@ -20,10 +20,14 @@ from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process.ranks import Ranks
-from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Source, Split, as_samples
+from stepcell.runtime.samples import Facts, Indexable, Sampler, Samples, Shuffled, Source, Split
+from stepcell.runtime.sources.adopting import adopt
+from stepcell.runtime.sources.batching import Arguments, Collate
+from stepcell.runtime.sources.inputs import ManyInputs
 from stepcell.runtime.state import Weights
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.control.callbacks import Callback
 from stepcell.trainers.engine import verbs
 from stepcell.trainers.engine.assembly import Objective
 from stepcell.trainers.engine.optimizers import make_optimizer
@@ -42,6 +46,7 @@ class Trainer(ABC):
         config: By default, the defaults of the class that `config` is annotated with.
         listeners: Callables that get each event of `stepcell.runtime.events`, on rank 0.
         quiet: Print nothing.
+        callbacks: They come after those of `build_callbacks`.
     """
 
     name: ClassVar[str]
@@ -53,10 +58,14 @@ class Trainer(ABC):
     """Whether the hooks build a model from the data (`fit`, `check`, `replay`), or for the one in `--weights`."""
 
     def __init__(
-        self, config: TrainConfig | None = None, listeners: Iterable[Listener] = (), quiet: bool = False
+        self,
+        config: TrainConfig | None = None,
+        listeners: Iterable[Listener] = (),
+        quiet: bool = False,
+        callbacks: Iterable[Callback | ms.train.Callback] = (),
     ) -> None:
         self.config = self.config_class()() if config is None else config
-        self._listeners, self._quiet = list(listeners), quiet
+        self._listeners, self._quiet, self._callbacks = list(listeners), quiet, list(callbacks)
         self._splits: dict[Split, Samples | None] = {}
         self._facts: Facts | None = None
         self._fitted: Fitted | None = None
@@ -67,8 +76,11 @@ class Trainer(ABC):
     # Required hooks
 
     @abstractmethod
-    def build_dataset(self, split: Split) -> Samples | Indexable | None:
-        """The "train" or "val" split: a tuple of arrays for each index. None for "val" means no validation."""
+    def build_dataset(self, split: Split) -> Samples | Indexable | Iterable[Any] | None:
+        """The "train" or "val" split: tuples or dicts of arrays, by index, from a pipeline or from any iterable.
+
+        None for "val" means no validation.
+        """
 
     @abstractmethod
     def build_network(self) -> nn.Cell:
@@ -79,6 +91,9 @@ class Trainer(ABC):
         """A cell that holds `network` and any training-only parts: `(*batch) -> {name: mean over samples}`."""
 
     # Optional hooks
+
+    collate: Collate | None = None
+    """Define `collate(self, samples)` to make a batch, a tuple or a dict, of samples that differ in size."""
 
     def build_lr(self, steps_per_epoch: int) -> NDArray[np.float32]:
         """A rate for each of the `total_steps` steps."""
@@ -92,13 +107,18 @@ class Trainer(ABC):
         """What is optimised, in order, on every batch. A GAN returns two."""
         return [Objective("main", loss, self.build_optimizer(loss.trainable_params(), lr))]
 
-    def build_metric(self) -> Metric | None:
-        """The score of the "val" split. Without one, the validation loss serves."""
+    def build_metric(self) -> Metric | ms.train.Metric | Mapping[str, ms.train.Metric] | None:
+        """The score of the "val" split; in a dict, the first picks the best model. Without one, the loss does."""
         return None
+
+    def build_callbacks(self) -> Sequence[Callback | ms.train.Callback]:
+        """Code that runs between the steps, on every rank, and may stop, save or validate."""
+        return []
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
         """How inputs are prepared, and outputs decoded and drawn."""
-        return Predictor(network, self.config.batch_size)
+        kind = ManyInputs if len(Arguments.of(network).required) > 1 else Predictor
+        return kind(network, self.config.batch_size)
 
     def build_sampler(self, samples: Samples) -> Sampler:
         """The order of the training samples."""
@@ -165,7 +185,7 @@ class Trainer(ABC):
     def fit(self) -> Result:
         """Train, validate and save. From then on, this trainer's other verbs use the weights that it ended with."""
         with self._open("train", training=True) as (parts, session):
-            result, self._fitted = verbs.fit(parts, session)
+            result, self._fitted = verbs.fit(parts, session, self._callbacks)
             return result
 
     @final
@@ -194,6 +214,12 @@ class Trainer(ABC):
         """Read all data and test the gradients, without training. What would ruin a run raises `InputError`."""
         with self._open("check", training=True) as (parts, session):
             return verbs.check(parts, session)
+
+    @final
+    def find_lr(self) -> Result:
+        """Plot the loss under a rising learning rate. `metrics["lr"]` is the suggestion. No weights are kept."""
+        with self._open("find_lr", training=True) as (parts, session):
+            return verbs.find_lr(parts, session)
 
     @final
     def replay(self) -> Mapping[str, str]:
@@ -226,5 +252,6 @@ class Trainer(ABC):
 
     def _split(self, split: Split) -> Samples | None:
         if split not in self._splits:
-            self._splits[split] = as_samples(self.build_dataset(split), split)
+            config, build = self.config, partial(self.build_dataset, split)
+            self._splits[split] = adopt(build, split, config.seed, config.batch_size, self.ranks.size)
         return self._splits[split]

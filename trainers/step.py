@@ -115,7 +115,7 @@ class TrainStep(nn.TrainOneStepCell):
         self.rate_holders = _rate_holders(optimizer)
         self.peaks = tuple(Tensor(holder.asnumpy().copy()) for holder in self.rate_holders)
         self.schedule = Tensor(np.ones(1) if rates is None else rates / rates.max(), ms.float32)
-        self.stride = stride
+        self.stride, self.rate_factor = stride, counter("rate_factor", 1, ms.float32)
 
         self.keys = tuple({id(c): c.key for _, c in cells_of(loss) if isinstance(c, Uniform)}.values())
         streams = np.random.default_rng([ranks.rank, *np.atleast_1d(seed)]).integers(
@@ -206,7 +206,7 @@ class TrainStep(nn.TrainOneStepCell):
         entry = self.steps
         if self.stride > 1:
             entry = ops.minimum(entry, EXACT_RATES + ops.maximum(entry - EXACT_RATES, 0) // self.stride)
-        position = self.schedule[ops.minimum(entry, self.schedule.size - 1)]
+        position = self.schedule[ops.minimum(entry, self.schedule.size - 1)] * self.rate_factor
         self.each(ops.partial(self.set_rate, position), self.rate_holders, self.peaks)
         self.scale.adjust(ok)
         skip = 1 - ok.astype(ms.int64)

@@ -46,6 +46,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def step_values(event: Logged) -> dict[str, float]:
+    state = {name: getattr(event, name) for name in _NOT_TERMS[1:]}
+    return {"loss": 0.0, **event.terms, **state} | {"loss": event.loss}
+
+
 def history(folder: Path) -> dict[str, list[dict[str, Any]]]:
     return {"train": read_lines(folder / STEPS), "val": read_lines(folder / VALIDATIONS)}
 
@@ -88,10 +93,7 @@ class _Records:
         with files.writing(self.folder):
             self.text(event)
             if isinstance(event, Logged):
-                state = {name: getattr(event, name) for name in _NOT_TERMS[1:]}
-                self._add(
-                    STEPS, "train", event.step, {"loss": 0.0, **event.terms, **state} | {"loss": event.loss}
-                )
+                self._add(STEPS, "train", event.step, step_values(event))
             elif isinstance(event, Validated):
                 self._add(VALIDATIONS, "val", event.step, dict(event.scores.metrics))
                 if event.scores.pictures:

@@ -5,6 +5,8 @@ from .runtime.pictures import Matrix, Panel, Plot
 from .runtime.predictor import Predictor
 from .runtime.randomness import Dropout, Uniform
 from .runtime.samples import Sampler, Samples
+from .runtime.sources.batching import padded
+from .runtime.sources.streams import Stream
 from .trainers.base import Objective, Trainer
 from .trainers.configs.base import LossScaleConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 from .trainers.configs.denoising import DenoisingConfig
@@ -13,6 +15,7 @@ from .trainers.configs.editing import EditingConfig
 from .trainers.configs.face import FaceConfig
 from .trainers.configs.layers import resolve
 from .trainers.configs.pose import PoseConfig
+from .trainers.control.callbacks import Callback, Control
 from .trainers.denoising.trainer import DenoisingTrainer
 from .trainers.detection.result import Boxes
 from .trainers.detection.trainer import DetectionTrainer
@@ -30,6 +33,8 @@ __all__ = [
     "Baseline",
     "Boxes",
     "Breakdown",
+    "Callback",
+    "Control",
     "DenoisingConfig",
     "DenoisingTrainer",
     "DetectionConfig",
@@ -67,11 +72,13 @@ __all__ = [
     "Scores",
     "StepcellError",
     "Stepped",
+    "Stream",
     "TrainConfig",
     "TrainStep",
     "Trainer",
     "Uniform",
     "Validated",
     "load",
+    "padded",
     "resolve",
 ]

@@ -116,7 +116,7 @@ class OneArgument(Loss):
             {},
             "build_network: .* twice",
         ),
-        ({"build_dataset": lambda s, split: iter([])}, {}, "build_dataset: .* cannot be indexed"),
+        ({"build_dataset": lambda s, split: 3}, {}, "build_dataset: .* neither indexed nor iterated"),
         ({"build_dataset": lambda s, split: []}, {}, "build_dataset: .* is empty"),
         ({"build_dataset": lambda s, split: [(np.ones(3), "cat")]}, {}, "build_dataset: .* numeric arrays"),
         (

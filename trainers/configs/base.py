@@ -54,16 +54,17 @@ class ScheduleConfig:
     """The learning rate over the run. Times are shares of the run, so they scale with its length.
 
     Args:
-        name: The shape after the warm-up.
+        name: The shape after the warm-up. `plateau` is constant until the validation stops improving.
         warmup: The share of the run in which the rate climbs to `--lr`; from 1 up, a number of steps.
         warmup_from: The share of `--lr` that the climb starts from.
         milestones: Where `multistep` drops the rate.
-        gamma: The factor of each `multistep` drop, and of the whole `exponential` decay.
+        gamma: The factor of each `multistep` and `plateau` drop, and of the whole `exponential` decay.
         power: The exponent of `polynomial`.
-        floor: The share of `--lr` at which `cosine` and `polynomial` end.
+        floor: The share of `--lr` at which `cosine` and `polynomial` end, and below which `plateau` does not go.
+        patience: `plateau` drops after this many validations without a new best score.
     """
 
-    name: Literal["constant", "multistep", "cosine", "polynomial", "exponential"] = "cosine"
+    name: Literal["constant", "multistep", "cosine", "polynomial", "exponential", "plateau"] = "cosine"
     warmup: float = field(default=0.0, validator=ge(0))
     warmup_from: float = field(default=0.0, validator=[ge(0), le(1)])
     milestones: list[float] = field(
@@ -72,6 +73,7 @@ class ScheduleConfig:
     gamma: float = field(default=0.1, validator=[gt(0), le(1)])
     power: float = field(default=2.0, validator=gt(0))
     floor: float = field(default=0.0, validator=[ge(0), le(1)])
+    patience: int = field(default=2, validator=ge(1))
 
 
 @attrs.frozen(kw_only=True)
@@ -128,8 +130,10 @@ class TrainConfig:
         resume: Go on from the newest sound checkpoint in `--out`, or start afresh if there is none.
         save_every: Steps between checkpoints. By default one at each validation, and every ten minutes.
         keep: How many checkpoints stay.
-        val_every: Steps between validations. By default a quarter of the run, or every epoch with `--epochs`.
+        val_every: Steps between validations. By default a quarter of the run, a twentieth with `plateau`,
+            or every epoch with `--epochs`.
         log_every: Steps between log lines.
+        logger: Also send the settings and the numbers to this experiment tracker.
         patience: Stop after this many validations without a new best score.
         max_time: Save and leave after this many seconds.
         max_skips: Stop and explain after this many non-finite steps in a row.
@@ -206,6 +210,7 @@ class TrainConfig:
     sink: bool = False
     data_url: str | None = None
     train_url: str | None = None
+    logger: Literal["mlflow", "wandb"] | None = None
 
     def __attrs_post_init__(self) -> None:
         _normalise(self)

@@ -48,6 +48,10 @@ VERBS = {
         "Read all data and test the gradients, without training.",
         f"weights out preset batch_size amp {_DATA} {_DEVICE}",
     ),
+    "find_lr": Verb(
+        "Raise the learning rate over 100 steps, plot the loss, and suggest --lr.",
+        f"weights out preset batch_size accumulate optimizer clip_norm amp mode ranks workers {_DATA} {_DEVICE}",
+    ),
     "replay": Verb(
         "Repeat the step that stopped a run on NaN.",
         f"input mode ranks {_DEVICE}",
@@ -79,8 +83,9 @@ _WITH_LABELS = ("detection", "pose")
 
 def is_listed(name: str, metadata: Mapping[str, Any], verb: str, cls: type[TrainConfig]) -> bool:
     head = name.partition(".")[0]
+    own = "train" if verb == "find_lr" else verb  # To a task's settings, it is training.
     if "verbs" in metadata:
-        return verb in metadata["verbs"]
+        return own in metadata["verbs"]
     if (verb, name) == ("predict", "format"):
         return cls.TASK in _WITH_LABELS
     if head in attrs.fields_dict(TrainConfig):
@@ -88,5 +93,5 @@ def is_listed(name: str, metadata: Mapping[str, Any], verb: str, cls: type[Train
         return head in shared if shared else head not in ("input", "format", "dynamic")
     for verbs, names in _READERS.items() if cls.TASK else ():
         if {name, head} & set(names.split()):
-            return verb in verbs.split()
+            return own in verbs.split()
     return verb not in ("replay", "convert")

@@ -23,7 +23,7 @@ DEMO_LIMITS = {"steps": 20, "batch_size": 4}
 
 def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Config:
     """The config that the command line would make of `settings`, whose key `config` may name a YAML file."""
-    flags = Flags(cls)
+    flags, verb = Flags(cls), "train" if verb == "find_lr" else verb
     given = [flags.check({key: value for key, value in settings.items() if key != "config"})]
     if settings.get("config"):
         given.insert(0, _read(flags, Path(settings["config"]).expanduser()))

@@ -49,7 +49,7 @@ class BlackBox:
     def non_finite_inputs(self, skip: Skip) -> list[str]:
         """The sources, on any rank, of the step's samples that are not finite. The batches are made again."""
         found = []
-        for position in self._positions(skip):
+        for position in self.positions(skip):
             batch = self.loader.batch(position)
             sources = enumerate(self.loader.sources(position))
             found += [source for row, source in sources if not is_finite([array[row] for array in batch])]
@@ -63,7 +63,7 @@ class BlackBox:
         else:
             cause = _cause(self.assembly.steps[skip.objective], skip.reports, ranks)
         self.keep(box, skip.step)
-        positions = self._positions(skip)
+        positions = self.positions(skip)
         arrays = {f"{n}/{i}": x for n, at in enumerate(positions) for i, x in enumerate(loader.batch(at))}
         shares = ranks.gather((arrays, [source for at in positions for source in loader.sources(at)]))
         if ranks.is_main:
@@ -86,7 +86,7 @@ class BlackBox:
             + self.command("replay", "--input", box, "--mode", "pynative")
         )
 
-    def _positions(self, skip: Skip) -> list[int]:
+    def positions(self, skip: Skip) -> list[int]:
         return [skip.consumed + number * self.loader.stride for number in range(len(skip.reports))]
 
 

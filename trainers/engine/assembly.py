@@ -105,6 +105,11 @@ class Assembly:
         """Run each objective on a batch."""
         return [step(*batch) for step in self.steps.values()]
 
+    def scale_rates(self, factor: float) -> None:
+        """From the next step on. `set_data` would not reach a compiled graph."""
+        for step in self.steps.values():
+            ms.ops.assign(step.rate_factor, ms.Tensor(factor, ms.float32))
+
     def weights(self) -> Weights:
         """The network as it is evaluated and saved: the average, where there is one."""
         averages = {

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import Any
 
 import attrs
 import mindspore as ms
@@ -11,9 +12,11 @@ import numpy as np
 
 from stepcell.runtime.events import Busy, Listener, Stepped
 from stepcell.runtime.loader import Loader
+from stepcell.runtime.metric import Scores
 from stepcell.runtime.process import signals
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.control.callbacks import Callbacks
 from stepcell.trainers.diagnostics.diagnosis import explained
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.monitor import Monitor
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 600
 SLOW_TO_COMPILE = 400  # trainable tensors
+_VALIDATING = {"validate", "stop"}
 
 
 @attrs.frozen
@@ -34,39 +38,67 @@ class Loop:
     total: int
     monitor: Monitor
     emit: Listener
+    callbacks: Callbacks
 
-    def train(self, poll: "Poll", validate: Callable[[], None], save: Callable[[], None]) -> bool:
-        """Step until the run is complete or out of patience. False if `poll` paused it before that."""
-        config, progress, monitor = self.config, self.progress, self.monitor
-        val_every = config.val_every or self._default_interval()
+    def train(self, poll: "Poll", validate: Callable[[], Scores | None], save: Callable[[], None]) -> bool:
+        """Step until the run is complete, stopped or out of patience. False if `poll` paused it before that."""
+        config, progress, monitor, callbacks = self.config, self.progress, self.monitor, self.callbacks
+        val_every, asked = config.val_every or self._default_interval(), callbacks.agreed
         count = (self.total - progress.step) * config.accumulate
         batches = self.loader.stream(progress.consumed, count, config.workers)
+        done = progress.step == self.total or self._out_of_patience()
+        self.assembly.scale_rates(progress.lr_factor)
+        callbacks.start()
         with closing(batches):
             self.emit(Busy(self._first_wait()))
-            while progress.step < self.total and not self._out_of_patience():
-                self._step(batches)
-                step, last = progress.step, progress.step == self.total
+            while not done and not poll.stop:
+                callbacks.before_step()
+                callbacks.after_step(self._step(batches))
+                step = progress.step
                 poll.take()
-                validates = last or step % val_every == 0
-                saves = last or poll.stop or poll.save or step % (config.save_every or val_every) == 0
-                if validates or step == 1 or step % config.log_every == 0:
-                    monitor.log()
+                validates = step == self.total or step % val_every == 0 or bool(asked & _VALIDATING)
                 if validates:
-                    validate()
-                if saves or self._out_of_patience():
+                    self._validate(validate)
+                elif step == 1 or step % config.log_every == 0:
+                    monitor.log()
+                callbacks.after_epoch()
+                if not validates and (validates := bool(asked & _VALIDATING)):
+                    self._validate(validate)
+                done = step == self.total or "stop" in asked or self._out_of_patience()
+                saves = done or poll.stop or poll.save or "save" in asked
+                if saves := saves or step % (config.save_every or val_every) == 0:
                     monitor.read()
                     save()
                     poll.saved()
                 if validates or saves:
                     monitor.start_clock()
-                if poll.stop and not last and not self._out_of_patience():
-                    return False
-        if progress.step < self.total:
-            log.info("Stopped early: no new best score in %d validations.", progress.stale)
-        monitor.conclude()
-        return True
+                callbacks.close_step()
+        callbacks.end()
+        if done and progress.step < self.total:
+            stale = f"no new best score in {progress.stale} validations"
+            log.info("Stopped early: %s.", stale if self._out_of_patience() else "a callback asked for it")
+        if done:
+            monitor.conclude()
+        return done
 
-    def _step(self, batches: Iterator[list[ms.Tensor]]) -> None:
+    def _validate(self, validate: Callable[[], Scores | None]) -> None:
+        self.monitor.log()
+        if (scores := validate()) is not None:
+            self._reduce_on_plateau()
+            self.callbacks.after_validation(scores)
+
+    def _reduce_on_plateau(self) -> None:
+        schedule, progress = self.config.schedule, self.progress
+        if schedule.name != "plateau" or not progress.stale or progress.stale % schedule.patience:
+            return
+        if (factor := max(progress.lr_factor * schedule.gamma, schedule.floor)) < progress.lr_factor:
+            progress.lr_factor = factor
+            self.assembly.scale_rates(factor)
+            message = "No new best score in %d validations: the learning rate falls to %.3g times --lr."
+            log.info(message, progress.stale, factor)
+
+    def _step(self, batches: Iterator[list[ms.Tensor]]) -> tuple[Any, ...]:
+        """Returns what the first objective gave for the last batch."""
         progress, began, waited, outputs = self.progress, time.perf_counter(), 0.0, []
         for _ in range(self.config.accumulate):
             asked = time.perf_counter()
@@ -78,6 +110,7 @@ class Loop:
         self.monitor.add(progress.step, progress.consumed, outputs)
         progress.consumed += self.loader.stride * len(outputs)
         self.emit(Stepped(progress.step, self.total, self.monitor.epoch, time.perf_counter() - began, waited))
+        return outputs[-1][0]
 
     def _first_wait(self) -> str:
         if self.config.mode == "pynative":
@@ -90,8 +123,8 @@ class Loop:
 
     def _default_interval(self) -> int:
         if self.config.epochs is not None:
-            return max(1, len(self.loader.sampler) // (self.loader.stride * self.config.accumulate))
-        return max(50, -(-self.total // 4))
+            return self.loader.steps_per_epoch(self.config.accumulate, self.total)
+        return max(50, -(-self.total // (20 if self.config.schedule.name == "plateau" else 4)))
 
     def _out_of_patience(self) -> bool:
         return self.config.patience is not None and self.progress.stale >= self.config.patience

@@ -31,7 +31,7 @@ class Monitor:
     ) -> None:
         self.config, self.loader, self.total, self.emit, self.box = config, loader, total, emit, box
         self.steps, self.per_step = box.assembly.steps, loader.stride * config.accumulate
-        self.step = self.epoch = 0
+        self.step = self.epoch = self.logged = 0
         self.unread: list[tuple[int, int, Outputs]] = []
         self.latest: list[list[Report]] = []  # by objective, then by batch
         self.first_skips: dict[str, Skip] = {}
@@ -60,6 +60,8 @@ class Monitor:
         always = self.config.device_target == "CPU" or self.config.profile
         if always or self.seen <= 2 or self.in_flight * self.seconds_a_step > _AHEAD_SECONDS:
             self._wait()
+        if len(self.unread) >= self.loader.most_unread:
+            self.read()
 
     def _wait(self) -> None:
         if self.in_flight:
@@ -84,8 +86,13 @@ class Monitor:
                 if self.applied == _GRADIENT_STEPS:
                     self._warn_of_idle_weights()
         self.unread.clear()
+        self.loader.forget([at for skip in self.first_skips.values() for at in self.box.positions(skip)])
 
     def log(self) -> None:
+        """The latest step, unless that has been done."""
+        if self.logged == self.step:
+            return
+        self.logged = self.step
         self.read()
         names = [name for reports in self.latest for name in reports[0].terms]
         if len(set(names)) < len(names):  # Objectives that share a term's name are told apart by their own.

@@ -1,6 +1,6 @@
 """From a trainer's hooks to the parts that the verbs work with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,13 +8,19 @@ import attrs
 import mindspore as ms
 import numpy as np
 from mindspore import nn
+from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process.device import Device
-from stepcell.runtime.samples import Facts, Sampler, Samples, Split
+from stepcell.runtime.samples import Facts, Sampler, Samples, Shuffled, Split
+from stepcell.runtime.sources.adopting import warn_if_inexact
+from stepcell.runtime.sources.batching import Arguments, Batcher, Collate, Singly
+from stepcell.runtime.sources.dealing import StreamLoader
+from stepcell.runtime.sources.stock_metrics import as_metric
+from stepcell.runtime.sources.streams import Stream
 from stepcell.runtime.state import Weights, cells_of, load_state
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
@@ -32,6 +38,7 @@ class Hooks(Protocol):
 
     config: TrainConfig
     total_steps: int
+    collate: Collate | None
 
     @property
     def facts(self) -> Facts: ...
@@ -42,7 +49,8 @@ class Hooks(Protocol):
     def build_loss(self, network: nn.Cell) -> nn.Cell: ...
     def build_lr(self, steps_per_epoch: int) -> Any: ...
     def build_objectives(self, network: nn.Cell, loss: nn.Cell, lr: float) -> list[Objective]: ...
-    def build_metric(self) -> Metric | None: ...
+    def build_metric(self) -> Any: ...
+    def build_callbacks(self) -> Sequence[Any]: ...
     def build_predictor(self, network: nn.Cell) -> Predictor: ...
     def build_sampler(self, samples: Samples) -> Sampler: ...
     def initial_weights(self, network: nn.Cell) -> Mapping[str, Any]: ...
@@ -70,11 +78,26 @@ class Parts:
 
     def loader(self) -> Loader:
         samples, config = self.hooks.samples("train"), self.hooks.config
+        batcher, ranks = self._batcher(scoring=False), self.device.ranks
+        warn_if_inexact(samples)
+        if isinstance(samples, Stream) and config.epochs and samples.length is None:
+            samples.measure()
         sampler = self.hooks.build_sampler(samples)
-        return Loader(samples, sampler, config.batch_size, config.seed, self.device.ranks)
+        if not isinstance(samples, Stream):
+            return Loader(samples, sampler, config.batch_size, config.seed, ranks, batcher)
+        if not isinstance(sampler, Shuffled):
+            raise InputError("build_sampler: cannot order a stream. Sample in the stream, or return a list.")
+        return StreamLoader(samples, config.batch_size, config.seed, ranks, batcher)
+
+    def singly(self, samples: Samples, scoring: bool = True) -> Samples:
+        """A split for the predictor and the metric or, unless `scoring`, for the loss."""
+        return Singly(samples, self._batcher(scoring))
 
     def network(self) -> nn.Cell:
         return assembly.built("build_network", self.hooks.build_network())
+
+    def metric(self) -> Metric | None:
+        return as_metric(self.hooks.build_metric(), self.hooks.config.batch_size)
 
     def trained(self, verb: str) -> nn.Cell:
         """The network with the weights of `fit`, or else with `--weights`."""
@@ -94,12 +117,19 @@ class Parts:
         network = assembly.speed_up(self.trained("predict"), self.hooks.config, self.device)
         return self.hooks.build_predictor(network)
 
-    def assemble(self, loader: Loader, progress: Progress, fresh: bool) -> tuple[Assembly, nn.Cell]:
-        """The train steps and the main loss. Unless `fresh`, a checkpoint will bring the weights."""
+    def assemble(
+        self, loader: Loader, progress: Progress, fresh: bool, rates: NDArray[np.float32] | None = None
+    ) -> tuple[Assembly, nn.Cell]:
+        """The train steps and the main loss. Unless `fresh`, a checkpoint will bring the weights.
+
+        `rates` replace the run's length and its schedule.
+        """
         hooks, config = self.hooks, self.hooks.config
         per_step = loader.stride * config.accumulate
-        hooks.total_steps = total = progress.total_steps(config, len(loader.sampler), per_step)
         loader.sink = config.sink
+        hooks.total_steps = total = (
+            progress.total_steps(config, len(loader.sampler), per_step) if rates is None else len(rates)
+        )
         ms.set_seed(config.seed)
         network = self.network()
         if fresh and config.weights:
@@ -108,7 +138,8 @@ class Parts:
             load_state(network, hooks.initial_weights(network))
         loss = assembly.built("build_loss", hooks.build_loss(network))
         assembly.prepare(network, loss, config)
-        rates = np.asarray(hooks.build_lr(max(1, len(loader.sampler) // per_step)), np.float32)
+        if rates is None:
+            rates = np.asarray(hooks.build_lr(loader.steps_per_epoch(config.accumulate, total)), np.float32)
         if (
             rates.ndim != 1
             or (len(rates) < total and len(rates) != len(table_steps(total)))
@@ -116,6 +147,7 @@ class Parts:
         ):
             raise InputError(f"build_lr: return a rate for each of the {total} steps, some above 0.")
         objectives = hooks.build_objectives(network, loss, float(rates.max()))
+        _require_one_order(objectives, loss, loader.batcher.names)
         memory.require_fit(config, loader.first, network, self.network)
         stride = rate_stride(total) if len(rates) < total else 1
         return Assembly(network, objectives, rates, config, self.device, stride), loss
@@ -125,10 +157,27 @@ class Parts:
         hooks, config = self.hooks, self.hooks.config
         if trained_loss is not None and any(cell is network for _, cell in cells_of(trained_loss)):
             raise InputError("build_network: returned the same cell twice. Build a new one at every call.")
-        metric, samples = hooks.build_metric(), hooks.samples("val")
+        metric = self.metric()
+        samples = self.singly(hooks.samples("val"), scoring=bool(metric))
         if metric:
             predictor, trained_loss = hooks.build_predictor(network), None
         else:
             predictor = LossPredictor(hooks.build_loss(network), config.batch_size)
         assembly.speed_up(predictor.network, config, self.device)
         return Validator(network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss)
+
+    def _batcher(self, scoring: bool) -> Batcher:
+        def arguments() -> tuple[Arguments, Arguments]:
+            network = self.network()
+            loss = assembly.built("build_loss", self.hooks.build_loss(network))
+            return Arguments.of(network), Arguments.of(loss)
+
+        return Batcher(self.hooks.collate, arguments, scoring)
+
+
+def _require_one_order(objectives: Sequence[Objective], loss: nn.Cell, keys: Sequence[str]) -> None:
+    """Every objective gets the batch as `loss` takes it."""
+    for objective in objectives if keys else ():
+        own = Arguments.of(objective.loss)
+        if own.required and own != Arguments.of(loss) and not own.fits_in_order(keys):
+            raise InputError(f"build_objectives: the loss of {objective.name} must take {', '.join(keys)}.")

@@ -17,6 +17,7 @@ from stepcell.trainers.configs.layers import dotted, storable, upgraded
 log = logging.getLogger(__name__)
 
 _HARMLESS = {
+    "logger",
     "save_every",
     "keep",
     "log_every",
@@ -47,6 +48,12 @@ class Progress:
     """What they were scored on: a checksum of the samples, and where they lay."""
     start: float | None = None
     """The main score of `--weights`, before the first step."""
+    lr_factor: float = 1.0
+    """What the `plateau` schedule has left of the learning rate."""
+    callbacks: dict[str, Any] = attrs.field(factory=dict)
+    """Their own state."""
+    record: str | None = None
+    """The run's key in the `--logger`."""
 
     def total_steps(self, config: TrainConfig, epoch: int, per_step: int) -> int:
         """The run's length, for `epoch` samples in an epoch and `per_step` in a step."""

@@ -1,6 +1,7 @@
 """One training run in its folder: resuming, validating, saving and finishing. The loop decides when."""
 
 import logging
+import secrets
 import shlex
 import signal
 from pathlib import Path
@@ -17,7 +18,7 @@ from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.device import Device
-from stepcell.runtime.reporting import records
+from stepcell.runtime.reporting import records, trackers
 from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.profile import profiling
 from stepcell.runtime.samples import Samples
@@ -25,7 +26,7 @@ from stepcell.runtime.state import is_sharded
 from stepcell.runtime.weights.checkpoints import Checkpoint, Checkpoints
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.layers import dump, storable
+from stepcell.trainers.configs.layers import dotted, dump, storable
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.best import Best
 from stepcell.trainers.engine.output import Output
@@ -105,13 +106,17 @@ class Run:
             output.written += [files.write_text(out / CONFIG, dump(config))]
             output.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
             self._emit.add(output.stack.enter_context(records.recording(out, self._progress.step)))
+            if config.logger:
+                self._emit.add(output.stack.enter_context(trackers.tracking(config.logger, self._tracked())))
             if config.profile:
                 self._emit.add(output.stack.enter_context(profiling(out / "profile", self._emit)))
 
-    def validate(self) -> None:
-        if self._validator is not None:
-            self._score(self._validator)
-            self._record(self._validator)
+    def validate(self) -> Scores | None:
+        if self._validator is None:
+            return None
+        self._score(self._validator)
+        self._record(self._validator)
+        return self._scores
 
     def save(self) -> None:
         step, checkpoints = (
@@ -179,6 +184,12 @@ class Run:
         best = self._best(validator).offer(self._scores, self.model(), self._assembly.weights())
         self._output.draw(self._scores)
         self._emit(Validated(self._progress.step, self._scores, best))
+
+    def _tracked(self) -> trackers.Record:
+        progress, settings = self._progress, dotted(dict(self._model.settings))
+        progress.record = progress.record or secrets.token_hex(8)
+        folder = self._output.path.resolve()
+        return trackers.Record(progress.record, self._model.task, folder, settings, progress.step)
 
     def _best(self, validator: Validator) -> Best:
         return Best(self._output.path, validator, self._progress)

@@ -20,7 +20,7 @@ def rate_table(config: ScheduleConfig, peak: float, steps: int) -> NDArray[np.fl
     step = table_steps(steps)
     progress = np.maximum(step - warmup, 0) / max(steps - warmup, 1)
     match config.name:
-        case "constant":
+        case "constant" | "plateau":
             shape = np.ones(len(step))
         case "multistep":
             drops = sorted(max(1, round(share * steps)) for share in config.milestones)

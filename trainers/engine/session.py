@@ -45,7 +45,7 @@ class Session:
 def open_session(
     task: str, verb: str, config: TrainConfig, listeners: Iterable[Listener], quiet: bool
 ) -> Iterator[Session]:
-    if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval"):
+    if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "find_lr"):
         raise InputError("ranks: one Python call is one rank. Use the command line's --ranks, or msrun.")
     threads = 1 if config.deterministic else config.threads
     started = device.start(

@@ -62,7 +62,8 @@ class Validator:
             (self.samples.source(index), {name: column[index] for name, column in found.samples.items()})
             for index in range(len(records))
         ]
-        worst = self._worst(*next(iter(found.samples.items())))
+        # A stream's next pass may hold other samples at the same places.
+        worst = [] if self.samples.sequential else self._worst(*next(iter(found.samples.items())))
         return scores, {SCORES: table, **({WORST: worst} if worst else {}), **found.files}
 
     def _worst(self, name: str, column: Sequence[float]) -> list[Row]:
@@ -84,8 +85,8 @@ def _scored(
 ) -> tuple[Scores, list[Any], int]:
     """The same scores, records and checksum of the samples on every rank; pictures on rank 0 alone."""
     count = len(samples)
-    # A loss may hold collective operators, so each rank then takes every sample.
-    share = Ranks() if isinstance(metric, MeanLoss) else ranks
+    # Each rank takes every sample if a loss may hold collective operators, or the ranks' orders may differ.
+    share = Ranks() if isinstance(metric, MeanLoss) or samples.sequential else ranks
     indices = range(count * share.rank // share.size, count * (share.rank + 1) // share.size)
     drawn = set(np.linspace(0, count - 1, DRAWN).astype(int).tolist())
     records, rows, digest = [], [], 0
@@ -93,7 +94,7 @@ def _scored(
     for index, (sample, prediction) in zip(indices, predictions, strict=True):
         records.append(metric.record(index, sample, prediction))
         digest += sum(zlib.crc32(np.asarray(array).tobytes(), index) for array in sample)
-        if index in drawn and (row := predictor.draw(sample, prediction)):
+        if index in drawn and (row := predictor.draw(sample, prediction) or samples.draw(sample)):
             rows.append(row)
     gathered = share.gather((records, rows, digest))
     scores, records = Scores({}), [record for records, _, _ in gathered for record in records]
@@ -104,7 +105,6 @@ def _scored(
                 f"build_metric: the main score {metric.main} is not among {list(scores.metrics)}."
             )
         rows = list(scores.pictures) or [row for _, rows, _ in gathered for row in rows]
-        rows = rows or [row for i in sorted(drawn) if (row := samples.draw(validation_sample(samples, i)))]
         metrics = {name: float(value) for name, value in scores.metrics.items()}
         scores = attrs.evolve(scores, metrics=metrics, pictures=())
     scores = attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ())

@@ -2,7 +2,7 @@
 
 import time
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,19 @@ from stepcell.runtime.export.formats import FORMATS, export_model
 from stepcell.runtime.io.files import to_json, write_text
 from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.locate import spec_of
+from stepcell.runtime.metric import Scores
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process import signals
+from stepcell.runtime.reporting import trackers
 from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.runtime.samples import Split
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.runtime.weights.pytorch import write_pytorch
 from stepcell.trainers.configs.layers import storable
+from stepcell.trainers.control import lr_search
+from stepcell.trainers.control.callbacks import Callbacks, Control
+from stepcell.trainers.control.stock import as_callbacks
 from stepcell.trainers.diagnostics import blackbox
 from stepcell.trainers.diagnostics import check as checks
 from stepcell.trainers.engine import validation
@@ -38,16 +43,22 @@ from stepcell.trainers.engine.session import Session
 from stepcell.trainers.weights.published import state_dict
 
 
-def fit(parts: Parts, session: Session) -> tuple[Result, Fitted]:
+def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Result, Fitted]:
     began, hooks, config = time.monotonic(), parts.hooks, parts.hooks.config
     output, emit = session.output, session.emit
     if not config.resume:
         output.reserve(RUN_FILES)
+    if config.logger:
+        with about("--logger"):
+            trackers.require(config.logger)
     loader, val = parts.loader(), parts.split("val")
+    if config.schedule.name == "plateau" and val is None:
+        raise InputError("--schedule.name plateau: follows the validation, and this task has none.")
     checkpoint = find_checkpoint(output) if config.resume else None
     progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
     assembly, loss = parts.assemble(loader, progress, fresh=checkpoint is None)
     validator = None if val is None else parts.validator(parts.network(), loss)
+    steering = as_callbacks([*hooks.build_callbacks(), *callbacks], output.stack)
     model = ModelFile(parts.task, spec_of(type(hooks)), storable(config), hooks.facts, 0)
     run = Run(config, output, emit, assembly, validator, model, progress, len(loader.sampler))
     run.begin(checkpoint, hooks.total_steps)
@@ -58,7 +69,13 @@ def fit(parts: Parts, session: Session) -> tuple[Result, Fitted]:
         run.validate()  # The start is the score to beat.
     box = blackbox.BlackBox(assembly, loader, output, run.keep_apart, run.command)
     monitor = Monitor(config, loader, hooks.total_steps, emit, box)
-    loop = Loop(config, assembly, loader, progress, hooks.total_steps, monitor, emit)
+    epoch = loader.steps_per_epoch(config.accumulate, hooks.total_steps)
+    control = Control(
+        assembly, progress, output.ranks, output.path, hooks.total_steps, epoch, val is not None
+    )
+    loop = Loop(
+        config, assembly, loader, progress, hooks.total_steps, monitor, emit, Callbacks(steering, control)
+    )
     with signals.deferred() as stops:
         poll = Poll(config, output.ranks, stops, began)
         complete = loop.train(poll, run.validate, run.save)
@@ -107,7 +124,7 @@ def _export_graph(
     parts: Parts, network: nn.Cell, predictor: Predictor, folder: Path, description: dict[str, Any]
 ) -> dict[str, str]:
     config, rows = parts.hooks.config, {}
-    samples = parts.split("val") or parts.hooks.samples("train")
+    samples = parts.singly(parts.split("val") or parts.hooks.samples("train"))
     example = predictor.example(validation.validation_sample(samples, 0))
     if uses_fast_path(config, parts.device):
         with about("--fast_kernels true:", "Pass --fast_kernels false."):
@@ -131,14 +148,28 @@ def check(parts: Parts, session: Session) -> Result:
     splits = {name: found for name in typing.get_args(Split) if (found := parts.split(name)) is not None}
     session.emit(Busy("Reading the data"))
     checks.refuse(checks.audit(splits, session.emit))
-    loader, metric = parts.loader(), parts.hooks.build_metric() if "val" in splits else None
+    loader, metric = parts.loader(), parts.metric() if "val" in splits else None
     predictor = parts.hooks.build_predictor(parts.network())
-    scores, errors = checks.ideal_scores(predictor, metric, splits.get("val"))
+    scores, errors = checks.ideal_scores(predictor, metric, parts.singly(splits["val"]) if metric else None)
     session.emit(Busy("Taking gradients"))
     assembly, _ = parts.assemble(loader, Progress(), fresh=True)
     errors += checks.gradients(assembly, loader.batch(0), session.emit)
     scores = attrs.evolve(scores, pictures=checks.augmented(loader))
     return session.output.report(scores, 0, "training samples, as the network gets them", errors)
+
+
+def find_lr(parts: Parts, session: Session) -> Result:
+    output, loader = session.output, parts.loader()
+    output.reserve([RESULT, lr_search.PLOT, lr_search.TABLE])
+    assembly, _ = parts.assemble(loader, Progress(), fresh=True, rates=lr_search.RATES)
+    output.ranks.broadcast(assembly.state)
+    session.emit(Busy("Raising the learning rate"))
+    losses = lr_search.sweep(assembly, loader, parts.hooks.config, session.emit)
+    lr, rates = lr_search.suggest(losses), lr_search.RATES[: len(losses)].tolist()
+    protocol = f"a tenth of the learning rate at the lowest loss, of {len(losses)} from {rates[0]:.0e} up"
+    table = {str(n + 1): {"lr": rates[n], "loss": loss} for n, loss in enumerate(losses.tolist())}
+    files = {lr_search.PLOT: [[lr_search.plot(losses, lr)]], lr_search.TABLE: table}
+    return output.report(Scores({"lr": lr} if lr else {}, protocol), len(losses), files=files)
 
 
 def replay(parts: Parts, session: Session) -> Mapping[str, str]:

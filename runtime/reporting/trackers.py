@@ -1,0 +1,169 @@
+"""Experiment trackers. They work on a thread of their own, so that one that fails or hangs never stops a run."""
+
+import importlib.util
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from stepcell.runtime.errors import InputError, Interrupted
+from stepcell.runtime.events import Event, Finished, Listener, Logged, Validated
+from stepcell.runtime.reporting.records import step_values
+
+log = logging.getLogger(__name__)
+
+CLOSING_SECONDS = 60.0
+_PROJECT = "stepcell"
+
+
+@attrs.frozen
+class Record:
+    """What a tracker is told of a run. Where it keeps that is set by the tracker's own environment variables."""
+
+    key: str
+    """The same in every process of a resumed run."""
+    task: str
+    folder: Path
+    settings: Mapping[str, Any]
+    step: int
+    """Where this process starts."""
+
+
+class _MLflow:
+    def __init__(self, record: Record) -> None:
+        from mlflow import MlflowClient, entities
+
+        self._client, self._entities = MlflowClient(), entities
+        client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        known = client.get_experiment_by_name(name)
+        experiment = known.experiment_id if known else client.create_experiment(name)
+        if found := client.search_runs([experiment], f"tags.stepcell_key = '{record.key}'"):
+            self._id, stored = found[0].info.run_id, found[0].data.params
+            client.update_run(self._id, "RUNNING")
+        else:
+            tags = {"stepcell_key": record.key, "task": record.task, "folder": str(record.folder)}
+            self._id, stored = (
+                client.create_run(experiment, tags=tags, run_name=record.folder.name).info.run_id,
+                {},
+            )
+        # MLflow lets no parameter change, so what a resumed run changes gets a name of its own.
+        settings = {name: str(value) for name, value in record.settings.items()}
+        params = {
+            f"{name} from step {record.step}" if name in stored else name: value
+            for name, value in settings.items()
+            if stored.get(name) != value
+        }
+        client.log_batch(
+            self._id, params=[entities.Param(k, v) for k, v in params.items() if k not in stored]
+        )
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        now, allowed = int(time.time() * 1000), "_-./ "
+        names = ("".join(c if c.isalnum() or c in allowed else "_" for c in name) for name in values)
+        metrics = [
+            self._entities.Metric(n, float(v), now, step) for n, v in zip(names, values.values(), strict=True)
+        ]
+        self._client.log_batch(self._id, metrics)
+
+    def close(self, outcome: str) -> None:
+        self._client.set_terminated(self._id, {"done": "FINISHED", "paused": "KILLED"}.get(outcome, "FAILED"))
+
+
+class _WandB:
+    def __init__(self, record: Record) -> None:
+        import wandb
+
+        self._teardown = wandb.teardown
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            id=record.key,
+            name=os.environ.get("WANDB_NAME", record.folder.name),
+            job_type=record.task,
+            resume="allow",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self._run.config.update(dict(record.settings), allow_val_change=True)
+        # Its own counter only rises, and a killed run repeats the steps since its checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self, outcome: str) -> None:
+        self._run.finish(int(outcome == "failed"))
+        self._teardown()
+
+
+_TRACKERS: dict[str, type[_MLflow | _WandB]] = {"mlflow": _MLflow, "wandb": _WandB}
+
+
+def require(name: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise InputError(f"{name}: is not installed. Run: pip install 'stepcell[{name}]'")
+
+
+@contextmanager
+def tracking(name: str, record: Record) -> Iterator[Listener]:
+    courier = _Courier(name, record)
+    try:
+        yield courier
+    except Interrupted:
+        courier.outcome = "paused"
+        raise
+    finally:
+        courier.close()
+
+
+class _Courier:
+    def __init__(self, name: str, record: Record) -> None:
+        self._name, self.outcome = name, "failed"
+        self._waiting: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
+        self._error: Exception | None = None
+        self._has_warned = False
+        self._thread = threading.Thread(target=self._deliver, args=[record], daemon=True)
+        self._thread.start()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Logged():
+                self._waiting.put((event.step, {f"train/{k}": v for k, v in step_values(event).items()}))
+            case Validated():
+                self._waiting.put((event.step, {f"val/{k}": v for k, v in event.scores.metrics.items()}))
+            case Finished():
+                self.outcome = "done" if event.result and event.result.complete else "paused"
+        self._warn()
+
+    def close(self) -> None:
+        self._waiting.put(None)
+        self._thread.join(CLOSING_SECONDS)
+        if self._thread.is_alive():
+            self._error = self._error or TimeoutError(f"no answer in {CLOSING_SECONDS:g} seconds")
+        self._warn()
+
+    def _warn(self) -> None:
+        """On the run's own thread, where the listeners are called."""
+        if self._error is not None and not self._has_warned:
+            self._has_warned = True
+            cause = str(self._error).strip().partition("\n")[0] or type(self._error).__name__
+            log.warning(
+                "%s failed, so its record is incomplete. The run folder has all: %s", self._name, cause
+            )
+
+    def _deliver(self, record: Record) -> None:
+        try:
+            tracker = _TRACKERS[self._name](record)
+            for entry in iter(self._waiting.get, None):
+                try:
+                    tracker.add(*entry)
+                except Exception as error:  # The next entry may get through again.
+                    self._error = error
+            tracker.close(self.outcome)
+        except Exception as error:
+            self._error = error

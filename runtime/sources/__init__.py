@@ -1,0 +1,1 @@
+"""What users bring along: dict samples, padded batches, streams, and MindSpore's pipelines and metrics."""
