@@ -97,7 +97,7 @@ class TrainStep(nn.TrainOneStepCell):
         super().__init__(loss, optimizer)
         if jit_level != "O0":  # The decorator's level overrides the context's.
             plain = inspect.unwrap(type(self).construct)
-            self.construct = MethodType(ms.jit(plain, jit_level=jit_level), self)  # type: ignore[method-assign]
+            self.construct = MethodType(ms.jit(plain, jit_level=jit_level), self)
         ranks = Ranks.current()
         self.world, self.accumulate, self.clip_norm = ranks.size, accumulate, clip_norm or 0.0
         self.steps, self.skipped, self.streak = counter("steps"), counter("skipped"), counter("streak")

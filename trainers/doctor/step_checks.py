@@ -52,7 +52,7 @@ def all_reduce() -> str:
 
 class LineTrainer(Trainer):
     def build_dataset(self, split: Split) -> Any:
-        return [(np.float32([x]),) for x in (1, -2, 3, 5, -8)] if split == "train" else None
+        return [(np.full(1, x, np.float32),) for x in (1, -2, 3, 5, -8)] if split == "train" else None
 
     def build_network(self) -> nn.Cell:
         return Line()

@@ -73,7 +73,7 @@ def compare(title: str, settings: Settings, folder: Path) -> str:
         if wrong := [name for name, gap in gaps.items() if not gap <= tolerance]:
             more = f", as do {len(wrong) - 1} more" * (len(wrong) > 1)
             raise RunError(f"the {wrong[-1]} differs from the CPU's by {gaps[wrong[-1]]:.0%}{more}")
-        found.append(max(gaps.values()))
+        found.append(float(max(gaps.values())))
     return "losses within {:.0e} and gradients within {:.0e} of the CPU's".format(*found)
 
 
