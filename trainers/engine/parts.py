@@ -126,6 +126,10 @@ class Parts:
         """
         hooks, config = self.hooks, self.hooks.config
         per_step = loader.stride * config.accumulate
+        if config.sink and loader.samples.sequential:
+            raise InputError(
+                "--sink true: needs a data set that can be indexed, not a stream. Pass --sink false."
+            )
         loader.sink = config.sink
         hooks.total_steps = total = (
             progress.total_steps(config, len(loader.sampler), per_step) if rates is None else len(rates)
