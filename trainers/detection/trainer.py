@@ -55,9 +55,11 @@ class DetectionTrainer(Trainer):
     def build_dataset(self, split: Split) -> Scenes:
         config = self.config
         if split == "val":
-            return (WholeScenes if config.tile else Scenes)(
-                self._packed(self._validation, split), self.canvas
-            )
+            found = self._images.val
+            # The demo's shapes cannot score a model of other classes, but `export` needs only an input.
+            if self.data or self.val_data or set(found.classes) & set(self.classes):
+                found = self._validation
+            return (WholeScenes if config.tile else Scenes)(self._packed(found, split), self.canvas)
         found = self._packed(self._images.train, split)
         found = training_tiles(found, config.tile) if config.tile else found
         canvas, augmentation = self._canvas(usual_aspect(found)), Augmentation(**attrs.asdict(config.augment))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from box_formats import write_voc
 from commands import ROOT
+from PIL import Image
 
 from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
 from stepcell.nets.detection.coco import class_facts
@@ -148,3 +149,17 @@ def test_a_coco_model_is_scored_on_data_with_some_of_its_classes(tmp_path):
         0.1,
         0.1,
     )
+
+
+def test_a_coco_model_exports_without_data_and_is_not_scored_on_the_demo(tmp_path):
+    write_pytorch(tmp_path / "model.pth", weights_of("detr"))
+    settings = {"weights": str(tmp_path / "model.pth"), "short_side": 48, "image_size": 64}
+    given = settings | {"format": "onnx", "export_nms": True, "out": str(tmp_path / "out")}
+    trainer = DetectionTrainer(resolve(DetectionConfig, given, "export"), quiet=True)
+    model, _ = trainer.export()
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "red.png")
+    found = runpy.run_path(str(ROOT / "examples/onnx_detector.py"))["detect"](model, tmp_path / "red.png")
+    assert found
+    assert {box["category_name"] for box in found} <= set(trainer.classes)
+    with pytest.raises(InputError, match="no object of the model's classes"):
+        trainer.build_metric()
