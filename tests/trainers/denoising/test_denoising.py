@@ -73,8 +73,8 @@ def test_foreign_weights_in_tiles_give_what_scipy_gives_for_the_whole_image(fore
 
 
 def test_weights_of_another_network_are_refused(foreign, tmp_path):
-    with pytest.raises(InputError, match=r"theirs.npz: does not fit.*with bias"):
-        trainer(weights=tmp_path / "theirs.npz", out=tmp_path / "out", net__depth=11, net__width=4).evaluate()
+    with pytest.raises(InputError, match=r"theirs.npz: is DnCNN.*needs --net.batch_norm False"):
+        trainer(weights=tmp_path / "theirs.npz", out=tmp_path / "out", net__batch_norm=True).evaluate()
 
 
 def test_predict_keeps_size_depth_colour_and_alpha(run, tmp_path):
