@@ -17,7 +17,7 @@ _SMALL_MIMO = {
     "job": "restore",
     "net": {"name": "mimo", "width": 16, "depth": 1},
     "loss.name": "l1",
-    "steps": 1500,
+    "steps": 1000,
     "batch_size": 4,
     "patch": 40,
     "lr": 2e-3,
@@ -72,7 +72,7 @@ PRESETS: Mapping[str, Settings] = {
         "net.depth": 1,
         "net.options": {"groups": 2, "blocks": 1},
     },
-    "video_denoise": {**_SMALL_BASICVSR, "scale": 1, "degrade": [{"noise": 25}], "patch": 32},
+    "video_denoise": {**_SMALL_BASICVSR, "scale": 1, "degrade": [{"noise": 25}], "patch": 24},
     "ifrnet": {
         "job": "interpolate",
         "net": {"name": "ifrnet", "width": 8, "options": {"damping": 20}},
