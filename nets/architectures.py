@@ -100,7 +100,10 @@ class Architecture:
 
 
 def names_for(task: str) -> list[str]:
-    return [name for name, row in ARCHITECTURES.items() if row.task == task]
+    """A task's own networks first. Denoising and editing share those for images."""
+    other = {"denoising": "editing", "editing": "denoising"}.get(task)
+    shared = [name for name, row in ARCHITECTURES.items() if row.task == other and row.takes == "image"]
+    return [name for name, row in ARCHITECTURES.items() if row.task == task] + shared
 
 
 def architecture(name: str) -> Architecture:

@@ -122,8 +122,8 @@ def _value(name: str, given: Any, limits: Sequence[Any]) -> tuple[Any, ...]:
 
 def _round(sigma: float, sizes: Range, weights: list[float], of: str, noise: Range) -> list[dict[str, Any]]:
     """A blur, a resize and a noise of Real-ESRGAN's."""
-    blur = {"blur": [0.2, sigma], "size": [7, 21]}
-    shapes = [{"beta": [0.5, 1]}, {"beta": [1, 4]}, {"plateau": [1, 2]}]
+    blur: dict[str, Any] = {"blur": [0.2, sigma], "size": [7, 21]}
+    shapes: list[dict[str, Any]] = [{"beta": [0.5, 1]}, {"beta": [1, 4]}, {"plateau": [1, 2]}]
     kernels = [blur | {"anisotropic": 0.357}, *(blur | {"anisotropic": 0.2} | shape for shape in shapes)]
     rings = [{"sinc": [0.333, 1], "size": [7, 11]}, {"sinc": [0.2, 1], "size": [13, 21]}]
     factors = ([1, sizes[1]], [sizes[0], 1], 1)

@@ -19,6 +19,7 @@ from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.samples import Sample
 
 MOST_SCORED = 8  # triplets of one clip, evenly spaced
+_MOST_SHRUNK = 2.5  # Resampling softens a still, and shrinking gives it the fine detail of video.
 _TURN_AND_ZOOM = 0.006  # the deviation of both from a frame to the next, in radians and as a share
 
 
@@ -36,11 +37,13 @@ class _Triplets(ClipSamples):
             frames = () if is_cut(earlier, between) or is_cut(between, later) else frames
         return attrs.evolve(clip, targets=frames if len(frames) == 3 else clip.targets[middle : middle + 1])
 
-    def _pair(self, triplet: Clip, window: Window, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    def _pair(
+        self, triplet: Clip, window: Window, rng: np.random.Generator, shrink: float = 1
+    ) -> tuple[Floats, Floats]:
         if len(triplet.targets) == 3:
             frames = [self._crop(triplet, file, window) for file in triplet.targets]
         else:
-            frames = moved(self._read(triplet.targets[0]), window, self.recipe.motion, rng)
+            frames = moved(self._read(triplet.targets[0]), window, self.recipe.motion, rng, shrink)
         earlier, between, later = to_channels(self._floats(np.stack(frames)), self.recipe.channels)
         return np.concatenate([earlier, later]), between
 
@@ -59,7 +62,8 @@ class TripletPatches(_Triplets, Patches):
         if (key := (id(clip), middle)) not in self._known:
             self._known[key] = self._triplet(clip, middle)
         top, left = rng.integers(np.maximum(np.array(clip.size) - self.side, 0) + 1).tolist()
-        pair, between = self._pair(self._known[key], (top, left, self.side, self.side), rng)
+        window = (top, left, self.side, self.side)
+        pair, between = self._pair(self._known[key], window, rng, rng.uniform(1, _MOST_SHRUNK))
         return turned((np.roll(pair, len(between) * rng.integers(2), 0), between), rng)
 
 
@@ -93,7 +97,9 @@ def mean_of_frames(pair: Floats) -> Floats:
     return np.asarray((earlier + later) / 2, np.float32)
 
 
-def moved(image: NDArray[Any], window: Window, motion: float, rng: np.random.Generator) -> list[NDArray[Any]]:
+def moved(
+    image: NDArray[Any], window: Window, motion: float, rng: np.random.Generator, shrink: float = 1
+) -> list[NDArray[Any]]:
     """Three frames of a window of (C, H, W) in steady motion. In half of them an object passes in front.
 
     From the first frame to the last, the window's centre moves by up to `motion` pixels, and mostly by few.
@@ -103,7 +109,7 @@ def moved(image: NDArray[Any], window: Window, motion: float, rng: np.random.Gen
 
     def film(source: NDArray[Any], path: list[NDArray[Any]], centre: Sequence[float]) -> list[NDArray[Any]]:
         flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-        placed = (np.add(view, [[0, 0, centre[0]], [0, 0, centre[1]]]) for view in path)
+        placed = (np.add(shrink * view, [[0, 0, centre[0]], [0, 0, centre[1]]]) for view in path)
         frames = (cv2.warpAffine(source, view, size, None, flags, cv2.BORDER_REFLECT) for view in placed)
         return [frame.reshape(height, width, -1).transpose(2, 0, 1) for frame in frames]
 
@@ -113,7 +119,7 @@ def moved(image: NDArray[Any], window: Window, motion: float, rng: np.random.Gen
         middle, axes = (tuple(rng.uniform(*ends, 2) * size) for ends in ((0.5, 1.5), (0.3, 1.2)))
         cv2.ellipse(outline, (middle, axes, rng.uniform(0, 180)), (255,), -1)
         objects = film(pixels, path, rng.uniform(0, pixels.shape[1::-1]).tolist())
-        covers = film(outline, path, size)
+        covers = film(outline, [view / shrink for view in path], size)
         frames = [np.where(cover > 127, a, b) for cover, a, b in zip(covers, objects, frames, strict=True)]
     return frames
 

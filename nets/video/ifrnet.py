@@ -6,8 +6,8 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.restoration.enlarge import to_multiple
 from stepcell.nets.restoration.parts import FINE_TUNING, doubling_conv, he_conv
 from stepcell.nets.video.spynet import warp
+from stepcell.runtime.errors import InputError
 
-LEVELS = 4
 GROWTH = 1.5  # of the width from level to level, up to three times the first
 
 
@@ -57,12 +57,15 @@ class IFRNet(nn.Cell):
     """
 
     reach = None  # It subtracts the frames' mean.
-    multiple = 2**LEVELS
 
-    def __init__(self, out_channels: int = 3, width: int = 32, kernel: int = 3, damping: float = 1) -> None:
+    def __init__(
+        self, out_channels: int = 3, width: int = 32, levels: int = 4, kernel: int = 3, damping: float = 1
+    ) -> None:
         super().__init__()
-        self.channels, self.damping = out_channels, float(damping)
-        widths = [out_channels, *(round(width * min(GROWTH**level, 3)) for level in range(LEVELS))]
+        if levels < 2:
+            raise InputError(f"IFRNet needs at least 2 levels, not {levels}.")
+        self.channels, self.damping, self.multiple = out_channels, float(damping), 2**levels
+        widths = [out_channels, *(round(width * min(GROWTH**level, 3)) for level in range(levels))]
         self.encoders = nn.CellList(
             [
                 nn.SequentialCell(_layer(widths[i], cout, 3 if i else kernel, 2), _layer(cout, cout))
@@ -72,8 +75,10 @@ class IFRNet(nn.Cell):
         _see_edges(self.encoders[0][0][0])
         # The finest gives the share of each frame and a correction. The coarsest is told the time.
         finest = _decoder(3 * width + 4, 3 * width, width, 1 + out_channels, True)
-        inner = [_decoder(3 * widths[i] + 4, 3 * widths[i], width, widths[i - 1], False) for i in (2, 3)]
-        coarsest = _decoder(2 * widths[4] + 1, 2 * widths[4], width, widths[3], False)
+        inner = [
+            _decoder(3 * widths[i] + 4, 3 * widths[i], width, widths[i - 1], False) for i in range(2, levels)
+        ]
+        coarsest = _decoder(2 * widths[-1] + 1, 2 * widths[-1], width, widths[-2], False)
         self.decoders = nn.CellList([finest, *inner, coarsest])
 
     def construct(self, pair: Tensor) -> Tensor:
@@ -87,7 +92,7 @@ class IFRNet(nn.Cell):
         flows, features = _parted(
             self.decoders[-1](ops.concat((top, ops.zeros_like(top[:, :1]) + 0.5), 1)), 4
         )
-        for level in range(LEVELS - 1, 0, -1):
+        for level in range(len(self.decoders) - 1, 0, -1):
             moved = _as_pair(warp(pyramid[level], _as_batch(flows), "border"))
             steps, features = _parted(self.decoders[level - 1](ops.concat((features, moved, flows), 1)), 4)
             flows = steps + 2 * ops.interpolate(flows, steps.shape[2:], mode="bilinear")
@@ -112,10 +117,14 @@ def _as_pair(batch: Tensor) -> Tensor:
 
 def _settings(shapes: Shapes) -> Settings:
     width, channels, kernel, _ = shapes["encoder.pyramid1.0.0.weight"]
-    if channels != 3 or shapes["decoder1.convblock.2.weight"][1] != 8:
-        raise ValueError("the authors' network takes RGB")
+    if (
+        "decoder5.convblock.2.weight" in shapes
+        or channels != 3
+        or shapes["decoder1.convblock.2.weight"][1] != 8
+    ):
+        raise ValueError("the authors' network takes RGB, and has four levels")
     options = {"kernel": kernel, "damping": 1}
-    return {"job": "interpolate", "channels": 3, "net.width": width, "net.options": options}
+    return {"job": "interpolate", "channels": 3, "net.width": width, "net.levels": 4, "net.options": options}
 
 
 def _in_block(level: int, kind: str, index: int) -> str:

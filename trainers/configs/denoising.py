@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import attrs
 from attrs import field
-from attrs.validators import ge, gt, le
+from attrs.validators import ge, gt, le, optional
 
 from stepcell.trainers.configs.base import CODE, RUN_ONLY, ScheduleConfig, Settings, TrainConfig
 from stepcell.trainers.configs.network import NamedNetwork
@@ -21,6 +21,24 @@ _PAPER: Settings = {
     "seed": 1,
     "keep": 5,
 }
+_SMALL_SWINIR: Settings = {
+    "net": {"name": "swinir", "width": 32, "depth": 2, "options": {"blocks": 2, "heads": 2}},
+    "steps": 1200,
+    "batch_size": 4,
+    "patch": 24,
+    "lr": 2e-3,
+    "tile": 256,
+}
+_SWINIR_PAPER: Settings = {
+    "net": {"name": "swinir", "width": 180, "depth": 6},
+    "steps": 1_600_000,
+    "val_every": 10_000,
+    "patch": 128,
+    "lr": 2e-4,
+    "ema": 0.999,
+    "schedule": {"name": "multistep", "warmup": 0.0, "milestones": [0.5, 0.75, 0.875, 0.9375], "gamma": 0.5},
+    "tile": 256,
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -28,9 +46,12 @@ class DenoiserConfig(NamedNetwork):
     """The network.
 
     Args:
-        name: `dncnn`, or your `module:Class`, built with the count of channels: noisy in, clean out.
-        depth: Convolutions. For your own class, how many pixels it sees to each side.
+        name: `dncnn`; one of `editing`'s image networks, such as `swinir` or `nafnet`; or your `module:Class`,
+            built with the count of channels: noisy in, clean out.
+        depth: DnCNN's convolutions, or as in `editing`. For your own class, how many pixels it sees to each side.
         width: Channels between them.
+        levels: NAFNet's encoder stages (4).
+        residual: Add the output of FSRCNN, IMDN or RRDB to the input, as the others always do.
         batch_norm: Without it every convolution has a bias, as in the authors' released weights.
         first_bias: With BatchNorm, give the first convolution a bias, as the authors' PyTorch code does.
     """
@@ -38,10 +59,17 @@ class DenoiserConfig(NamedNetwork):
     TASK: ClassVar[str] = "denoising"
 
     name: str = field(default="dncnn", metadata=CODE)
-    depth: int = field(default=12, validator=ge(2))
+    depth: int = field(default=12, validator=ge(1))
     width: int = field(default=32, validator=ge(1))
     batch_norm: bool = True
     first_bias: bool = False
+    levels: int | None = field(default=None, validator=optional([ge(1), le(8)]))
+    residual: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.name == "dncnn" and self.depth < 2:
+            raise ValueError(f"'depth' must be >= 2: {self.depth}")
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +83,7 @@ class DenoisingConfig(TrainConfig):
         channels: 3 for colour. With 1, colour files are read as luma.
         patch: The side of a training patch.
         stride: An epoch has as many patches as there are windows this far apart.
-        tile: Larger images are restored in tiles of this side. It bounds the memory, not the result.
+        tile: Larger images are restored in tiles of this side. With DnCNN it bounds the memory, not the result.
         input_dir: The name of the folder of noisy shots within the data, if it is an unusual one.
         target_dir: Likewise of the clean images. `.` takes all images as clean.
         strength: For `predict`: how much of the noise to remove. 0 gives the input back.
@@ -66,7 +94,11 @@ class DenoisingConfig(TrainConfig):
         "quick": {},
         "paper": _PAPER,
         "paper_blind": {**_PAPER, "net": {"depth": 20, "width": 64}, "blind": True, "patch": 50},
+        "swinir": _SMALL_SWINIR,
+        "swinir_paper": _SWINIR_PAPER,
     }
+    DEMOS: ClassVar[Mapping[str, Settings]] = {"swinir": {"steps": 400}}
+    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {"swinir": "swinir"}
     DEMO: ClassVar[Settings] = {"net.depth": 6, "steps": 400}
 
     sigma: float = field(default=25.0, validator=gt(0))

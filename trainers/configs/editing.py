@@ -54,7 +54,7 @@ class NetConfig(NamedNetwork):
         depth: FSRCNN's mapping layers (4), IMDN's blocks (6), SRVGG's inner layers (32), RRDB's blocks (23),
             SwinIR's groups (6), the blocks of NAFNet's last encoder (28), of each stage of MIMO-UNet (8), or of
             each pass of BasicVSR (30) and BasicVSR++ (7).
-        levels: NAFNet's encoder stages (4), or the levels of SPyNet, which is BasicVSR's flow network (6).
+        levels: NAFNet's or IFRNet's encoder stages (4), or the levels of SPyNet, which is BasicVSR's flow network (6).
         flow_width: SPyNet's channels (32).
         residual: Learn a correction to the bicubic enlargement, which is far quicker. NAFNet, MIMO-UNet and
             SRVGG always learn a correction.
@@ -186,7 +186,7 @@ class EditingConfig(WithBackbone):
     patch: int = field(default=24, validator=ge(8))
     frames: int = field(default=5, validator=ge(2))
     stills: bool = False
-    motion: float = field(default=8.0, validator=gt(0))
+    motion: float = field(default=16.0, validator=gt(0))
     factor: Literal[2, 4] = field(default=2, metadata=RUN_ONLY)
     input_dir: str | None = None
     target_dir: str | None = None
@@ -216,6 +216,8 @@ class EditingConfig(WithBackbone):
             raise ValueError(
                 f"'job' {own} and --net.name {' or '.join(names)} go together. --preset {names[0]} sets both"
             )
+        if self.net.name == "dncnn" and self.job != "restore":
+            raise ValueError("'job' must be restore with --net.name dncnn")
         if self.flow_weights and self.net.name not in WITH_SPYNET:
             raise ValueError(f"'flow_weights' is for --net.name {' or '.join(WITH_SPYNET)}")
         if self.discriminator_weights and not (self.adversarial and self.discriminator.name == "unet"):

@@ -39,7 +39,6 @@ _REAL_WORLD = {
     "loss": {"name": "l1", "perceptual": 1.0, "stages": 3, "adversarial": 0.02},
     "adversarial": True,
     "discriminator": {"name": "unet", "width": 64},
-    "lr": 1e-4,
     "optimizer.beta2": 0.99,
 }
 PRESETS: Mapping[str, Settings] = {
@@ -75,11 +74,12 @@ PRESETS: Mapping[str, Settings] = {
     "video_denoise": {**_SMALL_BASICVSR, "scale": 1, "degrade": [{"noise": 25}], "patch": 24},
     "ifrnet": {
         "job": "interpolate",
-        "net": {"name": "ifrnet", "width": 8, "options": {"damping": 20}},
+        "net": {"name": "ifrnet", "width": 16, "levels": 2, "options": {"damping": 10}},
         "loss.name": "charbonnier",
-        "steps": 2500,
-        "batch_size": 4,
-        "patch": 48,
+        "steps": 2000,
+        "batch_size": 8,
+        "patch": 32,
+        "motion": 5.0,
         "lr": 2e-3,
         "clip_norm": 1.0,
     },
@@ -89,6 +89,7 @@ PRESETS: Mapping[str, Settings] = {
         "steps": 1000,
         "batch_size": 4,
         "patch": 32,
+        "lr": 2e-5,
         "ema": 0.99,
         "schedule.warmup": 0.1,
     },
@@ -194,10 +195,15 @@ PRESETS: Mapping[str, Settings] = {
         "val_every": 10_000,
         "batch_size": 48,
         "patch": 64,
+        "lr": 1e-4,
         "ema": 0.999,
         "schedule": {"name": "constant", "warmup": 0},
     },
 }
 
 # Without data, these would take far longer than a demo should.
-DEMOS: Mapping[str, Settings] = {"realworld": {"steps": 5, "batch_size": 1, "val_every": 5}}
+DEMOS: Mapping[str, Settings] = {
+    "swinir": {"steps": 500},
+    "ifrnet": {"steps": 1000},
+    "realworld": {"steps": 5, "batch_size": 1, "val_every": 5},
+}

@@ -10,24 +10,34 @@ from stepcell.datasets.denoising.noise_level import estimate_sigma, with_chroma_
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.tiling import Array, Cut
 from stepcell.metrics.fidelity import psnr
+from stepcell.nets.architectures import names_for
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.denoising import DenoisingConfig
 from stepcell.trainers.prediction.items import Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, middle, planes_of
+from stepcell.trainers.prediction.restoring import (
+    RestoringPredictor,
+    blended_cut,
+    finished,
+    middle,
+    planes_of,
+)
 
 SHOWN_SIDE = 256  # of the middle that `samples.png` shows: shrinking a whole image would average its noise
 
 
 class DenoisingPredictor(RestoringPredictor):
-    """Tiles overlap by all that the network sees, so the result is that of the whole image."""
+    """Tiles overlap by all that DnCNN sees, so the result is that of the whole image."""
 
     config: DenoisingConfig
 
     def __init__(self, network: nn.Cell, config: DenoisingConfig, real_noise: bool = False) -> None:
         """A model of `real_noise` was trained on pairs, so `config.sigma` says nothing of it."""
-        super().__init__(network, Cut(-1, config.tile, margin=config.net.depth))
+        sees_far = config.net.name in names_for("editing") and config.net.name != "dncnn"
+        super().__init__(
+            network, blended_cut(config.tile) if sees_far else Cut(-1, config.tile, config.net.depth)
+        )
         self.config, self.real_noise = config, real_noise
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
@@ -52,7 +62,7 @@ class DenoisingPredictor(RestoringPredictor):
             "preprocessing": f"{'RGB' if config.channels == 3 else 'grey'} from 0 to 1",
             "output": "the clean image in the input's range, not clipped",
             "sigma": [0, config.max_sigma] if config.blind else config.sigma,
-            "tile_margin": config.net.depth,
+            "tile_margin": self.cuts[0].margin,
         }
 
     def network_input(self, item: Item) -> Array:

@@ -14,7 +14,10 @@ def make_network(config: EditingConfig) -> nn.Cell:
     """The class gets those of the settings that its constructor names."""
     job = job_of(config)
     given, wanted = ((1, *shape) for shape in job.shapes())
-    network = build_named(config.net, in_channels=given[-3], out_channels=wanted[-3], scale=config.zoom)
+    needs = {"in_channels": given[-3], "out_channels": wanted[-3], "scale": config.zoom}
+    network = build_named(
+        config.net, **needs | ({"channels": config.colours} if config.net.name == "dncnn" else {})
+    )
     if config.net.name not in ARCHITECTURES:
         # A wrong size would fail deep in the compiler, and wrong channels would be broadcast without a word.
         network.init_parameters_data()

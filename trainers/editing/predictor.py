@@ -14,7 +14,6 @@ from stepcell.datasets.editing.degradations import Floats
 from stepcell.datasets.editing.samples import shown
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.inputs import CHANNELS, ImageLike, require_unit_range
-from stepcell.datasets.imaging.tiling import Cut
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Panel, Row
@@ -23,7 +22,13 @@ from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.editing import EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.prediction.items import Input, Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, middle, planes_of
+from stepcell.trainers.prediction.restoring import (
+    RestoringPredictor,
+    blended_cut,
+    finished,
+    middle,
+    planes_of,
+)
 
 SHOWN_SIDE = 160  # of the middle that `samples.png` shows; in a whole image the differences would vanish
 
@@ -51,9 +56,7 @@ class EditingPredictor(RestoringPredictor):
     side_inputs = ("holes",)
 
     def __init__(self, network: nn.Cell, config: EditingConfig) -> None:
-        # The margin covers all that FSRCNN sees. The blend is for networks that see further.
-        overlap = max(8, config.tile // 16)
-        super().__init__(network, Cut(-1, config.tile, overlap, config.zoom, overlap))
+        super().__init__(network, blended_cut(config.tile, config.zoom))
         self.config, self.job = config, job_of(config)
         self.factor = config.factor if config.job == "interpolate" else 1
 

@@ -101,6 +101,12 @@ class RestoringPredictor(PicturePredictor):
             yield group
 
 
+def blended_cut(tile: int, scale: int = 1) -> Cut:
+    """The margin covers all that FSRCNN sees. The blend is for networks that see further."""
+    overlap = max(8, tile // 16)
+    return Cut(-1, tile, overlap, scale, overlap)
+
+
 def planes_of(picture: Picture, channels: int | None = None) -> Array:
     """(C, H, W) where 1 is white, without the colour that transparent pixels hide."""
     return without_hidden_colour(picture).to_float(channels).transpose(2, 0, 1)

@@ -45,6 +45,21 @@ class Origin:
     def fine_tuning(self) -> dict[str, Any]:
         return dict(architecture(self.recognised.name).fine_tuning) if self.recognised else {}
 
+    def for_task(self, task: str | None) -> "Origin":
+        """A published network that restores an image at its own size serves denoising as well."""
+        if (
+            task != "denoising"
+            or not (self.model and self.recognised)
+            or self.recognised.needs.get("job") != "restore"
+        ):
+            return self
+        settings = {
+            name: value for name, value in self.model.settings.items() if name not in ("job", "scale")
+        }
+        return attrs.evolve(
+            self, model=attrs.evolve(self.model, task=task, trainer=trainer_spec(task), settings=settings)
+        )
+
     def imported(self, spec: str, bases: Iterable[str], fix: str) -> Any:
         """The class that the file names. A file is data until its owner has put it on this machine."""
         if self.downloaded:

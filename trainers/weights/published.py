@@ -84,7 +84,8 @@ def state_dict(network: nn.Cell, config: TrainConfig) -> tuple[Published, Weight
 def disagreements(needs: Settings, config: Any, groups: Sequence[str] = ("",)) -> Iterator[str]:
     """Each setting, of those that start with one of `groups`, in which `config` is not what the weights need."""
     for name, needed in needs.items():
-        given = reduce(getattr, name.split("."), config) if name.startswith(tuple(groups)) else None
+        # Denoising shares editing's networks, but not all of its settings.
+        given = reduce(_setting, name.split("."), config) if name.startswith(tuple(groups)) else None
         if name.endswith(".options") and given is not None:
             given = _defaults(getattr(config, name.partition(".")[0]).name) | given
             pairs = [(f"{name} {key}", value, given.get(key)) for key, value in needed.items()]
@@ -93,6 +94,10 @@ def disagreements(needs: Settings, config: Any, groups: Sequence[str] = ("",)) -
         for flag, theirs, ours in pairs:
             if ours is not None and not np.array_equal(ours, theirs):
                 yield f"--{flag} {theirs}, not {ours}"
+
+
+def _setting(group: Any, name: str) -> Any:
+    return getattr(group, name, None)
 
 
 def _defaults(name: str) -> dict[str, Any]:

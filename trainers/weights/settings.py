@@ -32,7 +32,7 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
         log.warning("No --weights: taking %s. `models` lists the others.", spec)
     if not spec:
         return Brought(_backbone_of(given.get("backbone.pretrained")))
-    origin = open_weights(spec)
+    origin = open_weights(spec).for_task(cls.TASK)
     if origin.recognised and origin.recognised.task == "backbone":
         if cls.TASK not in ("pose", "detection") or verb not in ("train", "check"):
             return Brought()
@@ -50,7 +50,7 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
             origin.model.facts.get("settings", {})
         )  # what validation learnt, such as a threshold
     elif not _has_recipe(given, origin):
-        settings |= flags.check(origin.fine_tuning)
+        settings |= flags.check(_fine_tuning(cls, flags, origin))
     final = {"weights": spec}
     if origin.recognised and verb == "eval" and given.get("data") and not given.get("val_data"):
         final |= {
@@ -58,6 +58,12 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
             "val_data": given["data"],
         }  # It was trained elsewhere, so nothing is held out.
     return Brought(settings, final, published=origin.recognised is not None)
+
+
+def _fine_tuning(cls: type[TrainConfig], flags: Flags, origin: Origin) -> Settings:
+    """Of another task's network, only the settings that this task has too."""
+    own = origin.recognised and origin.recognised.task == cls.TASK
+    return {name: value for name, value in origin.fine_tuning.items() if own or name in flags.flags}
 
 
 def _has_recipe(given: Settings, origin: Origin) -> bool:

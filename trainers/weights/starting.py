@@ -33,7 +33,7 @@ def origin_of(config: TrainConfig) -> ModelFile | None:
         sources.is_downloaded(config.weights) or Path(config.weights).expanduser().exists()
     ):
         return None  # A checkpoint does not need the run's first weights.
-    origin = open_weights(config.weights)
+    origin = open_weights(config.weights).for_task(config.TASK)
     return origin.model if config.TASK or not origin.recognised else None
 
 

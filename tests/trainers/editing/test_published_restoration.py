@@ -97,6 +97,21 @@ def test_other_names_for_the_same_network(tmp_path, case, renames):
     assert_as_recorded(opened(tmp_path, weights_of(case, renames)), case)
 
 
+@pytest.mark.parametrize("case", ["swinir_denoising_colour", "nafnet_uneven"])
+def test_denoising_takes_the_published_networks_of_scale_1(tmp_path, case):
+    model = opened(tmp_path, weights_of(case), DenoisingTrainer)
+    assert_as_recorded(model, case)
+    assert set(state_dict(model.network, model.config)[1]) >= set(weights_of(case))
+    assert resolve(type(model.config), {"weights": str(tmp_path / "net.pth"), "data": "photos"}).lr == 1e-5
+    with pytest.raises(InputError, match="a model of the task editing"):
+        opened(tmp_path, weights_of("srvgg_x4"), DenoisingTrainer)
+
+
+def test_editing_takes_dncnn():
+    config = resolve(EditingConfig, {"job": "restore", "net": {"name": "dncnn", "depth": 3, "width": 4}})
+    assert state_of(EditingTrainer(config).build_network())["noise.0.0.weight"].shape == (4, 3, 3, 3)
+
+
 @pytest.mark.parametrize("renames", [{}, MMEDITING])
 @pytest.mark.parametrize("alone", [True, False])
 def test_spynet_from_its_own_file_or_from_basicvsr(tmp_path, renames, alone):
