@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from mindspore import train
+from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.metric import Metric, Scores
+from stepcell.runtime.metric import Breakdown, Metric, Scores
 from stepcell.runtime.predictor import batches
 from stepcell.runtime.samples import Named, Sample, label_of, stack
 
@@ -66,17 +68,28 @@ class _Stock(Metric):
         scores: dict[str, float] = {}
         details: dict[str, dict[str, float]] = {}
         for name, metric in self._metrics.items():
-            try:
-                metric.clear()
-                for group in batches(records, self._batch_size):
-                    metric.update(*stack(group))
-                values = np.asarray(metric.eval(), float)
-            except (ValueError, TypeError, RuntimeError) as error:
-                raise InputError(f"build_metric: {type(metric).__name__} failed: {error}") from error
-            if values.ndim > 1:
-                raise InputError(f"build_metric: {type(metric).__name__} {_NO_SCORE}.")
+            values = self._values(metric, records)
             scores[name] = float(values.mean())
             for number, value in enumerate(values.tolist() if values.size > 1 else ()):
                 details.setdefault(f"class {number}", {})[name] = value
         protocol = f"{len(records):,} samples" + ", the mean over the classes" * bool(details)
         return Scores(scores, protocol, details=details)
+
+    def breakdown(self, records: Sequence[Sample]) -> Breakdown:
+        main = self._metrics[self.main]
+        with suppress(InputError):  # Not every metric can score one sample.
+            return Breakdown({self.main: [float(self._values(main, [own]).mean()) for own in records]})
+        return Breakdown()
+
+    def _values(self, metric: train.Metric, records: Sequence[Sample]) -> NDArray[np.float64]:
+        """One score, or one for each class."""
+        try:
+            metric.clear()
+            for group in batches(records, self._batch_size):
+                metric.update(*stack(group))
+            values = np.asarray(metric.eval(), float)
+        except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:
+            raise InputError(f"build_metric: {type(metric).__name__} failed: {error}") from error
+        if values.ndim > 1:
+            raise InputError(f"build_metric: {type(metric).__name__} {_NO_SCORE}.")
+        return values

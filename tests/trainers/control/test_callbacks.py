@@ -160,5 +160,6 @@ def test_stock_metrics_give_their_scores_and_direction():
     assert scores.details["class 0"] == pytest.approx({"recall": 0.5})
     metric, scores = scored(train.MAE(), [[1], [2], [6]], [[0]] * 3)
     assert (scores.metrics, metric.higher_is_better) == ({"mae": 3}, False)
+    assert metric.breakdown([(np.ones(1), np.zeros(1)), (np.ones(1),) * 2]).samples == {"mae": [1, 0]}
     with pytest.raises(stepcell.InputError, match="ConfusionMatrix gives no single score"):
         as_metric(train.ConfusionMatrix(2), 2)
