@@ -201,7 +201,7 @@ def numbers_of(item: Any) -> list[NDArray[Any]]:
 
 def label_of(sample: Sample) -> NDArray[Any]:
     """The array under the key `label`, or else the second."""
-    return sample["label" if isinstance(sample, Named) and "label" in sample.names else 1]  # type: ignore[call-overload]
+    return sample["label" if isinstance(sample, Named) and "label" in sample.names else 1]  # type: ignore[index]
 
 
 def stack(samples: Sequence[Sample]) -> Sample:

@@ -64,7 +64,10 @@ def plot(losses: NDArray[np.float64], suggested: float | None) -> Plot:
     top += top - losses.min()  # The explosion would flatten all else.
     lines = {"loss": (rates, np.minimum(losses, top)), "smoothed": (rates, np.minimum(smoothed(losses), top))}
     if suggested:
-        lines[f"suggested: {suggested:g}"] = ([suggested] * 2, [losses.min(), top])
+        lines[f"suggested: {suggested:g}"] = (
+            np.full(2, suggested, np.float32),
+            np.array([losses.min(), top]),
+        )
     return Plot("", lines, "learning rate", "loss", log_x=True)
 
 
