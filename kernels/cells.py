@@ -13,7 +13,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from stepcell.kernels.operators import Pair, Window, loaded
-from stepcell.nets.blocks import Channelwise
+from stepcell.runtime.channelwise import Channelwise
 
 ATTRIBUTE = "_stepcell_fast_path"
 _assign, _reshape = ops.Assign(), ops.Reshape()

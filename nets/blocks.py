@@ -1,8 +1,8 @@
-"""Convolution blocks, with PyTorch's padding, and what else networks of several tasks share."""
+"""Convolution blocks, with PyTorch's padding."""
 
 from typing import Any
 
-from mindspore import Tensor, nn
+from mindspore import nn
 
 
 def conv(
@@ -22,15 +22,3 @@ def conv_bn(
     """Convolution, BatchNorm and an optional activation, as the sequence that the CPU fast path fuses."""
     layers = [conv(cin, cout, kernel, stride, **options), nn.BatchNorm2d(cout)]
     return nn.SequentialCell(layers if act is None else [*layers, act])
-
-
-class Channelwise(nn.Cell):
-    """`x * scale + shift` for x (N, C, H, W). Each of the two is (N, C, 1, 1), (1, C, 1, 1) or None.
-
-    It is a cell so that the CPU fast path can serve it: the stock broadcast takes ten times as long.
-    """
-
-    def construct(self, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
-        if scale is not None:
-            x = x * scale
-        return x if shift is None else x + shift

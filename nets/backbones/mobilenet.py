@@ -11,7 +11,8 @@ from mindspore.common.initializer import HeNormal
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes
 from stepcell.nets.backbones.resnet import freeze, freeze_norm
-from stepcell.nets.blocks import Channelwise, conv
+from stepcell.nets.blocks import conv
+from stepcell.runtime.channelwise import Channelwise
 
 STEM_WIDTH = 16
 LAST_EXPANSION = 6

@@ -8,8 +8,9 @@ from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal, Uniform, initializer
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.blocks import Channelwise, conv_bn
+from stepcell.nets.blocks import conv_bn
 from stepcell.nets.face.recipes import FINE_TUNING, PUBLISHED
+from stepcell.runtime.channelwise import Channelwise
 from stepcell.runtime.randomness import Dropout
 
 BLOCKS_PER_STAGE = {

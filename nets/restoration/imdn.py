@@ -5,9 +5,10 @@ from typing import Any
 from mindspore import Tensor, float32, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.blocks import Channelwise, conv
+from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
+from stepcell.runtime.channelwise import Channelwise
 
 SLOPE = 0.05
 

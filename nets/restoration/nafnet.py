@@ -7,9 +7,10 @@ import numpy as np
 from mindspore import Parameter, Tensor, float32, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.blocks import Channelwise, conv
+from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
+from stepcell.runtime.channelwise import Channelwise
 from stepcell.runtime.errors import InputError
 
 

@@ -12,7 +12,7 @@ from mindspore import Tensor, nn
 from stepcell.kernels.cells import FastPath
 from stepcell.kernels.fastpath import accelerate
 from stepcell.kernels.sequences import kind_of
-from stepcell.nets.blocks import Channelwise
+from stepcell.runtime.channelwise import Channelwise
 
 threads = st.integers(1, 5)
 batches = st.integers(1, 4)
