@@ -11,6 +11,7 @@ from stepcell.nets.restoration.parts import (
     enlarging,
     he_conv,
     last_conv,
+    see_edges,
 )
 
 
@@ -62,6 +63,7 @@ class MIMOUNet(nn.Cell):
         # Every list goes from the full size to the quarter.
         shrinking = [_activated(he_conv(w, 2 * w, 3, 2)) for w in widths[:2]]
         self.downs = nn.CellList([_activated(he_conv(in_channels, width)), *shrinking])
+        see_edges(self.downs[0][0], 3)
         self.inputs = nn.CellList([SmallInput(in_channels, w) for w in widths[1:]])
         self.encoders, self.decoders = stages(), stages()
         self.skips = nn.CellList(

@@ -50,6 +50,12 @@ def doubling_conv(cin: int, cout: int, *, gain: float = 1.0) -> nn.Conv2dTranspo
     return nn.Conv2dTranspose(cin, cout, 4, 2, "pad", 1, has_bias=True, weight_init=start, bias_init="zeros")
 
 
+def see_edges(first: nn.Conv2d, gain: float) -> None:
+    """Makes a first layer start blind to flat colour, which would drown the detail that blur and motion show in."""
+    start = first.weight.init_data().asnumpy()
+    first.weight.set_data(Tensor(gain * (start - start.mean((2, 3), keepdims=True))))
+
+
 class ResidualBlock(nn.Cell):
     def __init__(self, width: int) -> None:
         super().__init__()

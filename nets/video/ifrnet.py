@@ -4,7 +4,7 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules
 from stepcell.nets.restoration.enlarge import to_multiple
-from stepcell.nets.restoration.parts import FINE_TUNING, doubling_conv, he_conv
+from stepcell.nets.restoration.parts import FINE_TUNING, doubling_conv, he_conv, see_edges
 from stepcell.nets.video.spynet import warp
 from stepcell.runtime.errors import InputError
 
@@ -36,35 +36,38 @@ class SideBlock(nn.Cell):
 def _decoder(cin: int, width: int, side: int, features: int, final: bool) -> nn.SequentialCell:
     """Gives the steps of both flows and then `features` more channels, at twice its input's size."""
     up = doubling_conv(width, 4 + features, gain=0.7)
-    # Training starts without motion, from the mean of the two frames.
+    # Training starts with hardly any motion, near the mean of the two frames.
     start = up.weight.init_data().asnumpy().copy()
-    start[:, : None if final else 4] *= 0.01
+    start[:, :4] *= 0.1
+    start[:, 4:] *= 0.01 if final else 1
     up.weight.set_data(Tensor(start))
     return nn.SequentialCell(_layer(cin, width), SideBlock(width, side), up)
-
-
-def _see_edges(conv: nn.Conv2d) -> None:
-    """Motion shows at edges. Filters that start blind to flat colour learn it far sooner."""
-    start = conv.weight.init_data().asnumpy()
-    conv.weight.set_data(Tensor(6 * (start - start.mean((2, 3), keepdims=True))))
 
 
 class IFRNet(nn.Cell):
     """Two frames (N, 2C, H, W) -> the one halfway between them (N, C, H, W). The defaults are the paper's.
 
     IFRNet-S has a `width` of 24. IFRNet-L has 64, and a first `kernel` of 7. The last correction is divided by
-    `damping`: it is far smaller than the flows, and would otherwise bear only a low learning rate.
+    `damping`: it is far smaller than the flows, and would otherwise bear only a low learning rate. With
+    `sharp`, the blur of bilinear warping is undone, which the published form takes a long run to learn.
     """
 
     reach = None  # It subtracts the frames' mean.
 
     def __init__(
-        self, out_channels: int = 3, width: int = 32, levels: int = 4, kernel: int = 3, damping: float = 1
+        self,
+        out_channels: int = 3,
+        width: int = 32,
+        levels: int = 4,
+        kernel: int = 3,
+        damping: float = 1,
+        sharp: bool = False,
     ) -> None:
         super().__init__()
         if levels < 2:
             raise InputError(f"IFRNet needs at least 2 levels, not {levels}.")
         self.channels, self.damping, self.multiple = out_channels, float(damping), 2**levels
+        self.sharp = sharp
         widths = [out_channels, *(round(width * min(GROWTH**level, 3)) for level in range(levels))]
         self.encoders = nn.CellList(
             [
@@ -72,7 +75,7 @@ class IFRNet(nn.Cell):
                 for i, cout in enumerate(widths[1:])
             ]
         )
-        _see_edges(self.encoders[0][0][0])
+        see_edges(self.encoders[0][0][0], 6)
         # The finest gives the share of each frame and a correction. The coarsest is told the time.
         finest = _decoder(3 * width + 4, 3 * width, width, 1 + out_channels, True)
         inner = [
@@ -98,8 +101,22 @@ class IFRNet(nn.Cell):
             flows = steps + 2 * ops.interpolate(flows, steps.shape[2:], mode="bilinear")
         earlier, later = _parted(_as_pair(warp(frames, _as_batch(flows), "border")), self.channels)
         share, correction = _parted(features, 1)
-        between = later + ops.sigmoid(share) * (earlier - later) + correction / self.damping
-        return between[:, :, :h, :w] + mean
+        between = later + ops.sigmoid(share) * (earlier - later)
+        between = _sharpened(between, flows) if self.sharp else between
+        return (between + correction / self.damping)[:, :, :h, :w] + mean
+
+
+def _sharpened(image: Tensor, flows: Tensor) -> Tensor:
+    """Nearly what cubic warping would have given. Sampling a share s past a pixel blurs by s(1 - s)."""
+    past = flows - ops.floor(ops.stop_gradient(flows))
+    across, down, other_across, other_down = ops.split(0.375 * past * (1 - past), 1, 1)
+    return image - (across + other_across) * _curvature(image, 3) - (down + other_down) * _curvature(image, 2)
+
+
+def _curvature(image: Tensor, axis: int) -> Tensor:
+    inner = image.shape[axis] - 1
+    (first, after), (before, last) = ops.split(image, (1, inner), axis), ops.split(image, (inner, 1), axis)
+    return ops.concat((first, before), axis) + ops.concat((after, last), axis) - 2 * image
 
 
 def _parted(x: Tensor, first: int) -> tuple[Tensor, ...]:
@@ -123,7 +140,7 @@ def _settings(shapes: Shapes) -> Settings:
         or shapes["decoder1.convblock.2.weight"][1] != 8
     ):
         raise ValueError("the authors' network takes RGB, and has four levels")
-    options = {"kernel": kernel, "damping": 1}
+    options = {"kernel": kernel, "damping": 1, "sharp": False}
     return {"job": "interpolate", "channels": 3, "net.width": width, "net.levels": 4, "net.options": options}
 
 

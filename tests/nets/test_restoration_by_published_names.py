@@ -17,6 +17,7 @@ from numpy_layers import (
     sigmoid,
     warp,
 )
+from scipy import ndimage
 
 import stepcell
 from stepcell.losses.editing import L1, Frequency, RestorationLoss
@@ -26,7 +27,7 @@ from stepcell.nets.restoration.mimo import MIMOUNet
 from stepcell.nets.video.deformable import DeformableConv
 from stepcell.nets.video.ifrnet import IFRNet
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.state import load_state
+from stepcell.runtime.state import load_state, state_of
 from stepcell.runtime.weights.foreign import write_pytorch
 from stepcell.trainers.editing.weights import discriminator_weights
 from stepcell.trainers.weights.published import state_dict, their_names
@@ -125,6 +126,17 @@ def test_ifrnet(tmp_path):
     pair = noise(2, 6, 16, 32)
     assert_close(network(Tensor(pair)), ifrnet(w, pair, 4))
     assert w.used == set(w.arrays)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sharp_ifrnet_moves_by_half_a_pixel_as_cubic_interpolation_does(axis):
+    network, frame = IFRNet(1, width=2, levels=2, sharp=True), noise(1, 1, 12, 12)
+    state = {path: np.zeros(tensor.shape) for path, tensor in state_of(network).items()}
+    state["decoders.0.2.bias"][[1 - axis, 3 - axis]] = 0.5
+    load_state(network, state)
+    expected = ndimage.correlate1d(frame, np.array([-3, 19, 19, -3]) / 32, 2 + axis, origin=-1)
+    found = network(Tensor(join(frame, frame))).asnumpy()
+    np.testing.assert_allclose(found[..., 2:-2, 2:-2], expected[..., 2:-2, 2:-2], atol=1e-5)
 
 
 @pytest.mark.parametrize(

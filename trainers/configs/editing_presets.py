@@ -13,15 +13,6 @@ _SMALL_NAFNET = {
     "lr": 5e-3,
     "optimizer.beta2": 0.9,
 }
-_SMALL_MIMO = {
-    "job": "restore",
-    "net": {"name": "mimo", "width": 16, "depth": 1},
-    "loss.name": "l1",
-    "steps": 1000,
-    "batch_size": 4,
-    "patch": 40,
-    "lr": 2e-3,
-}
 _SMALL_BASICVSR = {
     "job": "video",
     "net": {"name": "basicvsr", "width": 16, "depth": 2, "levels": 2, "flow_width": 8},
@@ -62,8 +53,23 @@ PRESETS: Mapping[str, Settings] = {
         "patch": 16,
         "lr": 2e-3,
     },
-    "mimo": {**_SMALL_MIMO, "loss.frequency": 0.1},
-    "jpeg": {**_SMALL_MIMO, "degrade": [{"jpeg": 10}]},
+    "mimo": {
+        "job": "restore",
+        "net": {"name": "mimo", "width": 16, "depth": 1},
+        "loss": {"name": "l1", "frequency": 0.1},
+        "steps": 1000,
+        "batch_size": 4,
+        "patch": 40,
+        "lr": 2e-3,
+    },
+    "jpeg": {
+        "job": "restore",
+        "net": {"name": "dncnn", "width": 32, "depth": 8},
+        "degrade": [{"jpeg": 10}],
+        "steps": 1000,
+        "batch_size": 8,
+        "patch": 32,
+    },
     "basicvsr": _SMALL_BASICVSR,
     "basicvsrpp": {
         **_SMALL_BASICVSR,
@@ -74,7 +80,7 @@ PRESETS: Mapping[str, Settings] = {
     "video_denoise": {**_SMALL_BASICVSR, "scale": 1, "degrade": [{"noise": 25}], "patch": 24},
     "ifrnet": {
         "job": "interpolate",
-        "net": {"name": "ifrnet", "width": 16, "levels": 2, "options": {"damping": 10}},
+        "net": {"name": "ifrnet", "width": 16, "levels": 2, "options": {"damping": 10, "sharp": True}},
         "loss.name": "charbonnier",
         "steps": 2000,
         "batch_size": 8,

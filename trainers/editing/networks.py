@@ -15,9 +15,9 @@ def make_network(config: EditingConfig) -> nn.Cell:
     job = job_of(config)
     given, wanted = ((1, *shape) for shape in job.shapes())
     needs = {"in_channels": given[-3], "out_channels": wanted[-3], "scale": config.zoom}
-    network = build_named(
-        config.net, **needs | ({"channels": config.colours} if config.net.name == "dncnn" else {})
-    )
+    if config.net.name == "dncnn":
+        needs["channels"] = config.colours
+    network = build_named(config.net, "--net", **needs)
     if config.net.name not in ARCHITECTURES:
         # A wrong size would fail deep in the compiler, and wrong channels would be broadcast without a word.
         network.init_parameters_data()

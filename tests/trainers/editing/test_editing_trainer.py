@@ -87,7 +87,7 @@ def test_each_job_trains_and_is_scored_beside_its_baseline(photos, tmp_path, pre
     ("preset", "baseline", "protocol"),
     [
         ("swinir", "bicubic", "inputs made by bicubic"),
-        ("jpeg", "unprocessed input", "inputs made by jpeg 10"),
+        ("mimo", "unprocessed input", "inputs made by jpeg 10"),
         ("ifrnet", "mean of the neighbours", "1 moved still"),
         ("basicvsrpp", "bicubic", "stills moved to make clips"),
     ],
@@ -96,6 +96,7 @@ def test_the_newer_networks_train_and_export(photos, tmp_path, preset, baseline,
     settings = (
         TINY | {"steps": 1, "frames": 3, "lr": 1e-4} | ({"net.depth": None} if preset == "ifrnet" else {})
     )
+    settings |= {"degrade": [{"jpeg": 10}]} if preset == "mimo" else {}
     result = trainer(tmp_path / "run", preset=preset, data=photos, **settings).fit()
     assert result.baseline.name == baseline and protocol in result.protocol
     assert 0 < abs(result.metrics["psnr"] - result.baseline.metrics["psnr"]) < 1
