@@ -148,7 +148,9 @@ def test_every_preset_without_data_is_a_short_demo(task):
     cls = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
     for preset in cls.PRESETS:
         config = resolve(cls, {"preset": preset})
-        assert config.epochs is None and config.steps <= (20 if "paper" in preset else 1000)
+        # A preset with a demo of its own trains that long enough to learn something.
+        limit = 2000 if preset in cls.DEMOS else 20 if "paper" in preset else 1000
+        assert config.epochs is None and config.steps <= limit
 
 
 def test_constructors_take_paths_dicts_and_released_names(tmp_path):
