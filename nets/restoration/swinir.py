@@ -103,7 +103,8 @@ class SwinIR(nn.Cell):
         self.last_norm, self.smooth = PixelNorm(width), _closing(width, bottleneck)
         self.head_names, layers = zip(*_head(width, out_channels, scale, upsampler), strict=True)
         self.head = nn.SequentialCell(list(layers))
-        self.bicubic = Bicubic(out_channels, scale) if residual or scale == 1 else None
+        self.always_residual = scale == 1
+        self.bicubic = Bicubic(out_channels, scale) if residual or self.always_residual else None
 
     def construct(self, x: Tensor) -> Tensor:
         h, w = x.shape[2:]

@@ -53,6 +53,8 @@ def require_same_residual(
     """`--net.residual` changes no shape, so weights would load under the wrong one and give wrong pictures."""
     if config.net.name not in ARCHITECTURES or "residual" not in _arguments(config.net.name):
         return
+    if getattr(network, "always_residual", False):  # The setting changes nothing.
+        return
     residual = config.net.residual
     stored = origin.settings.get("net", {}) if origin else {}
     if "residual" in stored and stored["name"] == config.net.name:

@@ -72,9 +72,10 @@ def assert_as_recorded(model, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_file_alone_gives_the_reference_output_and_is_exported_whole(tmp_path, case):
+def test_a_file_alone_gives_the_reference_output_and_is_exported_whole(tmp_path, case, caplog):
     arrays = weights_of(case)
     model = opened(tmp_path, arrays)
+    assert "--net.residual" not in caplog.text
     assert_as_recorded(model, case)
     exported = state_dict(model.network, model.config)[1]
     if "conv_up2.weight" in exported and case.startswith("esrgan_old"):
