@@ -64,7 +64,8 @@ def references(small: bool = False) -> dict[str, tuple[Any, tuple[int, ...]]]:
         **{f"nafnet_{name}": (NAFNet(width=8, **blocks), (3, 9, 19)) for name, blocks in nafnets.items()},
         "basicvsr": (basicvsr(8 if small else 64, 2 if small else 30), CLIP),
         **_swinirs(small),
-        "basicvsrpp": (_basicvsrpp(8 if small else 64, 1 if small else 7), (4, 3, 64, 66)),
+        # With 7 blocks of seeded weights it is chaotic: the reference's own float32 and float64 differ by 5%.
+        "basicvsrpp": (_basicvsrpp(8 if small else 64, 1), (4, 3, 64, 66)),
     }
 
 
