@@ -113,7 +113,7 @@ class DETR(nn.Module):
         sys.modules["kernels"] = None  # transformers would take the folder `kernels` for the hub's package
         from transformers import DetrForObjectDetection
 
-        self.network = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+        self.network = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", use_kernels=False)
 
     def forward(self, x: Tensor) -> Tensor:
         centres, sides = self.network(x).pred_boxes[:, :, None].split(2, -1)
