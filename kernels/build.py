@@ -11,7 +11,16 @@ from pathlib import Path
 from filelock import FileLock
 
 SOURCES = Path(__file__).with_name("native")
-FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-pthread")
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fPIC",
+    "-Wl,-Bsymbolic",
+    "-pthread",
+)
 
 
 class BuildError(Exception):

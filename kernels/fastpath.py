@@ -11,8 +11,8 @@ from mindspore import nn
 
 from stepcell.kernels.build import BuildError
 from stepcell.kernels.cells import ATTRIBUTE, FastPath
-from stepcell.kernels.operators import Operators, loaded
-from stepcell.kernels.sequences import is_fast, kind_of
+from stepcell.kernels.layers import is_fast, kind_of
+from stepcell.kernels.operators import library, set_threads
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,9 +25,9 @@ def accelerate(cell: nn.Cell, threads: int) -> None:
     Subclasses, and cells with settings that no kernel covers, run as before; so does everything when the
     kernels cannot be built. A second call takes in the cells that were added since.
     """
-    if (operators := _load()) is None:
+    if not available():
         return
-    operators.set_threads(threads)
+    set_threads(threads)
     for child in _tree(cell):
         # Alone, the stock ReLU is as fast. A `construct` of the cell's own is its user's, or already ours.
         if kind_of(child) and type(child) is not nn.ReLU and "construct" not in vars(child):
@@ -71,13 +71,14 @@ def _switch_off(cell: nn.Cell) -> None:
 
 
 @functools.cache
-def _load() -> Operators | None:
+def available() -> bool:
+    """Whether the kernels can be built. If not, it says so once."""
     try:
-        return loaded()
+        return bool(library())
     except (BuildError, OSError) as error:
         logger.warning(
             "Using the slower stock operators: the fast kernels could not be built (%s). "
             "They need a C++17 compiler, as c++ or $CXX.",
             error,
         )
-        return None
+        return False

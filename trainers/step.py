@@ -11,6 +11,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 from numpy.typing import NDArray
 
+from stepcell.kernels.updates import StepKernels, UpdateKernel
 from stepcell.runtime import internals
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.ranks import Ranks
@@ -77,6 +78,7 @@ class TrainStep(nn.TrainOneStepCell):
         seed: With the step and the rank, it decides what the loss's `Uniform` cells draw.
         stride: The steps for each of the `rates` after the first `EXACT_RATES`.
         jit_level: `O1` lets MindSpore fuse operators.
+        fast_kernels: Use the CPU's kernels for what is done to every tensor. All must be float32.
     """
 
     def __init__(
@@ -93,6 +95,7 @@ class TrainStep(nn.TrainOneStepCell):
         seed: int | Sequence[int] = 0,
         stride: int = 1,
         jit_level: str = "O0",
+        fast_kernels: bool = False,
     ) -> None:
         super().__init__(loss, optimizer)
         if jit_level != "O0":  # The decorator's level overrides the context's.
@@ -125,6 +128,8 @@ class TrainStep(nn.TrainOneStepCell):
 
         self.statistics = tuple(running_statistics(loss))
         self.packer = Packer(self.statistics)
+        self.kernels = StepKernels(len(self.weights), self.packer.size) if fast_kernels else None
+        self.fused = fast_kernels and isinstance(getattr(optimizer, "fused", None), UpdateKernel)
         if self.world > 1:
             sharded = [is_sharded(weight) for weight in self.weights]
             self.reduce, self.sum = FusedSum(self.weights, sharded), ops.AllReduce()
@@ -192,7 +197,10 @@ class TrainStep(nn.TrainOneStepCell):
         updates = self.steps - self.skipped
         status = ops.concat((self.advance(ok, scale), squares))
         if ok:
-            self.optimizer(self.each(ops.partial(self.times, factor), grads) if self.rescales else grads)
+            if self.fused:
+                self.optimizer.update_all(grads, factor)
+            else:
+                self.optimizer(self.each(ops.partial(self.times, factor), grads) if self.rescales else grads)
             if self.world > 1:
                 self.set_statistics(after)
             if self.average is not None:
@@ -217,16 +225,22 @@ class TrainStep(nn.TrainOneStepCell):
 
     def squares(self, grads: Tensors) -> Tensor:
         """The squared norms. `L2Loss` is the quickest way, but too rough on large tensors to clip by."""
+        if self.kernels is not None:
+            return self.kernels.squares(*grads)
         if self.clip_norm:
             rows = self.each(self.reshape, grads, self.rows)
             return self.stack(self.each(self.dot, rows, rows)).reshape(-1)
         return self.stack(self.each(self.half_square, grads)) * 2
 
     def packed_statistics(self) -> Tensor:
-        return self.packer(self.statistics) if self.statistics else ops.zeros(1, ms.float32)
+        if not self.statistics:
+            return ops.zeros(1, ms.float32)
+        return self.packer(self.statistics) if self.kernels is None else self.kernels.pack(*self.statistics)
 
     def set_statistics(self, packed: Tensor) -> Tensor:
-        if self.statistics:
+        if self.statistics and self.kernels is not None:
+            self.kernels.unpack(packed, *self.statistics)
+        elif self.statistics:
             self.each(self.assign, self.statistics, self.packer.unpack(packed))
         return packed
 

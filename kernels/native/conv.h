@@ -1,4 +1,4 @@
-// Convolution y = w * x and its two gradients, by three methods. A bias may be null.
+// Convolution y = w * x and its two gradients, by five methods.
 #pragma once
 #include "host.h"
 
@@ -7,24 +7,55 @@ struct Conv {
   Index stride_h, stride_w, dilation_h, dilation_w, top, left;
 };
 
-INLINE Vec load_bias(const float *bias, Index channel, Index channels) {
-  return bias ? load(bias + channel, std::min(LANES, channels - channel)) : Vec{};
+// A scale, a shift and an activation, which is a slope on the negative side.
+template <class Value> struct AffineOf {
+  Value scale = Value{} + 1, shift{}, slope = Value{} + 1;
+  INLINE Vec linear(Vec sum) const { return sum * scale + shift; }
+  INLINE Vec activated(Vec z) const { return z > 0 ? z : z * slope; }
+};
+using Affine = AffineOf<float>;  // of one channel
+
+struct AffineLanes : AffineOf<Vec> {  // of one channel a lane
+  AffineLanes(const Affine *channels, Index count) {
+    for (Index i = 0; i < count; i++)
+      scale[i] = channels[i].scale, shift[i] = channels[i].shift, slope[i] = channels[i].slope;
+  }
+};
+
+// The channels that only add a bias, which may be null.
+inline std::vector<Affine> biased(const float *bias, Index count) {
+  std::vector<Affine> channels(count);
+  for (Index k = 0; bias && k < count; k++) channels[k].shift = bias[k];
+  return channels;
 }
 
-// What becomes of each sum of y before it is stored: activation(sum * scale + shift), where the activation is a
-// slope on the negative side. Each array has a value for each channel, or is null for none.
+// What becomes of a convolution's sums: y = activated(linear(sum) + skip). `skip` has y's shape, or no data.
 struct Finish {
-  const float *shift = nullptr, *scale = nullptr, *slope = nullptr;
+  const Affine *channels;
+  Tensor skip{};
 
-  // The function for the vector of channels that starts at `channel`.
-  INLINE auto at(Index channel, Index channels) const {
-    Vec plus = load_bias(shift, channel, channels);
-    Vec times = scale ? load_bias(scale, channel, channels) : splat(1);
-    Vec below = slope ? load_bias(slope, channel, channels) : splat(1);
-    return [=](Vec sum) __attribute__((always_inline)) {
-      Vec z = sum * times + plus;
-      return z > 0 ? z : z * below;
-    };
+  // Stores `count` sums of channel k, from the pixel at `offset` in channel 0.
+  INLINE void write_row(const Tensor &y, Index k, Index offset, Index count, const float *sums) const {
+    offset += k * y.area();
+    each_vector(count, [=, f = channels[k], to = y.data, beside = skip.data](Index i, Index n) __attribute__((always_inline)) {
+      Vec z = f.linear(load(sums + i, n));
+      store(to + offset + i, f.activated(beside ? z + load(beside + offset + i, n) : z), n);
+    });
+  }
+
+  // Stores sums[i * step] of the vector of channels from k on, at `count` pixels from `offset` in channel 0.
+  void write(const Tensor &y, Index k, Index offset, Index count, const Vec *sums, Index step = 1) const {
+    Index planes = std::min(LANES, y.c - k);
+    AffineLanes f(channels + k, planes);
+    if (skip.data) f.slope = splat(1);
+    each_in_planes(y.plane(0, k) + offset, y.area(), planes, count,
+                   [=](Index i) __attribute__((always_inline)) { return f.activated(f.linear(sums[i * step])); });
+    for (Index c = k; skip.data && c < k + planes; c++) {
+      float *to = y.plane(0, c) + offset, *from = skip.plane(0, c) + offset;
+      each_vector(count, [=, own = channels[c]](Index i, Index n) __attribute__((always_inline)) {
+        store(to + i, own.activated(load(to + i, n) + load(from + i, n)), n);
+      });
+    }
   }
 };
 
@@ -34,10 +65,20 @@ constexpr Index odd_lines(Index floats) { return (ceil_div(floats, 16) | 1) * 16
 // Each method writes y, x or w from the other two.
 struct Method {
   void (*write_y)(const Conv &, Finish);
-  void (*write_x)(const Conv &, const float *bias);
+  void (*write_x)(const Conv &, Finish);
   void (*write_w)(const Conv &);
 };
 
 extern const Method DIRECT;     // any kernel size, stride and dilation
+extern const Method POINTWISE;  // 1x1 at stride 1, without padding
+extern const Method DENSE;      // the same on 1x1 images
 extern const Method WINOGRAD;   // 3x3 at stride 1, with a quarter of the multiplications
 extern const Method DEPTHWISE;  // w is (c, 1, kernel h, kernel w)
+
+// `window` holds the strides, the dilations, and the top and left padding.
+Conv describe(Tensor x, Tensor w, Tensor y, const float *window);
+
+// The three passes, each by the best method.
+void convolve(const Conv &conv, Finish finish);
+void deconvolve(const Conv &conv, Finish finish);
+void weight_gradient(const Conv &conv);

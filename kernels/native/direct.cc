@@ -34,22 +34,12 @@ struct Patches {
   }
 };
 
-// Calls visit(address in channel k, offset in the block, count) for each image that `pixels` touches.
-template <class Visit> void each_image(const Tensor &y, Range pixels, Index k, Visit visit) {
-  for (Index p = pixels.begin, count; p < pixels.end; p += count) {
-    count = std::min(pixels.end - p, y.area() - p % y.area());
-    visit(y.plane(p / y.area(), k) + p % y.area(), p - pixels.begin, count);
-  }
-}
-
-Range block_at(Index begin, Index size, Index end) { return {begin, std::min(begin + size, end)}; }
-
 // y as a (pixels x k) matrix.
 Patches matrix_of(const Tensor &y) { return Patches({y, {nullptr, y.c, y.c, 1, 1}, y, 1, 1, 1, 1, 0, 0}); }
 
 // patches (pixels x taps) += y (pixels x k) * w (k x taps), for an x whose channels would not fill a vector,
 // such as an image. The lanes run over the taps, and are added to their pixels one by one.
-void write_narrow_x(const Conv &conv, const float *bias) {
+void write_narrow_x(const Conv &conv, Finish finish) {
   const Tensor &x = conv.x, &y = conv.y;
   Frame frame{conv};
   Patches source = matrix_of(y);
@@ -65,8 +55,7 @@ void write_narrow_x(const Conv &conv, const float *bias) {
     float *sums = memory.floats();
     Vec out[PIXELS * 2];
     for (Index n = images.begin; n < images.end; n++) {
-      for (Index c = 0; c < x.c; c++)
-        std::fill_n(sums + c * frame.area(), frame.area(), bias ? bias[c] : 0.f);
+      std::fill_n(sums, x.c * frame.area(), 0.f);
       for (Index p = 0; p < y.area(); p += PIXELS)
         for (Index t = 0; t < columns; t += PANEL) {
           Index count = std::min(PIXELS, y.area() - p);
@@ -79,7 +68,7 @@ void write_narrow_x(const Conv &conv, const float *bias) {
         }
       for (Index c = 0; c < x.c; c++)
         for (Index i = 0; i < x.h; i++)
-          std::copy_n(sums + c * frame.area() + frame.row(i), x.w, x.plane(n, c) + i * x.w);
+          finish.write_row(x, c, (n * x.c * x.h + i) * x.w, x.w, sums + c * frame.area() + frame.row(i));
     }
   });
 }
@@ -106,22 +95,19 @@ void write_y(const Conv &conv, Finish finish) {
         multiply({patches.data, &patches.pixels[block.begin], &patches.taps[t]},
                  weights + (panel * taps + t) * 2, out, block.size(), std::min(DEPTH, taps - t), width,
                  t > 0);
-      for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES) {
-        auto finished = finish.at(k, y.c);
-        for (Index p = 0; p < block.size(); p++) out[2 * p + v] = finished(out[2 * p + v]);
-        each_image(y, block, k, [&](float *to, Index p, Index count) {
-          to_planes(to, y.area(), y.c - k, count, out + 2 * p + v, 2);
+      for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES)
+        each_image(y.area(), y.c, block, [&](Index offset, Index p, Index count) {
+          finish.write(y, k, offset, count, out + 2 * p + v, 2);
         });
-      }
     }
   });
 }
 
 // For each tap, x (the pixels under that tap x c) += y (pixels x k) * w (k x c). Taps overlap, so a job sums
 // one panel of channels of a few whole images.
-void write_x(const Conv &conv, const float *bias) {
+void write_x(const Conv &conv, Finish finish) {
   const Tensor &x = conv.x, &y = conv.y;
-  if (x.c < LANES) return write_narrow_x(conv, bias);
+  if (x.c < LANES) return write_narrow_x(conv, finish);
   Frame frame{conv};
   Patches source = matrix_of(y);
   Index group = ceil_div(PIXELS, y.area()), panels = ceil_div(x.c, PANEL), area = conv.w.area();
@@ -140,8 +126,7 @@ void write_x(const Conv &conv, const float *bias) {
     for (Index job = jobs.begin; job < jobs.end; job++) {
       Range images = block_at(job / panels * group, group, x.n);
       Index panel = job % panels, width = x.c - panel * PANEL, vectors = vectors_for(width);
-      for (Index v = 0, c = panel * PANEL; v < vectors; v++, c += LANES)
-        std::fill_n(total[v], images.size() * frame.area(), load_bias(bias, c, x.c));
+      for (Index v = 0; v < vectors; v++) std::fill_n(total[v], images.size() * frame.area(), Vec{});
       for (Index p = 0; p < images.size() * y.area(); p += PIXELS)
         for (Index tap = 0; tap < area; tap++) {
           Index count = std::min(PIXELS, images.size() * y.area() - p);
@@ -155,10 +140,11 @@ void write_x(const Conv &conv, const float *bias) {
           }
         }
       for (Index v = 0, c = panel * PANEL; v < vectors; v++, c += LANES)
-        for (Index n = 0; n < images.size(); n++)
-          for (Index i = 0; i < x.h; i++)
-            to_planes(x.plane(images.begin + n, c) + i * x.w, x.area(), x.c - c, x.w,
-                      total[v] + n * frame.area() + frame.row(i));
+        for (Index n = 0; n < images.size(); n++) {
+          Vec *image = total[v] + n * frame.area();
+          for (Index i = 0; i < x.h; i++) std::memmove(image + i * x.w, image + frame.row(i), x.w * sizeof(Vec));
+          finish.write(x, c, (images.begin + n) * x.c * x.area(), x.area(), image);
+        }
     }
   });
 }
@@ -181,8 +167,8 @@ void write_w(const Conv &conv) {
         Range block = block_at(p, PIXELS, span.end);
         Index width = y.c - panel * PANEL;
         for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES)
-          each_image(y, block, k, [&](float *from, Index i, Index count) {
-            to_lanes(from, y.area(), y.c - k, count, rows + 2 * i + v, 2);
+          each_image(y.area(), y.c, block, [&](Index offset, Index i, Index count) {
+            to_lanes(y.plane(0, k) + offset, y.area(), y.c - k, count, rows + 2 * i + v, 2);
           });
         multiply({patches.data, patches.taps.data(), &patches.pixels[p]}, rows, total + panel * taps * 2,
                  taps, block.size(), width, p > span.begin);

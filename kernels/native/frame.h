@@ -1,4 +1,4 @@
-// Where the pixels of y and the taps of w fall in a padded x.
+// Where things lie: index tables, and the pixels of y and the taps of w in a padded x.
 #pragma once
 #include "conv.h"
 
@@ -10,6 +10,28 @@ inline std::vector<Index> grid(Index planes, Index plane, Index rows, Index row,
     for (Index i = 0; i < rows; i++)
       for (Index j = 0; j < columns; j++) *next++ = p * plane + i * row + j * step;
   return offsets;
+}
+
+inline std::vector<Index> steps(Index count, Index step) { return grid(1, 0, 1, 0, count, step); }
+
+// The (c x n) matrix of a tensor's (n x c).
+struct Transposed : Scratch {
+  explicit Transposed(const Tensor &from) : Scratch(ceil_div(from.size(), LANES)) {
+    run_each(ceil_div(from.n, LANES), [&, to = floats()](Index group) {
+      Index i = group * LANES, count = std::min(LANES, from.n - i);
+      each_in_lanes(from.plane(i, 0), from.c, count, from.c,
+                    [=, n = from.n](Index c, Vec v) { store(to + c * n + i, v, count); });
+    });
+  }
+};
+
+// Calls visit(offset in a tensor of `channels` channels, offset in the run, count) for each image that a run of
+// pixels touches. Pixels are counted through the whole batch.
+template <class Visit> INLINE void each_image(Index area, Index channels, Range run, Visit visit) {
+  for (Index p = run.begin, count; p < run.end; p += count) {
+    count = std::min(run.end - p, area - p % area);
+    visit(p / area * channels * area + p % area, p - run.begin, count);
+  }
 }
 
 // The layout of one padded plane of x.

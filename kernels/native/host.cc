@@ -1,5 +1,9 @@
 #include "host.h"
 
+#include <dlfcn.h>
+
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <map>
@@ -9,41 +13,71 @@
 
 namespace {
 
-Index threads = 1;
+std::atomic<Index> threads = 1;
+thread_local bool in_part = false;
+
+// After each of its own operators, MindSpore's threads spin for milliseconds, on the cores that ours need. This
+// sends them to sleep until its next operator. The two functions are in its headers, but no documented API.
+bool rest_mindspore() {
+  static void *library = dlopen("libmindspore_ops_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  static auto find = [](const char *name) { return library ? dlsym(library, name) : nullptr; };
+  static auto its_pool = (void *(*)())find("_ZN9mindspore6kernel26GetActorMgrInnerThreadPoolEv");
+  static auto stop_spinning = (void (*)(void *))find("_ZN9mindspore10ThreadPool20SetSpinCountMinValueEv");
+  if (its_pool && stop_spinning) stop_spinning(its_pool());
+  return its_pool && stop_spinning;
+}
+
+// Waking a sleeping thread takes about as long as this, so a shorter wait is spent awake.
+template <class Ready> void linger(Ready ready) {
+  auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!ready() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
 
 // Not OpenMP: MindSpore launches kernels from several threads, each of which would get a team of its own,
 // and idle teams spin on the cores that MindSpore's operators need.
 class Pool {
  public:
   void run(Index parts, const std::function<void(Index)> &work) {
+    rest_mindspore();
     std::unique_lock lock(mutex_);
     for (; helpers_ < threads - 1; helpers_++) std::thread(&Pool::help, this, helpers_ + 1).detach();
     work_ = &work, waiting_ = unfinished_ = parts;
     posted_.notify_all();
     drain(lock);
-    finished_.wait(lock, [this] { return unfinished_ == 0; });
+    await(finished_, lock, [this] { return unfinished_ == 0; });
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  template <class Ready> static void await(std::condition_variable &signal, Lock &lock, Ready ready) {
+    lock.unlock();
+    linger(ready);
+    lock.lock();
+    signal.wait(lock, ready);
+  }
+
   void help(Index number) {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     for (;;) {
-      posted_.wait(lock, [&] { return waiting_ > 0 && number < threads; });
+      await(posted_, lock, [&] { return waiting_ > 0 && number < threads; });
       drain(lock);
     }
   }
 
-  void drain(std::unique_lock<std::mutex> &lock) {
+  void drain(Lock &lock) {
     while (waiting_ > 0) {
       Index part = --waiting_;
       std::exception_ptr failure;
       lock.unlock();
+      in_part = true;
       try {
         (*work_)(part);
       } catch (...) {
         failure = std::current_exception();
       }
+      in_part = false;
       lock.lock();
       if (failure) failure_ = failure;
       if (--unfinished_ == 0) finished_.notify_one();
@@ -54,7 +88,8 @@ class Pool {
   std::condition_variable posted_, finished_;
   const std::function<void(Index)> *work_ = nullptr;
   std::exception_ptr failure_;
-  Index helpers_ = 0, waiting_ = 0, unfinished_ = 0;
+  Index helpers_ = 0;
+  std::atomic<Index> waiting_ = 0, unfinished_ = 0;
 };
 
 // Never destroyed: the helpers still wait on the pool when the process exits.
@@ -70,11 +105,11 @@ extern "C" void set_threads(int count) {
   threads = std::max(count, 1);
 }
 
-Index thread_count() { return threads; }
+Index thread_count() { return in_part ? 1 : threads.load(); }
 
 void run_parts(Index parts, const std::function<void(Index)> &work) {
-  if (parts == 1) work(0);
-  else if (parts > 1) pool.run(parts, work);
+  if (parts > 1 && thread_count() > 1) pool.run(parts, work);
+  else for (Index part = 0; part < parts; part++) work(part);
 }
 
 // MindSpore raises on a result other than 0: 2 is its code for a wrong type.
@@ -82,7 +117,7 @@ int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, 
            const char **types) {
   Tensors args;
   for (int i = 0; i < count; i++) {
-    if (std::strcmp(types[i], "float32") != 0) return 2;
+    if (std::strcmp(types[i], "float32") && std::strcmp(types[i], "int64")) return 2;  // the latter is a key
     Index size[4] = {1, 1, 1, 1};
     for (int axis = 0; axis < ranks[i]; axis++) size[std::min(axis, 3)] *= shapes[i][axis];
     args.push_back({static_cast<float *>(data[i]), size[0], size[1], size[2], size[3]});

@@ -38,11 +38,14 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
+inline Range block_at(Index begin, Index size, Index end) { return {begin, std::min(begin + size, end)}; }
+
 // Piece number `part` of [0, count) cut into `parts` even pieces.
 inline Range share(Index count, Index part, Index parts) {
   return {count * part / parts, count * (part + 1) / parts};
 }
 
+// The threads that work started now would get: one, within a part.
 Index thread_count();
 
 // Runs work(0) ... work(parts - 1) on the pool. Results never depend on which thread takes a part.
@@ -52,6 +55,13 @@ void run_parts(Index parts, const std::function<void(Index)> &work);
 inline void run_shares(Index count, const std::function<void(Range)> &work) {
   Index parts = std::min(count, thread_count() == 1 ? 1 : 4 * thread_count());
   run_parts(parts, [&](Index part) { work(share(count, part, parts)); });
+}
+
+// Likewise work(0) ... work(count - 1).
+template <class Work> void run_each(Index count, Work work) {
+  run_shares(count, [&](Range mine) {
+    for (Index i = mine.begin; i < mine.end; i++) work(i);
+  });
 }
 
 // Uninitialised vectors. The memory is recycled, because fresh pages cost more than the work done in them.

@@ -4,6 +4,7 @@
 
 // The right-hand matrix and the result are panels: rows of two vectors, side by side.
 constexpr Index PANEL = 2 * LANES;
+constexpr int ROWS = 6;  // that are summed together, in 12 registers: AVX2 has four more for the operands
 
 // A matrix whose element (i, k) is data[rows[i] + columns[k]]. The tables let one routine read image
 // patches, Winograd tiles and the transposes of both where they lie.
@@ -12,28 +13,28 @@ struct Indexed {
   const Index *rows, *columns;
 };
 
-template <int ROWS, int VECTORS>
+template <int HEIGHT, int VECTORS>
 void multiply_rows(Indexed a, const Vec *b, Vec *c, Index depth, bool accumulate) {
-  const float *row[ROWS];
-  Vec total[ROWS][VECTORS];  // at most 12, which leaves AVX2 four registers for the operands
-  UNROLL for (int i = 0; i < ROWS; i++) {
+  const float *row[HEIGHT];
+  Vec total[HEIGHT][VECTORS];
+  UNROLL for (int i = 0; i < HEIGHT; i++) {
     row[i] = a.data + a.rows[i];
     UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = accumulate ? c[2 * i + v] : Vec{};
   }
   _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++) {
     Index column = a.columns[k];
-    UNROLL for (int i = 0; i < ROWS; i++)
+    UNROLL for (int i = 0; i < HEIGHT; i++)
       UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] += row[i][column] * b[2 * k + v];
   }
-  UNROLL for (int i = 0; i < ROWS; i++)
+  UNROLL for (int i = 0; i < HEIGHT; i++)
     UNROLL for (int v = 0; v < VECTORS; v++) c[2 * i + v] = total[i][v];
 }
 
-template <int ROWS, int VECTORS>
+template <int HEIGHT, int VECTORS>
 INLINE void multiply_all_rows(Indexed a, const Vec *b, Vec *c, Index rows, Index depth, bool accumulate) {
-  for (; rows >= ROWS; rows -= ROWS, a.rows += ROWS, c += 2 * ROWS)
-    multiply_rows<ROWS, VECTORS>(a, b, c, depth, accumulate);
-  if constexpr (ROWS > 1) multiply_all_rows<ROWS - 1, VECTORS>(a, b, c, rows, depth, accumulate);
+  for (; rows >= HEIGHT; rows -= HEIGHT, a.rows += HEIGHT, c += 2 * HEIGHT)
+    multiply_rows<HEIGHT, VECTORS>(a, b, c, depth, accumulate);
+  if constexpr (HEIGHT > 1) multiply_all_rows<HEIGHT - 1, VECTORS>(a, b, c, rows, depth, accumulate);
 }
 
 // How many of a panel's two vectors are in use when `width` columns are left.
@@ -41,6 +42,6 @@ inline Index vectors_for(Index width) { return width > LANES ? 2 : 1; }
 
 // c (rows x width) = a (rows x depth) * b (depth x width), added to c if `accumulate`.
 inline void multiply(Indexed a, const Vec *b, Vec *c, Index rows, Index depth, Index width, bool accumulate) {
-  if (vectors_for(width) == 2) multiply_all_rows<6, 2>(a, b, c, rows, depth, accumulate);
-  else multiply_all_rows<6, 1>(a, b, c, rows, depth, accumulate);
+  if (vectors_for(width) == 2) multiply_all_rows<ROWS, 2>(a, b, c, rows, depth, accumulate);
+  else multiply_all_rows<ROWS, 1>(a, b, c, rows, depth, accumulate);
 }

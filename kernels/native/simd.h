@@ -25,6 +25,9 @@ typedef int32_t IntVec __attribute__((vector_size(LANES * 4)));
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
+// Whether 0 <= i < size. As an unsigned number, a negative one is too large.
+constexpr bool within(Index i, Index size) { return uint64_t(i) < uint64_t(size); }
+
 INLINE Vec splat(float value) { return value - Vec{}; }
 
 // The first `count` lanes from memory, and `rest` in the others.
@@ -79,37 +82,51 @@ template <int ROUND = 1> INLINE void transpose(Vec (&rows)[LANES]) {
   }
 }
 
-// to[i * step][lane] = from[lane * stride + i], for `count` values of i. Lanes from `planes` on are zero.
-inline void to_lanes(const float *from, Index stride, Index planes, Index count, Vec *to, Index step = 1) {
+// Calls put(i, v) for `count` values of i, with v[lane] = from[lane * stride + i]. Lanes from `planes` on are zero.
+template <class Put> INLINE void each_in_lanes(const float *from, Index stride, Index planes, Index count, Put put) {
   if (count < LANES) {
     for (Index i = 0; i < count; i++) {
       Vec v{};
       for (Index lane = 0; lane < std::min(planes, LANES); lane++) v[lane] = from[lane * stride + i];
-      to[i * step] = v;
+      put(i, v);
     }
     return;
   }
   for (Index next = 0; next < count; next += LANES) {
     Index i = std::min(next, count - LANES);  // the last square overlaps the one before
     Vec square[LANES];
-    UNROLL for (int j = 0; j < LANES; j++) square[j] = j < planes ? load(from + j * stride + i) : Vec{};
+    if (planes >= LANES) UNROLL for (int j = 0; j < LANES; j++) square[j] = load(from + j * stride + i);
+    else UNROLL for (int j = 0; j < LANES; j++) square[j] = j < planes ? load(from + j * stride + i) : Vec{};
     transpose(square);
-    UNROLL for (int j = 0; j < LANES; j++) to[(i + j) * step] = square[j];
+    UNROLL for (int j = 0; j < LANES; j++) put(i + j, square[j]);
   }
 }
 
-// The reverse of to_lanes. Lanes from `planes` on are dropped.
-inline void to_planes(float *to, Index stride, Index planes, Index count, const Vec *from, Index step = 1) {
+// The same into to[i * step].
+inline void to_lanes(const float *from, Index stride, Index planes, Index count, Vec *to, Index step = 1) {
+  each_in_lanes(from, stride, planes, count, [=](Index i, Vec v) { to[i * step] = v; });
+}
+
+// The reverse of each_in_lanes, for the vectors get(i). Lanes from `planes` on are dropped.
+template <class Get> INLINE void each_in_planes(float *to, Index stride, Index planes, Index count, Get get) {
   if (count < LANES) {
-    for (Index lane = 0; lane < std::min(planes, LANES); lane++)
-      for (Index i = 0; i < count; i++) to[lane * stride + i] = from[i * step][lane];
+    for (Index i = 0; i < count; i++) {
+      Vec v = get(i);
+      for (Index lane = 0; lane < std::min(planes, LANES); lane++) to[lane * stride + i] = v[lane];
+    }
     return;
   }
   for (Index next = 0; next < count; next += LANES) {
     Index i = std::min(next, count - LANES);
     Vec square[LANES];
-    UNROLL for (int j = 0; j < LANES; j++) square[j] = from[(i + j) * step];
+    UNROLL for (int j = 0; j < LANES; j++) square[j] = get(i + j);
     transpose(square);
-    UNROLL for (int j = 0; j < LANES; j++) if (j < planes) store(to + j * stride + i, square[j]);
+    if (planes >= LANES) UNROLL for (int j = 0; j < LANES; j++) store(to + j * stride + i, square[j]);
+    else UNROLL for (int j = 0; j < LANES; j++) if (j < planes) store(to + j * stride + i, square[j]);
   }
+}
+
+// The same from from[i * step].
+inline void to_planes(float *to, Index stride, Index planes, Index count, const Vec *from, Index step = 1) {
+  each_in_planes(to, stride, planes, count, [=](Index i) { return from[i * step]; });
 }

@@ -1,6 +1,7 @@
 // 3x3 convolution on 4x4 output tiles. Once transformed, it is 36 independent matrix products, one a "point".
 //
-// A strip is one row of tiles, counted through the whole batch; a chunk is as many strips as suit the cache.
+// A strip is one row of tiles, or a piece of a long one, counted through the whole batch; a chunk is as many
+// strips as suit the cache.
 // Large maps: weights are transformed once, and threads share out the chunks.
 // Small maps with many channels: all tiles make one chunk, threads share out the output channels, and each
 // block of weights is transformed just before its only use.
@@ -20,7 +21,8 @@ constexpr Index spaced(Index vectors) { return odd_lines(vectors * LANES) / LANE
 struct Plan {
   Tensor in, out;
   Index top, left;
-  Index down = ceil_div(out.h, 4), across = ceil_div(out.w, 4), strips = out.n * down;
+  Index down = ceil_div(out.h, 4), pieces = ceil_div(out.w, 8 * CHUNK_TILES);
+  Index across = ceil_div(out.w, 4 * pieces), strips = out.n * down * pieces;
   Index panels = ceil_div(out.c, PANEL), blocks = ceil_div(in.c, DEPTH);
   bool small = strips * across <= std::min(out.c, 2 * CHUNK_TILES);
   Index chunk = small ? strips : std::max<Index>(CHUNK_TILES / across, 1), tiles = chunk * across;
@@ -40,7 +42,7 @@ struct Chunk {
   Index in_step = spaced(ceil_div(plan.in.c, LANES) * plan.tiles), out_step = spaced(plan.tiles * 2);
   Scratch in{36 * in_step};    // [point][vector of channels][tile]
   Scratch out{36 * out_step};  // [point][tile][2]: one panel
-  Scratch band{(4 * std::min(plan.chunk, plan.down) + 2) * std::max(plan.in.w, plan.out.w)};  // image rows
+  Scratch band{(4 * std::min(plan.chunk, plan.down) + 2) * (4 * plan.across + 2)};  // image rows
   std::vector<Index> tile_at, channel_at;  // index tables of `in`
 
   explicit Chunk(const Plan &plan) : plan(plan) {
@@ -51,31 +53,35 @@ struct Chunk {
   Index tiles() const { return strips.size() * plan.across; }
   const float *point(Index p) const { return in.floats() + p * in_step * LANES; }
 
-  // Calls visit(image, its rows of tiles, the first one's place in the chunk) for each image in the chunk.
-  template <class Visit> INLINE void each_image(Visit visit) const {
+  // Calls visit(image, rows of tiles, their first column of pixels, their first tile in the chunk) for each
+  // rectangle of tiles in the chunk.
+  template <class Visit> INLINE void each_rectangle(Visit visit) const {
     for (Index s = strips.begin, count; s < strips.end; s += count) {
-      Index row = s % plan.down;
-      count = std::min(strips.end - s, plan.down - row);
-      visit(s / plan.down, Range{row, row + count}, (s - strips.begin) * plan.across);
+      Index row = s / plan.pieces % plan.down;
+      count = plan.pieces > 1 ? 1 : std::min(strips.end - s, plan.down - row);
+      visit(s / plan.pieces / plan.down, Range{row, row + count}, s % plan.pieces * 4 * plan.across,
+            (s - strips.begin) * plan.across);
     }
   }
 
   // Transforms one vector of channels of `from` into to[point * step + tile * tile_step].
   template <class T>
   void read(const Tensor &from, Index channel, Index top, Index left, Vec *to, Index step, Index tile_step) {
-    each_image([&](Index image, Range rows, Index tile) {
-      Index first = std::clamp<Index>(4 * rows.begin - top, 0, from.h), w = from.w;
+    each_rectangle([&](Index image, Range rows, Index start, Index tile) {
+      Index first = std::clamp<Index>(4 * rows.begin - top, 0, from.h);
       Index height = std::clamp<Index>(4 * (rows.end - 1) + T::IN - top, 0, from.h) - first;
+      Index edge = std::clamp<Index>(start - left, 0, from.w);
+      Index w = std::clamp<Index>(start + 4 * (plan.across - 1) + T::IN - left, 0, from.w) - edge;
       const Vec *pixels = band;
-      to_lanes(from.plane(image, channel) + first * w, from.area(), from.c - channel, height * w, band);
+      for (Index i = 0, run = w == from.w ? height : 1; i < height; i += run)
+        to_lanes(from.plane(image, channel) + (first + i) * from.w + edge, from.area(), from.c - channel, run * w,
+                 band + i * w);
       for (Index row = rows.begin; row < rows.end; row++)
         for (Index column = 0; column < plan.across; column++) {
-          Index y = 4 * row - top - first, x = 4 * column - left;
+          Index y = 4 * row - top - first, x = start + 4 * column - left - edge;
           Vec *next = to + tile++ * tile_step;
           auto write = [&](int, int, Vec value) { *next = value, next += step; };
-          auto inside = [=](int i, int j) {  // as an unsigned number, a negative one is too large
-            return size_t(y + i) < size_t(height) && size_t(x + j) < size_t(w);
-          };
+          auto inside = [=](int i, int j) { return within(y + i, height) && within(x + j, w); };
           auto pixel = [=](int i, int j) { return pixels[(y + i) * w + x + j]; };
           if (inside(0, 0) && inside(T::IN - 1, T::IN - 1)) transform<T>(pixel, write);
           else transform<T>([&](int i, int j) { return inside(i, j) ? pixel(i, j) : Vec{}; }, write);
@@ -96,19 +102,20 @@ struct Chunk {
 
   void write_output(Index channel, Finish finish) {
     const Tensor &to = plan.out;
-    auto finished = finish.at(channel, to.c);
-    each_image([&](Index image, Range rows, Index tile) {
-      Index first = 4 * rows.begin, height = std::min(4 * rows.end, to.h) - first, w = to.w, step = out_step;
+    each_rectangle([&](Index image, Range rows, Index start, Index tile) {
+      Index first = 4 * rows.begin, height = std::min(4 * rows.end, to.h) - first, step = out_step;
+      Index w = std::min(4 * plan.across, to.w - start);
       for (Index y = 0; y < height; y += 4)
         for (Index x = 0; x < w; x += 4) {
           const Vec *from = out + 2 * tile++ + channel / LANES % 2;
           Vec *corner = band + y * w + x;
           transform<Output>([=](int i, int j) { return from[(6 * i + j) * step]; },
                             [=](int i, int j, Vec value) {  // rows below the image fit in the band
-                              if (x + j < w) corner[i * w + j] = finished(value);
+                              if (x + j < w) corner[i * w + j] = value;
                             });
         }
-      to_planes(to.plane(image, channel) + first * w, to.area(), to.c - channel, height * w, band);
+      for (Index i = 0, run = w == to.w ? height : 1; i < height; i += run)
+        finish.write(to, channel, (image * to.c * to.h + first + i) * to.w + start, run * w, band + i * w);
     });
   }
 };
@@ -183,8 +190,8 @@ void write_y(const Conv &conv, Finish finish) {
   convolve({conv.x, conv.y, conv.top, conv.left}, conv.w, false, finish);
 }
 
-void write_x(const Conv &conv, const float *bias) {
-  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left}, conv.w, true, {bias});
+void write_x(const Conv &conv, Finish finish) {
+  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left}, conv.w, true, finish);
 }
 
 void write_w(const Conv &conv) {

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 from mindspore.common.initializer import HeNormal
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes
 from stepcell.nets.backbones.resnet import freeze, freeze_norm
 from stepcell.nets.blocks import conv
-from stepcell.runtime.channelwise import Channelwise
+from stepcell.runtime.blocks import Channelwise, Paths, Shortcut
 
 STEM_WIDTH = 16
 LAST_EXPANSION = 6
@@ -73,7 +73,7 @@ class Gate(nn.Cell):
         return self.scaled(x, self.squash(self.restore(self.relu(self.reduce(means)))))
 
 
-class InvertedResidual(nn.Cell):
+class InvertedResidual(Shortcut):
     """Widens, filters each channel on its own, and narrows again without an activation."""
 
     def __init__(self, cin: int, hidden: int, stride: int, group: Group, eps: float) -> None:
@@ -84,12 +84,9 @@ class InvertedResidual(nn.Cell):
         self.gate = Gate(hidden) if group.gated else None
         self.project = _layer(hidden, group.width, 1, eps=eps)
         self.skips = stride == 1 and cin == group.width
-        self.add = ops.Add()
 
-    def construct(self, x: Tensor) -> Tensor:
-        y = self.depthwise(x if self.expand is None else self.expand(x))
-        y = self.project(y if self.gate is None else self.gate(y))
-        return self.add(x, y) if self.skips else y
+    def paths(self) -> Paths:
+        return (self.expand, self.depthwise, self.gate, self.project), () if self.skips else None, ()
 
 
 class MobileNetV3(nn.Cell):

@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 from mindspore.common.initializer import HeNormal, initializer
 
 from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.blocks import conv_bn
+from stepcell.runtime.blocks import Paths, Shortcut
 
 BLOCKS_PER_STAGE = {
     18: (2, 2, 2, 2),
@@ -26,7 +27,7 @@ def he_conv_bn(cin: int, cout: int, kernel: int = 3, stride: int = 1, **options:
     return conv_bn(cin, cout, kernel, stride, weight_init=HeNormal(nonlinearity="relu"), **options)
 
 
-class Residual(nn.Cell):
+class Residual(Shortcut):
     """ReLU(branch(x) + shortcut(x)), where `branch` is a list of conv-BN runs."""
 
     def __init__(self, branch: list[nn.SequentialCell], cin: int, cout: int, stride: int = 1) -> None:
@@ -35,12 +36,10 @@ class Residual(nn.Cell):
         gamma.set_data(initializer(BRANCH_GAIN, gamma.shape, gamma.dtype))
         self.branch = nn.SequentialCell(branch)
         self.shortcut = he_conv_bn(cin, cout, 1, stride) if stride != 1 or cin != cout else None
-        self.add = ops.Add()
         self.relu = nn.ReLU()
 
-    def construct(self, x: Tensor) -> Tensor:
-        skip = x if self.shortcut is None else self.shortcut(x)
-        return self.relu(self.add(self.branch(x), skip))
+    def paths(self) -> Paths:
+        return (self.branch,), (self.shortcut,), (self.relu,)
 
 
 def basic_block(cin: int, width: int, stride: int = 1) -> Residual:

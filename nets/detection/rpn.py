@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stepcell.nets.blocks import conv
 from stepcell.nets.detection.boxes import centre_and_size, clip, decode, grid_anchors, torchvision_anchors
+from stepcell.runtime.blocks import Suppression
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.gather import take
 
@@ -93,7 +94,7 @@ class Proposals(nn.Cell):
         self.level_keys = Tensor(np.repeat(np.arange(len(sizes)) * self.candidates, sizes), ms.float32)
         self.tie_break = Tensor(np.concatenate([np.linspace(0, tie_break, n) for n in sizes]), ms.float32)
         self.ranks = Tensor(np.arange(self.candidates, 0, -1), ms.float32)
-        self.top, self.nms, self.slice = ops.TopK(), ops.NMSWithMask(overlap), ops.Slice()
+        self.top, self.nms, self.slice = ops.TopK(), Suppression(overlap), ops.Slice()
         self.to_float(ms.float32)  # float16 is too coarse for pixels
 
     def construct(
@@ -139,7 +140,7 @@ class Proposals(nn.Cell):
         for i in range(boxes.shape[0]):
             rows = ops.concat((boxes[i], self.ranks.reshape(-1, 1)), 1)
             for start, size in self.runs:
-                masks += (self.nms(self.slice(rows, (start, 0), (size, 5)))[2].astype(ms.float32),)
+                masks += (self.nms(self.slice(rows, (start, 0), (size, 5))),)
         return ops.concat(masks, 0).reshape(-1, self.candidates)
 
 

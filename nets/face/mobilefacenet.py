@@ -8,6 +8,7 @@ from mindspore import Tensor, nn, ops
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules
 from stepcell.nets.blocks import conv_bn
 from stepcell.nets.face.recipes import FINE_TUNING, PUBLISHED
+from stepcell.runtime.blocks import Paths, Shortcut
 
 # Expansion, channels as a multiple of the width, blocks, and the first block's stride.
 STAGES = ((2, 1, 5, 2), (4, 2, 1, 2), (2, 2, 6, 1), (4, 2, 1, 2), (2, 2, 2, 1))
@@ -18,7 +19,7 @@ def _activated(cin: int, cout: int, kernel: int, stride: int = 1, group: int = 1
     return conv_bn(cin, cout, kernel, stride, act=nn.PReLU(cout, 0.25), group=group)
 
 
-class InvertedResidual(nn.Cell):
+class InvertedResidual(Shortcut):
     """A wider 1x1, a depthwise 3x3 and a linear 1x1, plus the input where the shape stays."""
 
     def __init__(self, cin: int, cout: int, stride: int, expansion: int) -> None:
@@ -28,10 +29,9 @@ class InvertedResidual(nn.Cell):
             [_activated(cin, wide, 1), _activated(wide, wide, 3, stride, wide), conv_bn(wide, cout, 1)]
         )
         self.residual = stride == 1 and cin == cout
-        self.add = ops.Add()
 
-    def construct(self, x: Tensor) -> Tensor:
-        return self.add(x, self.branch(x)) if self.residual else self.branch(x)
+    def paths(self) -> Paths:
+        return (self.branch,), () if self.residual else None, ()
 
 
 class MobileFaceNet(nn.Cell):

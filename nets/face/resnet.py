@@ -10,7 +10,7 @@ from mindspore.common.initializer import Normal, Uniform, initializer
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.blocks import conv_bn
 from stepcell.nets.face.recipes import FINE_TUNING, PUBLISHED
-from stepcell.runtime.channelwise import Channelwise
+from stepcell.runtime.blocks import Channelwise, Paths, Shortcut
 from stepcell.runtime.randomness import Dropout
 
 BLOCKS_PER_STAGE = {
@@ -72,7 +72,7 @@ class SqueezeExcite(nn.Cell):
         return self.scaled(x, self.reshape(gate, (-1, self.channels, 1, 1)))
 
 
-class Block(nn.Cell):
+class Block(Shortcut):
     """[BN], conv-BN-activation, conv-BN with the stride, [SE], plus the shortcut. No activation follows."""
 
     def __init__(self, cin: int, cout: int, stride: int, style: Style) -> None:
@@ -83,16 +83,12 @@ class Block(nn.Cell):
         )
         self.se = SqueezeExcite(cout, style) if style.se else None
         self.shortcut = style.conv_bn(cin, cout, 1, stride) if stride != 1 else None
-        self.add = ops.Add()
         if not style.insightface:
             gamma = self.branch[1][1].gamma
             gamma.set_data(initializer("zeros", gamma.shape, gamma.dtype))
 
-    def construct(self, x: Tensor) -> Tensor:
-        y = self.branch(x if self.norm is None else self.norm(x))
-        if self.se is not None:
-            y = self.se(y)
-        return self.add(y, x if self.shortcut is None else self.shortcut(x))
+    def paths(self) -> Paths:
+        return (self.norm, self.branch, self.se), (self.shortcut,), ()
 
 
 class Head(nn.Cell):

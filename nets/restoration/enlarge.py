@@ -24,6 +24,7 @@ class Bicubic(nn.Cell):
         self.kernel = Tensor(kernel.astype(np.float32))
         # The ONNX exporter fails on a kernel size, stride or dilation that is a single number.
         self.filter = ops.Conv2D(len(kernel), (5, 5), 1, "pad", (0,) * 4, (1,) * 4, (1,) * 4)
+        self.shuffle = nn.PixelShuffle(scale)
 
     def construct(self, x: Tensor) -> Tensor:
         if x.shape[1] > self.channels:
@@ -32,7 +33,7 @@ class Bicubic(nn.Cell):
             return x
         x = ops.gather(x, _padded(x.shape[2], 2, 2, "symmetric"), 2)
         x = ops.gather(x, _padded(x.shape[3], 2, 2, "symmetric"), 3)
-        return ops.pixel_shuffle(self.filter(x, ops.cast(self.kernel, x.dtype)), self.scale)
+        return self.shuffle(self.filter(x, ops.cast(self.kernel, x.dtype)))
 
 
 def _padded(length: int, before: int, after: int, mode: Literal["symmetric", "reflect"]) -> Tensor:
@@ -56,12 +57,12 @@ class Nearest(nn.Cell):
 
     def __init__(self, scale: int) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale, self.shuffle = scale, nn.PixelShuffle(scale)
 
     def construct(self, x: Tensor) -> Tensor:
         n, c, h, w = x.shape
         copies = ops.concat((x,) * self.scale**2, 2)
-        return ops.pixel_shuffle(copies.reshape(n, c * self.scale**2, h, w), self.scale)
+        return self.shuffle(copies.reshape(n, c * self.scale**2, h, w))
 
 
 class Unshuffle(nn.Cell):

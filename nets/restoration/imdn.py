@@ -8,7 +8,7 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
-from stepcell.runtime.channelwise import Channelwise
+from stepcell.runtime.blocks import Channelwise
 
 SLOPE = 0.05
 

@@ -10,7 +10,7 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
-from stepcell.runtime.channelwise import Channelwise
+from stepcell.runtime.blocks import Channelwise
 from stepcell.runtime.errors import InputError
 
 

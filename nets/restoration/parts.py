@@ -10,6 +10,7 @@ from mindspore.common.initializer import Normal
 
 from stepcell.nets.architectures import Settings
 from stepcell.nets.blocks import conv
+from stepcell.runtime.blocks import Paths, Shortcut
 
 # About the learning rate at which the authors' schedules end. Adam's first steps have the full size whatever the
 # gradient, hence the warm-up.
@@ -56,15 +57,15 @@ def see_edges(first: nn.Conv2d, gain: float) -> None:
     first.weight.set_data(Tensor(gain * (start - start.mean((2, 3), keepdims=True))))
 
 
-class ResidualBlock(nn.Cell):
+class ResidualBlock(Shortcut):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.body = nn.SequentialCell(
             he_conv(width, width, gain=0.1), nn.ReLU(), he_conv(width, width, gain=0.1)
         )
 
-    def construct(self, x: Tensor) -> Tensor:
-        return x + self.body(x)
+    def paths(self) -> Paths:
+        return (self.body,), (), ()
 
 
 class Inpainter(nn.Cell):

@@ -9,10 +9,10 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from mindspore import Tensor, nn
 
-from stepcell.kernels.cells import FastPath
+from stepcell.kernels.cells import NEVER, FastPath
 from stepcell.kernels.fastpath import accelerate
-from stepcell.kernels.sequences import kind_of
-from stepcell.runtime.channelwise import Channelwise
+from stepcell.kernels.layers import kind_of
+from stepcell.runtime.blocks import Channelwise
 
 threads = st.integers(1, 5)
 batches = st.integers(1, 4)
@@ -51,6 +51,10 @@ def results(cell, x):
     return [tensor.asnumpy().copy() for tensor in (y, *grads, *cell.untrainable_params())]
 
 
+def is_leaf(cell):
+    return kind_of(cell) and not cell.cells()
+
+
 def assert_same_as_stock(make, x, threads, training=True):
     stock, fast = make(), make()
     for cell in (stock, fast):
@@ -59,7 +63,7 @@ def assert_same_as_stock(make, x, threads, training=True):
             values = noise(parameter.shape, seed)
             parameter.set_data(Tensor(np.abs(values) + 0.1 if "variance" in path else values))
     accelerate(fast, threads)
-    assert all(FastPath(cell, kind_of(cell)).plan for _, cell in fast.cells_and_names() if kind_of(cell))
+    assert all(FastPath(c, kind_of(c)).plan[0] is not NEVER for _, c in fast.cells_and_names() if is_leaf(c))
     for expected, found in zip(results(stock, x), results(fast, x), strict=True):
         assert found.shape == expected.shape
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * max(np.abs(expected).max(), 1))

@@ -8,9 +8,9 @@ import pytest
 from mindspore import Tensor, nn
 
 from stepcell.kernels import fastpath, operators
-from stepcell.kernels.cells import FastPath
+from stepcell.kernels.cells import NEVER, FastPath
 from stepcell.kernels.fastpath import accelerate
-from stepcell.kernels.sequences import is_fast, kind_of
+from stepcell.kernels.layers import is_fast, kind_of
 from stepcell.nets.blocks import conv, conv_bn
 
 X = np.random.default_rng(0).standard_normal((4, 3, 14, 18)).astype(np.float32)
@@ -110,7 +110,7 @@ class Doubled(nn.Conv2d):
 def test_cells_without_a_kernel_are_left_alone(make):
     cell = make()
     accelerate(cell, 1)
-    assert not (is_fast(cell) and FastPath(cell, kind_of(cell)).plan)
+    assert not (is_fast(cell) and FastPath(cell, kind_of(cell)).plan[0] is not NEVER)
 
 
 def test_other_inputs_go_to_the_stock_operator():
@@ -182,15 +182,15 @@ def test_a_second_derivative_is_refused_with_the_way_out():
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_there_is_one_notice_and_stock_cells(compiler, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(fastpath, "loaded", operators.loaded.__wrapped__)
-    fastpath._load.cache_clear()
+    monkeypatch.setattr(fastpath, "library", operators.library.__wrapped__)
+    fastpath.available.cache_clear()
     cells = [conv(3, 4), conv(3, 4)]
     try:
         with caplog.at_level(logging.WARNING):
             for cell in cells:
                 accelerate(cell, 1)
     finally:
-        fastpath._load.cache_clear()
+        fastpath.available.cache_clear()
     assert not any(map(is_fast, cells))
     (notice,) = caplog.messages
     assert compiler in notice

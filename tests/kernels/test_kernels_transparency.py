@@ -9,7 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from stepcell.kernels.comparison import compare_outputs
 from stepcell.kernels.fastpath import accelerate, stock_operators, without_and_with
-from stepcell.kernels.sequences import is_fast
+from stepcell.kernels.layers import is_fast
 from stepcell.runtime.errors import InputError
 
 X = Tensor(np.random.default_rng(0).standard_normal((2, 3, 8, 10)), ms.float32)
@@ -183,7 +183,7 @@ def test_folded_layers_have_the_stock_gradients_when_compiled():
 def test_a_sequence_that_is_simply_called_is_fused():
     seq = layers().set_train(False)
     accelerate(seq, 1)
-    assert Operators(seq).names == ["Custom"] * 6  # of ten cells
+    assert Operators(seq).names == ["Custom"] * 3  # of ten cells: the pooling, and a chain on each side
 
 
 @pytest.mark.parametrize("fast", [False, True])

@@ -8,6 +8,8 @@ import sys
 
 import numpy as np
 
+from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
+
 
 def call(library, name, inputs, output_shapes):
     outputs = [np.full(shape, np.nan, np.float32) for shape in output_shapes]
@@ -27,40 +29,73 @@ def call(library, name, inputs, output_shapes):
     return outputs
 
 
+def run_chain(library, rng, x, stages, weights):
+    """Forward, keeping and not, and both backward kernels."""
+    state = [rng.random(stage.features) + 0.5 for stage in stages if stage.norm for _ in range(2)] or [[0]]
+    for keeps in (True, False)[: 1 if any(stage.norm == Norm.LIVE for stage in stages) else 2]:
+        chain = Chain(tuple(stages), keeps, False)
+        shapes, given = chain.shapes(x.shape), [x, chain.table(x.shape), *weights, *state]
+        y, kept = call(library, "RunChain", given, [shapes[-1], max(1, chain.kept(shapes))])
+        given += [y, kept, rng.standard_normal(y.shape)]
+        first = shapes[0] if chain.leads else x.shape
+        yield y
+        yield from call(library, "ChainGrad", given, [first, *map(np.shape, weights)])
+    yield from call(library, "ChainInputGrad", given, [first])
+
+
+def run_layers(library, rng):
+    n, (c, k) = int(rng.integers(1, 4)), rng.choice([1, 3, 8, 9, 17, 35, 70, 200], 2).tolist()
+    size, stride = [(3, 1), (3, 1), (1, 1), rng.integers(1, [5, 4]).tolist()][rng.integers(4)]
+    pad = int(rng.integers((size + 1) // 2))
+    h, w = rng.integers(size, 40 if c * k < 1000 else 10, 2).tolist()
+    window = Window((size, size), (stride, stride), (1, 1), (pad,) * 4)
+    x, noise = rng.standard_normal((n, c, h, w)), rng.standard_normal
+    # Slopes near 1, or rounding would decide on which side of a kink a gradient is taken.
+    norm = {"norm": Norm(rng.integers(1, 3)) if h * w > 99 else Norm.FROZEN, "epsilon": 0.1, "momentum": 0.1}
+    slopes = np.full(c, 1 - 1e-6)
+    conv = Stage(0, Product.CONVOLUTION, window, (c, k), biased=True)
+    filters = noise((k, c, size, size))
+    for stages, weights in [
+        ([conv._replace(features=k, **norm)], [filters, *noise((3, k))]),
+        ([Stage(0, Product.TRANSPOSED, window, (c, k))], [noise((c, k, size, size))]),
+        ([conv._replace(channels=(c, c), slopes=c)], [noise((c, 1, size, size)), noise(c), slopes]),
+        ([Stage(0, Product.DENSE, channels=(w, k), biased=True)], [noise((k, w)), noise(k)]),
+        (
+            [Stage(0, features=c, **norm), Stage(1, Product.CONVOLUTION, channels=(c, c), skip=0)],
+            [*noise((2, c)), noise((c, c, 1, 1))],
+        ),
+    ]:
+        yield from run_chain(library, rng, x, stages, weights)
+    out, pool = window.output_size(x.shape), [size, size, stride, stride, pad, pad]
+    yield from call(library, "ConvolveGrad", [noise((n, k, *out)), filters, x, window.settings], [x.shape])
+    yield from call(library, "MaxPool", [x, pool], [(n, c, *out)])
+    yield from call(library, "MaxPoolGrad", [x, pool, noise((n, c, *out))], [x.shape])
+
+
+def run_others(library, rng):
+    n, c, h, w = rng.integers(1, [4, 9, 30, 30]).tolist()
+    packed, spread, coarse = map(rng.random, [(n, 4 * c, h, w), (n, c, 2 * h, 2 * w), (n, c, h, w)])
+    corners, tensors = rng.random((h * w, 2)), [packed, coarse]
+    settings = [[[0, 0.1], [1, 0]], 0.5, [0.1, 0.2]]
+    for name, inputs, shape in [
+        ("PixelShuffle", [packed], spread.shape),
+        ("PixelShuffleGrad", [spread, packed], packed.shape),
+        ("AddEnlarged", [spread, coarse], spread.shape),
+        ("AddEnlargedGrad", [spread, coarse], coarse.shape),
+        ("Suppress", [np.hstack([corners, corners + 0.2, corners[:, :1]]), [0.5]], h * w),
+        ("Uniform", [[1, 2], coarse], coarse.shape),
+        ("Squares", tensors, 2),
+        ("Pack", tensors, packed.size + coarse.size),
+        ("Unpack", [rng.random(packed.size + coarse.size), *tensors], 1),
+        ("Momentum", [*settings, 0.9, *tensors * 3], 1),
+        ("Adam", [*settings, 0.9, 0.99, 0.9, 0.99, 1e-8, 1, *tensors * 4], 1),
+    ]:
+        yield from call(library, name, inputs, [shape])
+
+
 def run_case(library, rng):
     library.set_threads(int(rng.integers(1, 5)))
-    n, (c, k) = rng.integers(1, 4), rng.choice([1, 3, 8, 9, 17, 35, 70, 200], 2)
-    size, stride = (3, 1) if rng.random() < 0.5 else (rng.integers(1, 5), rng.integers(1, 4))
-    pad = rng.integers(size)
-    h, w = rng.integers(size, 40 if c * k < 1000 else 10, 2)
-    out = [(length + 2 * pad - size) // stride + 1 for length in (h, w)]
-    x, dx, weight, y, pooled = map(
-        rng.standard_normal, [(n, c, h, w), (n, c, h, w), (k, c, size, size), (n, k, *out), (n, c, *out)]
-    )
-    conv, pool = [stride, stride, 1, 1, pad, pad], [size, size, stride, stride, pad, pad]
-    filters = rng.standard_normal((c, 1, size, size))  # depthwise
-    norm = [x, *rng.random((5, c)), [0.1, 0.1]]
-    for name, inputs, shapes in [
-        ("Convolve", [x, weight, rng.random(k), conv], [y.shape]),
-        ("ConvolveNorm", [x, weight, rng.random(k), conv, *rng.random((5, k)), [0.1, 0.1]], [y.shape]),
-        ("Deconvolve", [y, weight, rng.random(c), conv], [x.shape]),
-        ("ConvolveGrad", [y, weight, x, conv], [x.shape]),
-        ("DeconvolveGrad", [x, weight, y, conv], [y.shape]),
-        ("WeightGrad", [x, weight, y, conv], [weight.shape]),
-        ("Convolve", [x, filters, rng.random(c), conv], [pooled.shape]),
-        ("ConvolveGrad", [pooled, filters, x, conv], [x.shape]),
-        ("WeightGrad", [x, filters, pooled, conv], [filters.shape]),
-        ("BiasGrad", [y, np.zeros(k)], [k]),
-        ("BatchNorm", norm, [x.shape, c, c, c, c]),
-        ("FrozenNorm", norm, [x.shape]),
-        ("BatchNormGrad", [*norm, dx], [x.shape, c, c, c]),
-        ("FrozenNormGrad", [*norm, dx], [x.shape, c, c, c]),
-        ("Activate", [x, [0.2]], [x.shape]),
-        ("ActivateGrad", [x, [0.2], dx], [x.shape, 1]),
-        ("MaxPool", [x, pool], [pooled.shape]),
-        ("MaxPoolGrad", [x, pool, pooled], [x.shape]),
-    ]:
-        yield from call(library, name, inputs, shapes)
+    return [*run_layers(library, rng), *run_others(library, rng)]
 
 
 def run_all(path):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from stepcell.kernels.operators import loaded
+from stepcell.kernels.operators import library
 from stepcell.runtime.errors import StepcellError
 from stepcell.runtime.process import device
 from stepcell.runtime.process.ranks import Ranks
@@ -53,7 +53,7 @@ def main() -> None:
 
 
 def _compiler() -> str:
-    loaded()
+    library()
     return f"{os.environ.get('CXX') or 'c++'} has built the CPU fast path"
 
 

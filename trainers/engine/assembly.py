@@ -10,13 +10,14 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.kernels.fastpath import accelerate
+from stepcell.kernels.fastpath import accelerate, available
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.device import Device
 from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, snapshot, state_of
 from stepcell.runtime.state import running_statistics as statistics_of
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine.naming import assign_parts, holder
+from stepcell.trainers.engine.optimizers import fuse
 from stepcell.trainers.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -94,6 +95,7 @@ class Assembly:
             _warn_of_stock_dropout(objective.loss)
         if config.amp != "O0":
             _mix_precision(network, [objective.loss for objective in objectives], config)
+        self._fast = uses_fast_path(config, device) and available()
         self.steps = {o.name: self._step(o, rates, config, number) for number, o in enumerate(objectives)}
         self.state = dict(self.model)
         """Everything that changes in training."""
@@ -129,6 +131,9 @@ class Assembly:
         if scaling.name == "auto":
             narrow = config.amp != "O0" and config.amp_dtype == "float16"
             scaling = attrs.evolve(scaling, name="dynamic" if narrow else "none")
+        tensors = [*objective.optimizer.parameters, *statistics_of(objective.loss)]
+        if fast := self._fast and all(tensor.dtype == ms.float32 for tensor in tensors):
+            fuse(objective.optimizer)
         return TrainStep(
             objective.loss,
             objective.optimizer,
@@ -141,6 +146,7 @@ class Assembly:
             seed=(config.seed, number),
             stride=self._stride,
             jit_level=config.jit_level,
+            fast_kernels=fast,
         ).set_train()
 
 

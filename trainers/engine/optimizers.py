@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
+from stepcell.kernels.updates import UpdateKernel
+from stepcell.runtime.internals import is_wrapped
 from stepcell.trainers.configs.base import OptimizerConfig
 from stepcell.trainers.engine.naming import holder
 
@@ -36,6 +38,7 @@ class _Grouped(nn.Optimizer):
         self.groups = tuple(groups.index(kind) for kind in kinds)
         self.decays = tuple(float(config.weight_decay) * (config.decay_all or _is_matrix(p)) for p in params)
         self.each, self.scaled = ops.Map(), ops.Mul()
+        self.fused: UpdateKernel | None = None
 
     def group_rate(self, multiple: Tensor, start: Tensor) -> Tensor:
         return self.learning_rate * multiple * (self.global_step[0] >= start).astype(ms.float32)
@@ -64,6 +67,12 @@ class SGD(_Grouped):
     def construct(self, grads: Tensors) -> Tensors:
         update = ops.partial(self.update, self.advance())
         return self.each(update, self.groups, self.decays, self.parameters, self.velocity, grads)
+
+    def update_all(self, grads: Tensors, factor: Tensor) -> Tensor:
+        rates = ops.stack(self.advance())
+        return self.fused.run(
+            self.fused.table, factor, rates, self.momentum, *grads, *self.parameters, *self.velocity
+        )
 
 
 class Adam(_Grouped):
@@ -95,12 +104,29 @@ class Adam(_Grouped):
         return self.kernel(weight, moment1, moment2, power1, power2, rate, self.beta1, self.beta2, eps, grad)
 
     def construct(self, grads: Tensors) -> Tensors:
+        update = ops.partial(self.update, self.shared())
+        return self.each(update, self.groups, self.decays, self.parameters, self.moment1, self.moment2, grads)
+
+    def update_all(self, grads: Tensors, factor: Tensor) -> Tensor:
+        rates, power1, power2, eps = self.shared()
+        scalars = self.beta1, self.beta2, power1, power2, eps, Tensor(self.decoupled, ms.float32)
+        tensors = grads + self.parameters + self.moment1 + self.moment2
+        return self.fused.run(self.fused.table, factor, ops.stack(rates), *scalars, *tensors)
+
+    def shared(self) -> tuple[Tensors, Tensor, Tensor, Tensor]:
+        """Counts this update, and gives its rates, the betas' powers and epsilon."""
         rates = self.advance()
         count = self.global_step[0].astype(ms.float32)
         power1, power2 = self.beta1**count, self.beta2**count
         # The kernel adds epsilon before it corrects the second moment's bias; the paper adds it afterwards.
-        update = ops.partial(self.update, (rates, power1, power2, self.eps * ops.sqrt(1 - power2)))
-        return self.each(update, self.groups, self.decays, self.parameters, self.moment1, self.moment2, grads)
+        return rates, power1, power2, self.eps * ops.sqrt(1 - power2)
+
+
+def fuse(optimizer: nn.Optimizer) -> None:
+    """Let `update_all(grads, factor)` stand in for a call, unless the optimizer is a user's own."""
+    if type(optimizer) in (SGD, Adam) and not is_wrapped(optimizer):
+        name = "Momentum" if type(optimizer) is SGD else "Adam"
+        optimizer.fused = UpdateKernel(name, optimizer.groups, optimizer.decays)
 
 
 def _is_matrix(parameter: Parameter) -> bool:

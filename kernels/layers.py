@@ -1,0 +1,238 @@
+"""The cells that chain: a sequence of them runs as one operator, and its list stays as it is."""
+
+from itertools import groupby
+from typing import Any
+
+from mindspore import Tensor, nn, ops
+
+from stepcell.kernels import cells
+from stepcell.kernels.cells import ATTRIBUTE, FastPath, Plan, is_float32, is_same, pair
+from stepcell.kernels.operators import chained, floats
+from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
+from stepcell.runtime import blocks
+from stepcell.runtime.internals import is_wrapped
+from stepcell.runtime.randomness import Uniform
+
+_PRODUCT, _NORM, _SKIP, _ACTIVATION = range(4)  # the order of a stage's parts
+
+
+class Builder:
+    """Joins cells into stages. Each method tells whether the kernels cover what it was given."""
+
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.weights: list[Tensor] = []
+        self.state: list[Tensor] = []
+        self.value, self.reached = 0, _ACTIVATION  # where the chain stands, and its last stage's last part
+        self.training, self.frozen = False, True
+
+    def put(self, part: int, *weights: Tensor, **fields: Any) -> bool:
+        if part <= self.reached:
+            self.stages.append(Stage(self.value))
+        self.stages[-1] = self.stages[-1]._replace(**fields)
+        self.value, self.reached = len(self.stages), part
+        self.weights += weights
+        return True
+
+    def branch_from(self, value: int) -> None:
+        """What follows starts a stage, since others read this value too."""
+        self.value, self.reached = value, _ACTIVATION
+
+    def call(self, *children: Any) -> bool:
+        """Takes cells in, if nothing could tell that they were not called."""
+        for child in children:
+            kind = kind_of(child)
+            if not (isinstance(kind, Layer) and (is_fast(child) or "construct" not in vars(child))):
+                return False
+            if is_wrapped(child) or not is_float32(child) or not kind.extend(self, child):
+                return False
+            self.training |= child.training
+        return True
+
+    def plan(self) -> Plan:
+        stages = tuple(self.stages)
+        products = {stage.product for stage in stages}
+        # The kernels see a dense layer's output as a matrix, without its channels and sides.
+        spatial = products - {Product.NONE, Product.DENSE} or any(s.norm or s.slopes for s in stages)
+        if not stages or (Product.DENSE in products and spatial):
+            return ()
+        keeps = self.training or any(stage.norm == Norm.LIVE for stage in stages)
+        chain = Chain(stages, keeps, self.frozen and products != {Product.NONE})
+        weights, state = (tuple(tensors or [floats(0)]) for tensors in (self.weights, self.state))
+        return *chained(chain, len(weights)), weights, state
+
+
+class Layer:
+    """A kind of cell that can be a part of a chain."""
+
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        raise NotImplementedError
+
+    def plan(self, cell: Any) -> Plan:
+        chain = Builder()
+        chain.training = cell.training
+        return chain.plan() if self.extend(chain, cell) else ()
+
+    @staticmethod
+    def construct(self: Any, x: Tensor) -> Tensor:  # type: ignore[misc]
+        survey, kernel, weights, state = self._stepcell_fast_path.plan
+        table = survey(x)
+        if table is False:
+            return self._stepcell_fast_path.stock(x)
+        return kernel(x, table, weights, state)[0]
+
+
+def _product(chain: Builder, cell: Any, product: Product, channels: tuple[int, int], **fields: Any) -> bool:
+    weights = (cell.weight, cell.bias) if cell.has_bias else (cell.weight,)
+    if not is_float32(cell, *weights) or (cell.has_bias and cell.bias.shape != channels[1:]):
+        return False
+    chain.frozen &= not getattr(cell.weight, "requires_grad", True)
+    return chain.put(_PRODUCT, *weights, product=product, channels=channels, biased=cell.has_bias, **fields)
+
+
+class Convolution(Layer):
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        transposed = type(cell) is nn.Conv2dTranspose
+        stock = cell.conv2d_transpose if transposed else cell.conv2d
+        if type(stock) is not (ops.Conv2DTranspose if transposed else ops.Conv2D):
+            return False
+        first, second, *size = cell.weight.shape
+        padding = (stock.padding,) * 4 if isinstance(stock.padding, int) else tuple(stock.padding)
+        sizes = pair(stock.kernel_size), pair(stock.stride), pair(stock.dilation)
+        window = Window(*sizes, None if is_same(stock) else padding)
+        depthwise = 1 < stock.group == first and second == 1
+        channels = (first, first) if depthwise else (first, second) if transposed else (second, first)
+        return (
+            (depthwise or stock.group == 1)
+            and (first, tuple(size)) == (stock.out_channel, window.size)
+            and not (transposed and _has_own_output_size(cell, window, channels[1]))
+            and _product(
+                chain,
+                cell,
+                Product.TRANSPOSED if transposed else Product.CONVOLUTION,
+                channels,
+                window=window,
+            )
+        )
+
+
+def _has_own_output_size(cell: nn.Conv2dTranspose, window: Window, channels: int) -> bool:
+    """The stock cell works out its output's shape from its own attributes, and not from its operator's."""
+    padding = cell.padding_top, cell.padding_bottom, cell.padding_left, cell.padding_right
+    own = Window(cell.kernel_size, cell.stride, cell.dilation, None if cell.is_same else padding)
+    return own != window or cell.out_channels != channels or cell.is_valid or any(pair(cell.output_padding))
+
+
+class Dense(Layer):
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        stock = cell.matmul
+        usual = type(stock) is ops.MatMul and stock.transpose_b and not stock.transpose_a
+        covered = usual and not cell.activation_flag and cell.weight.ndim == 2
+        return covered and _product(chain, cell, Product.DENSE, cell.weight.shape[::-1])
+
+
+class BatchNorm(Layer):
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        live = bool(cell.training if cell.use_batch_statistics is None else cell.use_batch_statistics)
+        stock = cell.bn_train if live else cell.bn_infer
+        tensors = cell.gamma, cell.beta, cell.moving_mean, cell.moving_variance
+        if type(stock) is not ops.BatchNorm or stock.is_training != live or not is_float32(cell, *tensors):
+            return False
+        count = cell.gamma.size
+        if any(tensor.shape != (count,) for tensor in tensors):
+            return False
+        chain.state += tensors[2:]
+        settings = {"features": count, "epsilon": stock.epsilon, "momentum": stock.momentum}
+        return chain.put(_NORM, *tensors[:2], norm=Norm.LIVE if live else Norm.FROZEN, **settings)
+
+
+class Activation(Layer):
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        if type(cell) is nn.PReLU:
+            covered = type(cell.prelu) is ops.PReLU and cell.w.ndim == 1 and is_float32(cell, cell.w)
+            return covered and chain.put(_ACTIVATION, cell.w, slopes=cell.w.size)
+        if type(cell) is nn.ReLU:
+            return type(cell.relu) is ops.ReLU and chain.put(_ACTIVATION, slope=0)
+        return (
+            isinstance(cell.alpha, int | float)
+            and cell.alpha <= 1
+            and chain.put(_ACTIVATION, slope=cell.alpha)
+        )
+
+
+class Residual(Layer):
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        branch, shortcut, after = (path and [c for c in path if c is not None] for path in cell.paths())
+        if shortcut is None:
+            return chain.call(*branch, *after)
+        start = chain.value
+        chain.branch_from(start)
+        if type(cell.add) is not ops.Add or not chain.call(*shortcut):
+            return False
+        skip = chain.value
+        chain.branch_from(start)
+        return chain.call(*branch) and chain.put(_SKIP, skip=skip) and chain.call(*after)
+
+
+class Sequence(Layer):
+    def extend(self, chain: Builder, cell: Any) -> bool:
+        return chain.call(*cell.cell_list)
+
+    def steps(self, cell: Any, runs: list["Run"]) -> tuple[Any, ...]:
+        """The cells of `cell_list`, with neighbours that chain as one."""
+        steps: list[Any] = []
+        for chains, group in groupby(cell.cell_list, lambda child: Builder().call(child)):
+            children = list(group)
+            if chains and 1 < len(children) < len(cell.cell_list):
+                if not any(run.cell_list == children for run in runs):
+                    runs.append(Run(children))
+                children = [run for run in runs if run.cell_list == children]
+            steps += children
+        return tuple(steps)
+
+    @staticmethod
+    def construct(self: Any, input_data: Any) -> Any:  # type: ignore[misc]
+        survey, kernel, weights, state = self._stepcell_fast_path.plan
+        table = survey(input_data)
+        if table is not False:
+            return kernel(input_data, table, weights, state)[0]
+        for step in self._stepcell_fast_path.steps:
+            input_data = step(input_data)
+        return input_data
+
+
+class Run(nn.Cell):
+    """Neighbours in a sequence. It is no part of the network's tree."""
+
+    construct = Sequence.construct
+
+    def __init__(self, children: list[nn.Cell]) -> None:
+        super().__init__(auto_prefix=False)
+        vars(self).update({"cell_list": children, ATTRIBUTE: FastPath(self, _SEQUENCE)})
+
+
+_SEQUENCE = Sequence()
+_BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual()}
+_BY_CLASS = {
+    **dict.fromkeys((nn.Conv2d, nn.Conv2dTranspose), Convolution()),
+    **dict.fromkeys((nn.ReLU, nn.PReLU, nn.LeakyReLU), Activation()),
+    nn.Dense: Dense(),
+    nn.BatchNorm2d: BatchNorm(),
+    nn.MaxPool2d: cells.MaxPool,
+    nn.PixelShuffle: cells.PixelShuffle,
+    blocks.AddEnlarged: cells.AddEnlarged,
+    blocks.Channelwise: cells.Channelwise,
+    blocks.Suppression: cells.Suppression,
+    Uniform: cells.Uniform,
+}
+
+
+def kind_of(cell: Any) -> Any:
+    """What serves a cell, or None. A subclass may compute anything, unless it is a container that only holds others."""
+    return _BY_CLASS.get(type(cell)) or _BY_CONSTRUCT.get(getattr(type(cell), "construct", None))
+
+
+def is_fast(cell: nn.Cell) -> bool:
+    """Whether the cell runs a `construct` of the fast path."""
+    kind = kind_of(cell)
+    return kind is not None and getattr(cell.construct, "__func__", None) is kind.construct

@@ -1,0 +1,51 @@
+// A dense layer, as a 1x1 convolution of 1x1 images: y (n x k) = x (n x c) * transposed w (k x c).
+#include "conv.h"
+#include "frame.h"
+#include "matmul.h"
+
+namespace dense {
+namespace {
+
+constexpr Index DEPTH = 256;  // a panel this long stays in L1
+
+// out (n x c) = a (n x depth) * b, where b is (depth x c), or (c x depth) if `turned`.
+void product(const float *a, Index depth, const float *b, bool turned, const Tensor &out, Finish finish) {
+  Index panels = ceil_div(out.c, PANEL), cuts = std::min(ceil_div(2 * thread_count() - 1, panels), out.n);
+  std::vector<Index> rows = steps(out.n, depth), columns = steps(depth, 1);
+  run_shares(panels * cuts, [&](Range jobs) {
+    Scratch sums(2 * ceil_div(out.n, cuts));
+    Vec panel[2 * DEPTH];
+    for (Index job = jobs.begin; job < jobs.end; job++) {
+      Range mine = share(out.n, job % cuts, cuts);
+      Index first = job / cuts * PANEL, width = std::min(PANEL, out.c - first);
+      for (Index k = 0; k < depth; k += DEPTH) {
+        Index length = std::min(DEPTH, depth - k);
+        each_vector(width, [&](Index j, Index count) {
+          if (turned) to_lanes(b + (first + j) * depth + k, depth, count, length, panel + j / LANES, 2);
+          else for (Index i = 0; i < length; i++) panel[2 * i + j / LANES] = load(b + (k + i) * out.c + first + j, count);
+        });
+        multiply({a, &rows[mine.begin], &columns[k]}, panel, sums, mine.size(), length, width, k > 0);
+      }
+      each_vector(width, [&](Index j, Index count) {
+        AffineLanes f(finish.channels + first + j, count);
+        for (Index i = 0, at = mine.begin * out.c + first + j; i < mine.size(); i++, at += out.c) {
+          Vec z = f.linear(sums[2 * i + j / LANES]);
+          store(out.data + at, f.activated(finish.skip.data ? z + load(finish.skip.data + at, count) : z), count);
+        }
+      });
+    }
+  });
+}
+
+}  // namespace
+
+void write_y(const Conv &conv, Finish finish) { product(conv.x.data, conv.x.c, conv.w.data, true, conv.y, finish); }
+void write_x(const Conv &conv, Finish finish) { product(conv.y.data, conv.y.c, conv.w.data, false, conv.x, finish); }
+
+void write_w(const Conv &conv) {
+  product(Transposed(conv.y).floats(), conv.y.n, conv.x.data, false, conv.w, {biased(nullptr, conv.w.c).data()});
+}
+
+}  // namespace dense
+
+const Method DENSE{dense::write_y, dense::write_x, dense::write_w};

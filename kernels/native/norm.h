@@ -1,0 +1,106 @@
+// BatchNorm, a shortcut and an activation in one visit to each channel, and their gradients.
+// Every activation is a slope on the negative side: 0 is ReLU, 1 is none, a parameter is PReLU.
+#pragma once
+#include <array>
+
+#include "host.h"
+
+namespace norm {
+
+template <size_t COUNT> using Terms = std::array<Vec, COUNT>;
+#define VISIT [=](Index i, Index count) __attribute__((always_inline))
+
+// Calls visit(offset, count) on the vectors of channel c, and sums the Terms that it returns. A plane's last vector
+// overlaps the one before, so a visit must not read what it writes. Summing each plane apart keeps rounding small.
+template <size_t COUNT, class Visit> INLINE auto sweep(const Tensor &x, Index c, Visit visit) {
+  const Index area = x.area(), rest = area % LANES;
+  IntVec fresh;
+  for (Index i = 0; i < LANES; i++) fresh[i] = area < LANES ? i < rest : i >= LANES - rest;
+  Terms<COUNT> totals{};
+  for (Index n = 0; n < x.n; n++) {
+    Terms<COUNT> plane{};
+    Index i = (n * x.c + c) * area, end = i + area;
+    for (; i + 2 * LANES <= end; i += 2 * LANES) {
+      Terms<COUNT> first = visit(i, LANES), second = visit(i + LANES, LANES);
+      UNROLL for (size_t s = 0; s != COUNT; s++) plane[s] += first[s] + second[s];
+    }
+    for (; i < end; i += LANES) {
+      Terms<COUNT> last = area < LANES ? visit(i, area) : visit(std::min(i, end - LANES), LANES);
+      UNROLL for (size_t s = 0; s != COUNT; s++) plane[s] += i + LANES <= end ? last[s] : fresh ? last[s] : Vec{};
+    }
+    UNROLL for (size_t s = 0; s != COUNT; s++) totals[s] += plane[s];
+  }
+  std::array<double, COUNT> sums;
+  for (size_t s = 0; s != COUNT; s++) sums[s] = sum(totals[s]);
+  return sums;
+}
+
+// The mean and the biased variance of channel c.
+inline std::pair<float, double> statistics(const Tensor &x, Index c) {
+  const float *in = x.data;
+  double size = x.n * x.area();
+  float mean = sweep<1>(x, c, VISIT { return Terms<1>{load(in + i, count)}; })[0] / size;
+  auto squares = sweep<1>(x, c, VISIT {
+    Vec centred = load(in + i, count) - mean;
+    return Terms<1>{centred * centred};
+  });
+  return {mean, squares[0] / size};
+}
+
+// y = activation((x - mean) * scale + shift + skip), where `skip` may be null.
+struct Channel {
+  float mean, scale, shift, slope;
+  const float *skip;
+
+  INLINE Vec inner(Vec centred, Index i, Index count) const {
+    Vec z = centred * scale + shift;
+    return skip ? z + load(skip + i, count) : z;
+  }
+  INLINE Vec gate(Vec z, Vec value) const { return z > 0 ? value : value * slope; }
+};
+
+inline void forward(const Tensor &x, Index c, Channel f, float *y) {
+  const float *in = x.data;
+  sweep<0>(x, c, VISIT {
+    Vec z = f.inner(load(in + i, count) - f.mean, i, count);
+    store(y + i, f.gate(z, z), count);
+    return Terms<0>{};
+  });
+}
+
+struct Sums {
+  double shift, scale, slope;  // the gradients of those fields of Channel
+};
+
+// Writes dx, and dskip unless that is null. With `inverse_variance` other than 0, the mean and the variance are the
+// batch's own, and so pass gradients on too.
+inline Sums backward(const Tensor &x, Index c, Channel f, float inverse_variance, const float *dy, float *dx,
+                     float *dskip) {
+  const float *in = x.data;
+  auto [shift, scale, slope] = sweep<3>(x, c, VISIT {
+    Vec centred = load(in + i, count) - f.mean, z = f.inner(centred, i, count);
+    Vec grad = load(dy + i, count), dz = f.gate(z, grad);
+    if (dskip) store(dskip + i, dz, count);
+    if (!inverse_variance) store(dx + i, dz * f.scale, count);
+    return Terms<3>{dz, dz * centred, z > 0 ? Vec{} : grad * z};
+  });
+  if (inverse_variance) {
+    float by_mean = shift / (x.n * x.area()), by_variance = scale * inverse_variance / (x.n * x.area());
+    sweep<0>(x, c, VISIT {
+      Vec centred = load(in + i, count) - f.mean, dz = f.gate(f.inner(centred, i, count), load(dy + i, count));
+      store(dx + i, (dz - by_mean - centred * by_variance) * f.scale, count);
+      return Terms<0>{};
+    });
+  }
+  return {shift, scale, slope};
+}
+
+// Writes the sum of each channel of x, which is a bias's gradient.
+inline void sum_channels(const Tensor &x, float *sums) {
+  run_each(x.c, [&, in = x.data](Index c) {
+    sums[c] = sweep<1>(x, c, VISIT { return Terms<1>{load(in + i, count)}; })[0];
+  });
+}
+
+#undef VISIT
+}  // namespace norm

@@ -1,0 +1,105 @@
+// The parts of a train step that touch every tensor, each as one operator. Tuples arrive flattened.
+// The arithmetic is that of trainers/engine/optimizers.py.
+#include <cmath>
+
+#include "host.h"
+
+namespace {
+
+// The first `count` of `tensors`, in pieces that share out evenly whatever their sizes.
+struct Pieces {
+  struct Piece {
+    Index tensor;
+    Range span;
+  };
+  std::vector<Piece> all;
+
+  Pieces(const Tensor *tensors, Index count) {
+    constexpr Index FLOATS = 1 << 12;
+    for (Index t = 0; t < count; t++)
+      for (Index i = 0; i < tensors[t].size(); i += FLOATS) all.push_back({t, block_at(i, FLOATS, tensors[t].size())});
+  }
+};
+
+// The inputs of both optimizers: (each weight's group and decay, the gradients' factor, the groups' rates,
+// further scalars..., gradients..., weights..., state...).
+// Calls update(tensor's number, rate, decay) for a function of (offset, count, gradient, weight) -> new weight.
+template <class Update> void each_weight(const Tensors &args, Index scalars, Update update) {
+  Tensor table = args[0], rates = args[2];
+  const Tensor *grads = &args[3 + scalars], *weights = grads + table.n;
+  Pieces pieces(weights, table.n);
+  run_each(pieces.all.size(), [&, factor = args[1][0]](Index number) {
+    auto [t, span] = pieces.all[number];
+    auto next = update(weights + table.n + t, rates[table[2 * t]], table[2 * t + 1]);
+    float *grad = grads[t].data, *weight = weights[t].data;
+    each_vector(span.size(), [&, start = span.begin](Index i, Index count) __attribute__((always_inline)) {
+      i += start;
+      store(weight + i, next(i, count, load(grad + i, count) * factor, load(weight + i, count)), count);
+    });
+  });
+  args.back()[0] = 0;
+}
+
+INLINE Vec root(Vec v) {
+  UNROLL for (Index i = 0; i < LANES; i++) v[i] = std::sqrt(v[i]);
+  return v;
+}
+
+}  // namespace
+
+// The scalar is the momentum, and the state the velocities.
+KERNEL(Momentum) {
+  each_weight(args, 1, [momentum = args[3][0]](const Tensor *state, float rate, float decay) {
+    return [=, velocity = state->data](Index i, Index count, Vec grad, Vec weight) __attribute__((always_inline)) {
+      Vec speed = load(velocity + i, count) * momentum + (decay ? grad + weight * decay : grad);
+      store(velocity + i, speed, count);
+      return weight - rate * speed;
+    };
+  });
+}
+
+// The scalars are both betas, their powers, epsilon, and whether the decay is decoupled. The state is both moments.
+KERNEL(Adam) {
+  float share1 = 1 - args[3][0], share2 = 1 - args[4][0], epsilon = args[7][0], decoupled = args[8][0];
+  float correction = std::sqrt(1 - args[6][0]) / (1 - args[5][0]);
+  each_weight(args, 6, [=, tensors = args[0].n](const Tensor *state, float rate, float decay) {
+    float *first = state->data, *second = state[tensors].data, kept = 1 - decoupled * rate * decay;
+    return [=](Index i, Index count, Vec grad, Vec weight) __attribute__((always_inline)) {
+      if (decay && !decoupled) grad += weight * decay;
+      Vec m = load(first + i, count), v = load(second + i, count);
+      m += (grad - m) * share1, v += (grad * grad - v) * share2;
+      store(first + i, m, count), store(second + i, v, count);
+      return weight * kept - rate * correction * m / (root(v) + epsilon);
+    };
+  });
+}
+
+// (tensors...) -> the sum of the squares of each
+KERNEL(Squares) {
+  Tensor out = args.back();
+  Pieces pieces(args.data(), out.n);
+  std::vector<double> parts(pieces.all.size()), sums(out.n);
+  run_each(parts.size(), [&](Index number) {
+    auto [t, span] = pieces.all[number];
+    Vec total{};
+    each_vector(span.size(), [&, from = args[t].data + span.begin](Index i, Index count) {
+      total += load(from + i, count) * load(from + i, count);
+    });
+    parts[number] = sum(total);
+  });
+  for (size_t i = 0; i < parts.size(); i++) sums[pieces.all[i].tensor] += parts[i];
+  std::copy(sums.begin(), sums.end(), out.data);
+}
+
+// (tensors...) -> all their values in one vector
+KERNEL(Pack) {
+  float *to = args.back().data;
+  for (size_t t = 0; t + 1 < args.size(); t++) to = std::copy_n(args[t].data, args[t].size(), to);
+}
+
+// (such a vector, the parameters that it overwrites...) -> nothing of use
+KERNEL(Unpack) {
+  const float *from = args[0].data;
+  for (size_t t = 1; t + 1 < args.size(); from += args[t++].size()) std::copy_n(from, args[t].size(), args[t].data);
+  args.back()[0] = 0;
+}
