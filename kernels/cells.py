@@ -17,6 +17,7 @@ from stepcell.kernels.operators import Operator, Survey, chained, custom, filled
 from stepcell.kernels.stages import Chain, Norm, Pair, Shape, Stage, Window
 
 ATTRIBUTE = "_stepcell_fast_path"
+BFLOAT16 = "_stepcell_bfloat16"
 Plan = tuple[Any, ...]
 """A `Survey` of the inputs, which is False unless the kernel can take them; the kernel; and what else it needs."""
 NEVER = Survey(lambda *_: False)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from mindspore import nn
 
 from stepcell.kernels.build import BuildError
-from stepcell.kernels.cells import ATTRIBUTE, FastPath
+from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath
 from stepcell.kernels.layers import is_fast, kind_of
 from stepcell.kernels.operators import library, set_threads
 
@@ -32,6 +32,16 @@ def accelerate(cell: nn.Cell, threads: int) -> None:
         # Alone, the stock ReLU is as fast. A `construct` of the cell's own is its user's, or already ours.
         if kind_of(child) and type(child) is not nn.ReLU and "construct" not in vars(child):
             _switch_on(child)
+
+
+def multiply_in_bfloat16(cell: nn.Cell) -> None:
+    """In training, the fast convolutions and dense layers under `cell` may round their factors to bfloat16.
+
+    Weights, sums and outputs stay float32, and so does a cell that has asked for it with `to_float`.
+    """
+    for child in _tree(cell):
+        if is_fast(child) and not child.get_flags().get("fp32"):
+            vars(child)[BFLOAT16] = True
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 from mindspore import Tensor, nn, ops
 
 from stepcell.kernels import cells
-from stepcell.kernels.cells import ATTRIBUTE, FastPath, Plan, is_float32, is_same, pair
+from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath, Plan, is_float32, is_same, pair
 from stepcell.kernels.operators import chained, floats
 from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
 from stepcell.runtime import blocks
@@ -74,7 +74,7 @@ class Layer:
         return chain.plan() if self.extend(chain, cell) else ()
 
     @staticmethod
-    def construct(self: Any, x: Tensor) -> Tensor:  # type: ignore[misc]
+    def construct(self: Any, x: Tensor) -> Tensor:
         survey, kernel, weights, state = self._stepcell_fast_path.plan
         table = survey(x)
         if table is False:
@@ -87,6 +87,7 @@ def _product(chain: Builder, cell: Any, product: Product, channels: tuple[int, i
     if not is_float32(cell, *weights) or (cell.has_bias and cell.bias.shape != channels[1:]):
         return False
     chain.frozen &= not getattr(cell.weight, "requires_grad", True)
+    fields["bfloat16"] = cell.training and BFLOAT16 in vars(cell)
     return chain.put(_PRODUCT, *weights, product=product, channels=channels, biased=cell.has_bias, **fields)
 
 
@@ -191,7 +192,7 @@ class Sequence(Layer):
         return tuple(steps)
 
     @staticmethod
-    def construct(self: Any, input_data: Any) -> Any:  # type: ignore[misc]
+    def construct(self: Any, input_data: Any) -> Any:
         survey, kernel, weights, state = self._stepcell_fast_path.plan
         table = survey(input_data)
         if table is not False:
@@ -208,7 +209,7 @@ class Run(nn.Cell):
 
     def __init__(self, children: list[nn.Cell]) -> None:
         super().__init__(auto_prefix=False)
-        vars(self).update({"cell_list": children, ATTRIBUTE: FastPath(self, _SEQUENCE)})
+        self.__dict__.update({"cell_list": children, ATTRIBUTE: FastPath(self, _SEQUENCE)})
 
 
 _SEQUENCE = Sequence()

@@ -51,7 +51,7 @@ class Survey(ops.PrimitiveWithInfer):
 
     def __init__(self, answer: Function) -> None:
         super().__init__("Survey")
-        vars(self)["answer"] = answer
+        self.__dict__["answer"] = answer
         self.set_const_prim(True)
         self.add_prim_attr("number", next(_numbers))
 
@@ -78,6 +78,11 @@ def library() -> Path:
 
 def set_threads(count: int) -> None:
     ctypes.CDLL(str(library())).set_threads(count)
+
+
+def has_bfloat16() -> bool:
+    """Whether the kernels were built with the CPU's own bfloat16 products."""
+    return bool(ctypes.CDLL(str(library())).has_bfloat16())
 
 
 def custom(

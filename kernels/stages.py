@@ -52,6 +52,7 @@ class Stage(NamedTuple):
     product: Product = Product.NONE
     window: Window = Window()
     channels: Pair = (0, 0)  # into and out of the product
+    bfloat16: bool = False  # whether the product may round its factors to that
     biased: bool = False
     norm: Norm = Norm.NONE
     features: int = 0  # of the norm
@@ -65,6 +66,11 @@ class Stage(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the backward pass can do with its output alone."""
         return not self.norm and not self.slopes and self.slope >= 0
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether the backward pass makes its output again, from the product's."""
+        return bool(self.product) and not self.is_plain and self.skip is None
 
     def output(self, values: list[Shape]) -> Shape | None:
         """From the shapes of the values so far. None for what only the stock cells can run, or refuse."""
@@ -90,7 +96,7 @@ class Stage(NamedTuple):
         sides = (*view, 1, 1)[:3] + (math.prod(view[3:]),)
         links = self.product, self.source, -1 if self.skip is None else self.skip
         norm = self.norm, self.epsilon, self.momentum
-        return *links, *sides, *self.window.settings, self.biased, *norm, self.slopes, self.slope
+        return *links, *sides, *self.window.settings, self.bfloat16, self.biased, *norm, self.slopes, self.slope
 
 
 class Chain(NamedTuple):
@@ -124,7 +130,8 @@ class Chain(NamedTuple):
 
     def kept(self, shapes: list[Shape]) -> int:
         """The floats that `Kept` in native/chain.cc lays out."""
-        sizes = [math.prod(shape) for shape in shapes[:-1]]
+        pairs = zip(self.stages, shapes[:-1], strict=False)
+        sizes = [math.prod(shape) for stage, shape in pairs if not stage.is_derived]
         for stage, shape in zip(self.stages, shapes, strict=True):
             sizes += [math.prod(shape) * bool(stage.product and not stage.is_plain), 2 * stage.features]
         return sum(-(-size // 16) * 16 for size in sizes) * self.keeps

@@ -3,6 +3,8 @@
 
 #include <stdexcept>
 
+#include "pairs.h"
+
 static const Method &method_for(const Conv &conv) {
   if (conv.w.c != conv.x.c) return DEPTHWISE;
   if (conv.stride_h * conv.stride_w * conv.dilation_h * conv.dilation_w > 1) return DIRECT;
@@ -11,18 +13,43 @@ static const Method &method_for(const Conv &conv) {
   return conv.w.h == 3 && conv.w.w == 3 && conv.w.c >= 8 ? WINOGRAD : DIRECT;
 }
 
-Conv describe(Tensor x, Tensor w, Tensor y, const float *window) {
+Conv describe(Tensor x, Tensor w, Tensor y, const float *window, bool bfloat16) {
   bool depthwise = w.c == 1 && x.c == y.c;
   if ((x.c != w.c && !depthwise) || y.c != w.n || x.n != y.n) throw std::invalid_argument("shapes disagree");
-  Conv conv{x, w, y, Index(window[0]), Index(window[1]), Index(window[2]), Index(window[3]), 0, 0};
+  Conv conv{x, w, y, Index(window[0]), Index(window[1]), Index(window[2]), Index(window[3]), 0, 0, bfloat16};
   conv.top = leading_padding(window[4], x.h, y.h, (w.h - 1) * conv.dilation_h + 1, conv.stride_h);
   conv.left = leading_padding(window[5], x.w, y.w, (w.w - 1) * conv.dilation_w + 1, conv.stride_w);
   return conv;
 }
 
-void convolve(const Conv &conv, Finish finish) { method_for(conv).write_y(conv, finish); }
-void deconvolve(const Conv &conv, Finish finish) { method_for(conv).write_x(conv, finish); }
-void weight_gradient(const Conv &conv) { method_for(conv).write_w(conv); }
+// Calls pass(method, conv). For bfloat16, the two tensors that it reads are paired along the axes that it sums over,
+// unless their values are used too seldom to repay that. Winograd's method pairs what it has transformed.
+template <class Pass> static void run(Conv conv, Tensor Conv::*a, int a_axis, Tensor Conv::*b, int b_axis, Pass pass) {
+  const Method &method = method_for(conv);
+  if (&method == &WINOGRAD) return pass(method, conv);
+  Index products = conv.w.size() * conv.y.n * conv.y.area(), length = a_axis ? (conv.*a).c : (conv.*a).n;
+  conv.bfloat16 &= &method != &DEPTHWISE && length > 1 && products >= 32 * ((conv.*a).size() + (conv.*b).size());
+  if (!conv.bfloat16) return pass(method, conv);
+  Paired first(conv.*a, a_axis), second(conv.*b, b_axis);
+  conv.*a = first.tensor, conv.*b = second.tensor;
+  pass(method, conv);
+}
+
+bool takes_pending(const Conv &conv) { return &method_for(conv) == &WINOGRAD; }
+
+void convolve(const Conv &conv, Finish finish) {
+  run(conv, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, finish); });
+}
+
+void deconvolve(const Conv &conv, Finish finish) {
+  run(conv, &Conv::y, 1, &Conv::w, 0, [&](const Method &method, const Conv &c) { method.write_x(c, finish); });
+}
+
+void weight_gradient(const Conv &conv) {
+  run(conv, &Conv::x, 0, &Conv::y, 0, [](const Method &method, const Conv &c) { method.write_w(c); });
+}
+
+extern "C" int has_bfloat16() { return HAS_BFLOAT16; }
 
 // (the gradient of a convolution's output, weight, its input, window) -> that input's gradient
 KERNEL(ConvolveGrad) {

@@ -2,9 +2,21 @@
 #pragma once
 #include "host.h"
 
+// A BatchNorm and an activation that an input has yet to go through.
+template <class Value> struct PendingOf {
+  Value mean{}, scale{}, shift{}, slope{};
+  INLINE Vec operator()(Vec x) const {
+    Vec z = (x - mean) * scale + shift;
+    return z > 0 ? z : z * slope;
+  }
+};
+using Pending = PendingOf<float>;  // of one channel
+
 struct Conv {
   Tensor x, w, y;  // (n, c, h, w), (k, c, kernel h, kernel w) and (n, k, h', w'); each pass writes one
   Index stride_h, stride_w, dilation_h, dilation_w, top, left;
+  bool bfloat16 = false;  // products may be rounded to it. To a method other than Winograd's: its inputs are pairs
+  const Pending *pending = nullptr;  // for each channel of x, where `takes_pending`
 };
 
 // A scale, a shift and an activation, which is a slope on the negative side.
@@ -37,7 +49,7 @@ struct Finish {
   // Stores `count` sums of channel k, from the pixel at `offset` in channel 0.
   INLINE void write_row(const Tensor &y, Index k, Index offset, Index count, const float *sums) const {
     offset += k * y.area();
-    each_vector(count, [=, f = channels[k], to = y.data, beside = skip.data](Index i, Index n) __attribute__((always_inline)) {
+    each_vector(count, [=, f = channels[k], to = y.data, beside = skip.data](Index i, Index n) INLINED {
       Vec z = f.linear(load(sums + i, n));
       store(to + offset + i, f.activated(beside ? z + load(beside + offset + i, n) : z), n);
     });
@@ -49,10 +61,10 @@ struct Finish {
     AffineLanes f(channels + k, planes);
     if (skip.data) f.slope = splat(1);
     each_in_planes(y.plane(0, k) + offset, y.area(), planes, count,
-                   [=](Index i) __attribute__((always_inline)) { return f.activated(f.linear(sums[i * step])); });
+                   [=](Index i) INLINED { return f.activated(f.linear(sums[i * step])); });
     for (Index c = k; skip.data && c < k + planes; c++) {
       float *to = y.plane(0, c) + offset, *from = skip.plane(0, c) + offset;
-      each_vector(count, [=, own = channels[c]](Index i, Index n) __attribute__((always_inline)) {
+      each_vector(count, [=, own = channels[c]](Index i, Index n) INLINED {
         store(to + i, own.activated(load(to + i, n) + load(from + i, n)), n);
       });
     }
@@ -76,7 +88,9 @@ extern const Method WINOGRAD;   // 3x3 at stride 1, with a quarter of the multip
 extern const Method DEPTHWISE;  // w is (c, 1, kernel h, kernel w)
 
 // `window` holds the strides, the dilations, and the top and left padding.
-Conv describe(Tensor x, Tensor w, Tensor y, const float *window);
+Conv describe(Tensor x, Tensor w, Tensor y, const float *window, bool bfloat16 = false);
+
+bool takes_pending(const Conv &conv);
 
 // The three passes, each by the best method.
 void convolve(const Conv &conv, Finish finish);

@@ -9,7 +9,7 @@ namespace {
 constexpr Index DEPTH = 256;  // a panel this long stays in L1
 
 // out (n x c) = a (n x depth) * b, where b is (depth x c), or (c x depth) if `turned`.
-void product(const float *a, Index depth, const float *b, bool turned, const Tensor &out, Finish finish) {
+void product(const float *a, Index depth, const float *b, bool turned, bool pairs, const Tensor &out, Finish finish) {
   Index panels = ceil_div(out.c, PANEL), cuts = std::min(ceil_div(2 * thread_count() - 1, panels), out.n);
   std::vector<Index> rows = steps(out.n, depth), columns = steps(depth, 1);
   run_shares(panels * cuts, [&](Range jobs) {
@@ -21,10 +21,11 @@ void product(const float *a, Index depth, const float *b, bool turned, const Ten
       for (Index k = 0; k < depth; k += DEPTH) {
         Index length = std::min(DEPTH, depth - k);
         each_vector(width, [&](Index j, Index count) {
-          if (turned) to_lanes(b + (first + j) * depth + k, depth, count, length, panel + j / LANES, 2);
-          else for (Index i = 0; i < length; i++) panel[2 * i + j / LANES] = load(b + (k + i) * out.c + first + j, count);
+          Vec *to = panel + j / LANES;
+          if (turned) to_lanes(b + (first + j) * depth + k, depth, count, length, to, 2);
+          else for (Index i = 0; i < length; i++) to[2 * i] = load(b + (k + i) * out.c + first + j, count);
         });
-        multiply({a, &rows[mine.begin], &columns[k]}, panel, sums, mine.size(), length, width, k > 0);
+        multiply({a, &rows[mine.begin], &columns[k], pairs}, panel, sums, mine.size(), length, width, k > 0);
       }
       each_vector(width, [&](Index j, Index count) {
         AffineLanes f(finish.channels + first + j, count);
@@ -39,11 +40,11 @@ void product(const float *a, Index depth, const float *b, bool turned, const Ten
 
 }  // namespace
 
-void write_y(const Conv &conv, Finish finish) { product(conv.x.data, conv.x.c, conv.w.data, true, conv.y, finish); }
-void write_x(const Conv &conv, Finish finish) { product(conv.y.data, conv.y.c, conv.w.data, false, conv.x, finish); }
+void write_y(const Conv &c, Finish finish) { product(c.x.data, c.x.c, c.w.data, true, c.bfloat16, c.y, finish); }
+void write_x(const Conv &c, Finish finish) { product(c.y.data, c.y.c, c.w.data, false, c.bfloat16, c.x, finish); }
 
-void write_w(const Conv &conv) {
-  product(Transposed(conv.y).floats(), conv.y.n, conv.x.data, false, conv.w, {biased(nullptr, conv.w.c).data()});
+void write_w(const Conv &c) {
+  product(Transposed(c.y).floats(), c.y.n, c.x.data, false, c.bfloat16, c.w, {biased(nullptr, c.w.c).data()});
 }
 
 }  // namespace dense

@@ -17,6 +17,8 @@ struct Patches {
   const std::vector<Index> pixels = frame.pixels(frame.c.x.n, frame.c.x.c * plane);
   const std::vector<Index> taps = frame.taps(frame.c.x.c, plane);
 
+  Indexed from(Index pixel, Index tap) const { return {data, &pixels[pixel], &taps[tap], frame.c.bfloat16}; }
+
   explicit Patches(const Conv &conv) : frame{conv} {
     const Tensor &x = conv.x;
     run_shares(x.n * x.c, [&](Range planes) {
@@ -35,14 +37,16 @@ struct Patches {
 };
 
 // y as a (pixels x k) matrix.
-Patches matrix_of(const Tensor &y) { return Patches({y, {nullptr, y.c, y.c, 1, 1}, y, 1, 1, 1, 1, 0, 0}); }
+Patches matrix_of_y(const Conv &c) {
+  return Patches({c.y, {nullptr, c.y.c, c.y.c, 1, 1}, c.y, 1, 1, 1, 1, 0, 0, c.bfloat16});
+}
 
 // patches (pixels x taps) += y (pixels x k) * w (k x taps), for an x whose channels would not fill a vector,
 // such as an image. The lanes run over the taps, and are added to their pixels one by one.
 void write_narrow_x(const Conv &conv, Finish finish) {
   const Tensor &x = conv.x, &y = conv.y;
   Frame frame{conv};
-  Patches source = matrix_of(y);
+  Patches source = matrix_of_y(conv);
   std::vector<Index> pixels = frame.pixels(1, 0), taps = frame.taps(x.c, frame.area());
   Index columns = taps.size();
   Scratch weights(ceil_div(columns, PANEL) * y.c * 2);
@@ -59,8 +63,8 @@ void write_narrow_x(const Conv &conv, Finish finish) {
       for (Index p = 0; p < y.area(); p += PIXELS)
         for (Index t = 0; t < columns; t += PANEL) {
           Index count = std::min(PIXELS, y.area() - p);
-          multiply({source.data, &source.pixels[n * y.area() + p], source.taps.data()},
-                   weights + t / PANEL * y.c * 2, out, count, y.c, columns - t, false);
+          multiply(source.from(n * y.area() + p, 0), weights + t / PANEL * y.c * 2, out, count, y.c,
+                   columns - t, false);
           for (Index j = 0; j < std::min(PANEL, columns - t); j++) {
             const float *from = reinterpret_cast<float *>(out) + j;
             for (Index i = 0; i < count; i++) sums[taps[t + j] + pixels[p + i]] += from[i * PANEL];
@@ -92,9 +96,8 @@ void write_y(const Conv &conv, Finish finish) {
       Range block = block_at(job / panels * PIXELS, PIXELS, pixels);
       Index panel = job % panels, width = y.c - panel * PANEL;
       for (Index t = 0; t < taps; t += DEPTH)
-        multiply({patches.data, &patches.pixels[block.begin], &patches.taps[t]},
-                 weights + (panel * taps + t) * 2, out, block.size(), std::min(DEPTH, taps - t), width,
-                 t > 0);
+        multiply(patches.from(block.begin, t), weights + (panel * taps + t) * 2, out, block.size(),
+                 std::min(DEPTH, taps - t), width, t > 0);
       for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES)
         each_image(y.area(), y.c, block, [&](Index offset, Index p, Index count) {
           finish.write(y, k, offset, count, out + 2 * p + v, 2);
@@ -109,7 +112,7 @@ void write_x(const Conv &conv, Finish finish) {
   const Tensor &x = conv.x, &y = conv.y;
   if (x.c < LANES) return write_narrow_x(conv, finish);
   Frame frame{conv};
-  Patches source = matrix_of(y);
+  Patches source = matrix_of_y(conv);
   Index group = ceil_div(PIXELS, y.area()), panels = ceil_div(x.c, PANEL), area = conv.w.area();
   std::vector<Index> pixels = frame.pixels(group, frame.area()), taps = frame.taps(1, 0);
   Index tap_step = odd_lines(y.c * PANEL) / LANES;
@@ -131,7 +134,7 @@ void write_x(const Conv &conv, Finish finish) {
         for (Index tap = 0; tap < area; tap++) {
           Index count = std::min(PIXELS, images.size() * y.area() - p);
           for (Index k = 0; k < y.c; k += DEPTH)
-            multiply({source.data, &source.pixels[images.begin * y.area() + p], &source.taps[k]},
+            multiply(source.from(images.begin * y.area() + p, k),
                      weights + (panel * area + tap) * tap_step + 2 * k, out, count, std::min(DEPTH, y.c - k),
                      width, k > 0);
           for (Index v = 0; v < vectors; v++) {
@@ -170,8 +173,8 @@ void write_w(const Conv &conv) {
           each_image(y.area(), y.c, block, [&](Index offset, Index i, Index count) {
             to_lanes(y.plane(0, k) + offset, y.area(), y.c - k, count, rows + 2 * i + v, 2);
           });
-        multiply({patches.data, patches.taps.data(), &patches.pixels[p]}, rows, total + panel * taps * 2,
-                 taps, block.size(), width, p > span.begin);
+        multiply({patches.data, patches.taps.data(), &patches.pixels[p], conv.bfloat16}, rows,
+                 total + panel * taps * 2, taps, block.size(), width, p > span.begin);
       }
   });
   run_shares(ceil_div(y.c, LANES), [&](Range groups) {

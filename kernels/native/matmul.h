@@ -1,19 +1,21 @@
 // The one matrix product behind every convolution.
 #pragma once
-#include "simd.h"
+#include "pairs.h"
 
 // The right-hand matrix and the result are panels: rows of two vectors, side by side.
 constexpr Index PANEL = 2 * LANES;
-constexpr int ROWS = 6;  // that are summed together, in 12 registers: AVX2 has four more for the operands
+// Rows that are summed together. AVX2 has 16 registers, of which the operands need four.
+constexpr int ROWS = LANES == 16 ? 8 : 6;
 
 // A matrix whose element (i, k) is data[rows[i] + columns[k]]. The tables let one routine read image
 // patches, Winograd tiles and the transposes of both where they lie.
 struct Indexed {
   const float *data;
   const Index *rows, *columns;
+  bool pairs;  // of bfloat16 along k, in this matrix and in the one that it multiplies
 };
 
-template <int HEIGHT, int VECTORS>
+template <int HEIGHT, int VECTORS, bool PAIRS>
 void multiply_rows(Indexed a, const Vec *b, Vec *c, Index depth, bool accumulate) {
   const float *row[HEIGHT];
   Vec total[HEIGHT][VECTORS];
@@ -23,18 +25,21 @@ void multiply_rows(Indexed a, const Vec *b, Vec *c, Index depth, bool accumulate
   }
   _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++) {
     Index column = a.columns[k];
-    UNROLL for (int i = 0; i < HEIGHT; i++)
-      UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] += row[i][column] * b[2 * k + v];
+    UNROLL for (int i = 0; i < HEIGHT; i++) {
+      Vec each = splat(row[i][column]);
+      UNROLL for (int v = 0; v < VECTORS; v++)
+        total[i][v] = PAIRS ? add_pairs(total[i][v], each, b[2 * k + v]) : total[i][v] + each * b[2 * k + v];
+    }
   }
   UNROLL for (int i = 0; i < HEIGHT; i++)
     UNROLL for (int v = 0; v < VECTORS; v++) c[2 * i + v] = total[i][v];
 }
 
-template <int HEIGHT, int VECTORS>
+template <int HEIGHT, int VECTORS, bool PAIRS>
 INLINE void multiply_all_rows(Indexed a, const Vec *b, Vec *c, Index rows, Index depth, bool accumulate) {
   for (; rows >= HEIGHT; rows -= HEIGHT, a.rows += HEIGHT, c += 2 * HEIGHT)
-    multiply_rows<HEIGHT, VECTORS>(a, b, c, depth, accumulate);
-  if constexpr (HEIGHT > 1) multiply_all_rows<HEIGHT - 1, VECTORS>(a, b, c, rows, depth, accumulate);
+    multiply_rows<HEIGHT, VECTORS, PAIRS>(a, b, c, depth, accumulate);
+  if constexpr (HEIGHT > 1) multiply_all_rows<HEIGHT - 1, VECTORS, PAIRS>(a, b, c, rows, depth, accumulate);
 }
 
 // How many of a panel's two vectors are in use when `width` columns are left.
@@ -42,6 +47,9 @@ inline Index vectors_for(Index width) { return width > LANES ? 2 : 1; }
 
 // c (rows x width) = a (rows x depth) * b (depth x width), added to c if `accumulate`.
 inline void multiply(Indexed a, const Vec *b, Vec *c, Index rows, Index depth, Index width, bool accumulate) {
-  if (vectors_for(width) == 2) multiply_all_rows<ROWS, 2>(a, b, c, rows, depth, accumulate);
-  else multiply_all_rows<ROWS, 1>(a, b, c, rows, depth, accumulate);
+  bool both = vectors_for(width) == 2;
+  if (a.pairs && both) multiply_all_rows<ROWS, 2, true>(a, b, c, rows, depth, accumulate);
+  else if (a.pairs) multiply_all_rows<ROWS, 1, true>(a, b, c, rows, depth, accumulate);
+  else if (both) multiply_all_rows<ROWS, 2, false>(a, b, c, rows, depth, accumulate);
+  else multiply_all_rows<ROWS, 1, false>(a, b, c, rows, depth, accumulate);
 }

@@ -8,7 +8,7 @@
 namespace norm {
 
 template <size_t COUNT> using Terms = std::array<Vec, COUNT>;
-#define VISIT [=](Index i, Index count) __attribute__((always_inline))
+#define VISIT [=](Index i, Index count) INLINED
 
 // Calls visit(offset, count) on the vectors of channel c, and sums the Terms that it returns. A plane's last vector
 // overlaps the one before, so a visit must not read what it writes. Summing each plane apart keeps rounding small.
@@ -34,6 +34,9 @@ template <size_t COUNT, class Visit> INLINE auto sweep(const Tensor &x, Index c,
   for (size_t s = 0; s != COUNT; s++) sums[s] = sum(totals[s]);
   return sums;
 }
+
+// Whether no vectors overlap, so that a visit may read what it writes after all.
+inline bool can_overwrite(const Tensor &x) { return x.area() % LANES == 0; }
 
 // The mean and the biased variance of channel c.
 inline std::pair<float, double> statistics(const Tensor &x, Index c) {

@@ -56,9 +56,8 @@ struct Block {
         if (skip) __builtin_prefetch(skip + start + row * area + PANEL - 1);
       }
       Vec sums[ROWS * 2];
-      if (count == ROWS) multiply_rows<ROWS, 2>(weights, panels + i * step, sums, conv.x.c, false);
-      else multiply(weights, panels + i * step, sums, count, conv.x.c, PANEL, false);
-      auto put = [&](Index offset, Index lane, Index size) __attribute__((always_inline)) {
+      multiply(weights, panels + i * step, sums, count, conv.x.c, PANEL, false);
+      auto put = [&](Index offset, Index lane, Index size) INLINED {
         for (Index row = 0; row < count; row++)
           finish.write_row(out, k + row, offset, size, reinterpret_cast<float *>(sums + 2 * row) + lane);
       };
@@ -83,14 +82,16 @@ void write_y(const Conv &conv, Finish finish) {
       Range span = share(panels, job / cuts, blocks), mine = share(groups, job % cuts, cuts);
       if (job == jobs.begin || job % cuts == 0) block.read({span.begin * PANEL, std::min(span.end * PANEL, pixels)});
       for (Index k = mine.begin * ROWS; k < mine.end * ROWS; k += ROWS)
-        block.write({conv.w.data, &rows[k], columns.data()}, k, std::min<Index>(ROWS, y.c - k), finish);
+        block.write({conv.w.data, &rows[k], columns.data(), conv.bfloat16}, k, std::min<Index>(ROWS, y.c - k),
+                    finish);
     }
   });
 }
 
 // The same again, with the weights transposed.
 void write_x(const Conv &conv, Finish finish) {
-  write_y({conv.y, {Transposed(conv.w).floats(), conv.w.c, conv.w.n, 1, 1}, conv.x, 1, 1, 1, 1, 0, 0}, finish);
+  Transposed w(conv.w);
+  write_y({conv.y, {w.floats(), conv.w.c, conv.w.n, 1, 1}, conv.x, 1, 1, 1, 1, 0, 0, conv.bfloat16}, finish);
 }
 
 }  // namespace pointwise

@@ -3,8 +3,6 @@
 
 namespace {
 
-typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
-
 template <class Word> INLINE Word scrambled(Word x) {
   for (int round = 0; round < 2; round++) x = (x ^ x >> 16) * 0x45D9F3Bu;
   return x ^ x >> 16;

@@ -4,12 +4,18 @@
 #include <cstdint>
 #include <cstring>
 #include <utility>
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
 
 using Index = int64_t;
 
 #if defined(FORCED_LANES)  // lets tests run another CPU's width
 constexpr Index LANES = FORCED_LANES;
 #elif defined(__AVX512F__)
+#ifndef __SANITIZE_ADDRESS__  // which does not check them
+#define HAS_MASKS
+#endif
 constexpr Index LANES = 16;
 #elif defined(__AVX__)
 constexpr Index LANES = 8;
@@ -19,8 +25,10 @@ constexpr Index LANES = 4;
 
 typedef float Vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t IntVec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -34,13 +42,21 @@ INLINE Vec splat(float value) { return value - Vec{}; }
 INLINE Vec load(const float *from, Index count = LANES, float rest = 0) {
   Vec v = splat(rest);
   if (count == LANES) std::memcpy(&v, from, sizeof v);
+#ifdef HAS_MASKS
+  else v = _mm512_mask_loadu_ps(v, (1u << count) - 1, from);
+#else
   else for (Index i = 0; i < count; i++) v[i] = from[i];
+#endif
   return v;
 }
 
 INLINE void store(float *to, Vec v, Index count = LANES) {
   if (count == LANES) std::memcpy(to, &v, sizeof v);
+#ifdef HAS_MASKS
+  else _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#else
   else for (Index i = 0; i < count; i++) to[i] = v[i];
+#endif
 }
 
 INLINE double sum(Vec v) {
@@ -85,11 +101,10 @@ template <int ROUND = 1> INLINE void transpose(Vec (&rows)[LANES]) {
 // Calls put(i, v) for `count` values of i, with v[lane] = from[lane * stride + i]. Lanes from `planes` on are zero.
 template <class Put> INLINE void each_in_lanes(const float *from, Index stride, Index planes, Index count, Put put) {
   if (count < LANES) {
-    for (Index i = 0; i < count; i++) {
-      Vec v{};
-      for (Index lane = 0; lane < std::min(planes, LANES); lane++) v[lane] = from[lane * stride + i];
-      put(i, v);
-    }
+    Vec square[LANES];
+    UNROLL for (int j = 0; j < LANES; j++) square[j] = j < planes && count > 0 ? load(from + j * stride, count) : Vec{};
+    transpose(square);
+    for (Index i = 0; i < count; i++) put(i, square[i]);
     return;
   }
   for (Index next = 0; next < count; next += LANES) {
@@ -110,10 +125,10 @@ inline void to_lanes(const float *from, Index stride, Index planes, Index count,
 // The reverse of each_in_lanes, for the vectors get(i). Lanes from `planes` on are dropped.
 template <class Get> INLINE void each_in_planes(float *to, Index stride, Index planes, Index count, Get get) {
   if (count < LANES) {
-    for (Index i = 0; i < count; i++) {
-      Vec v = get(i);
-      for (Index lane = 0; lane < std::min(planes, LANES); lane++) to[lane * stride + i] = v[lane];
-    }
+    Vec square[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) square[i] = i < count ? get(i) : Vec{};
+    transpose(square);
+    for (Index j = 0; j < std::min(planes, LANES); j++) store(to + j * stride, square[j], count);
     return;
   }
   for (Index next = 0; next < count; next += LANES) {

@@ -7,7 +7,7 @@
 
 // A row of the table that `Stage.row` in stages.py writes.
 struct Row {
-  float product, source, skip, n, c, h, w, window[6], biased, norm, epsilon, momentum, learned, slope;
+  float product, source, skip, n, c, h, w, window[6], bfloat16, biased, norm, epsilon, momentum, learned, slope;
 };
 enum Product { NO_PRODUCT, CONVOLUTION, TRANSPOSED, DENSE_LAYER };
 enum Norm { NO_NORM, FROZEN, LIVE };
@@ -25,6 +25,11 @@ struct Weights {
   }
 };
 
+// What a stage reads: a value, or a product and what would turn it into that value.
+struct Input : Tensor {
+  std::vector<Pending> pending{};
+};
+
 struct Stage : Weights {
   const Row row;
   Tensor mean{}, variance{};  // the running ones
@@ -37,10 +42,12 @@ struct Stage : Weights {
   Index size() const { return shaped(nullptr).size(); }
   // Whether the output tells the backward pass all that it needs, so that the product's own need not be kept.
   bool is_plain() const { return !row.norm && !row.learned && row.slope >= 0; }
+  // Whether the output is soon made again from the product, so that it need not be kept.
+  bool is_derived() const { return row.product && !is_plain() && row.skip < 0; }
   bool is_bare() const { return row.product && is_plain() && row.slope == 1 && row.skip < 0; }
 
   // All of it in the product's one visit to y, with the running statistics.
-  void run_folded(Tensor x, Tensor skip, Tensor y) const {
+  void run_folded(const Input &x, Tensor skip, Tensor y) const {
     if (!row.product) return run_each(y.c, [&](Index c) { norm::forward(like(y, x), c, channel(c, skip), y.data); });
     std::vector<Affine> channels(y.c);
     for (Index c = 0; c < y.c; c++) {
@@ -50,8 +57,8 @@ struct Stage : Weights {
     multiply(x, y, {channels.data(), skip});
   }
 
-  // Keeps the product in z, and the means and then the variances that were used in `used`.
-  void run_kept(Tensor x, Tensor skip, Tensor z, float *used, Tensor y) const {
+  // Keeps the product in z, and the means and then the variances that were used in `used`. y may have no data.
+  void run_kept(const Input &x, Tensor skip, Tensor z, float *used, Tensor y) const {
     if (is_plain()) return run_folded(x, skip, y);
     if (row.product) multiply(x, z, {biased(bias.data, y.c).data()});
     double size = z.n * z.area(), share = row.momentum;
@@ -63,16 +70,31 @@ struct Stage : Weights {
         mean[c] = (1 - share) * mean[c] + share * centre;
         variance[c] = (1 - share) * variance[c] + share * spread * size / std::max(size - 1, 1.);
       }
-      norm::forward(z, c, channel(c, skip, used), y.data);
+      if (y.data) norm::forward(z, c, channel(c, skip, used), y.data);
     });
   }
 
-  // From dy back to the product's output, and to all weights but w. z is y in a plain stage.
+  void run_again(Tensor z, const float *used, Tensor y) const {
+    run_each(y.c, [&](Index c) { norm::forward(z, c, channel(c, {}, used), y.data); });
+  }
+
+  // The output of a derived stage, for one that `takes_pending`.
+  Input pending(Tensor z, const float *used) const {
+    Input input{z};
+    for (Index c = 0; c < z.c; c++) {
+      norm::Channel f = channel(c, {}, used);
+      input.pending.push_back({f.mean, f.scale, f.shift, f.slope});
+    }
+    return input;
+  }
+  bool takes_pending(Tensor x) const { return row.product == CONVOLUTION && ::takes_pending(describe({x}, w, shaped(nullptr))); }
+
+  // From dy back to the product's output, and to all weights but w. A plain stage takes y for z, and no skip.
   void run_back(Tensor z, Tensor skip, const float *used, const float *dy, float *dz, float *dskip,
                 const Weights &grads) const {
     std::vector<double> by_slope(z.c);
     run_each(z.c, [&](Index c) {
-      norm::Channel f = channel(c, is_plain() ? Tensor{} : skip, used);
+      norm::Channel f = channel(c, skip, used);
       double inverse = row.norm ? 1 / (used[z.c + c] + double(row.epsilon)) : 0;
       norm::Sums sums = norm::backward(z, c, f, row.norm == LIVE ? inverse : 0, dy, dz, dskip);
       if (grads.bias.data) grads.bias[c] = row.norm == LIVE ? 0 : sums.shift * f.scale;
@@ -87,19 +109,22 @@ struct Stage : Weights {
   // dx = the product's gradient + `earlier`, which may have no data.
   void write_x(Tensor dx, Tensor dz, Tensor earlier) const {
     std::vector<Affine> plain(view(dx, dz).c);
-    Conv conv = describe(dx, w, dz);
+    Conv conv = describe({dx}, w, dz);
     (row.product == TRANSPOSED ? convolve : deconvolve)(conv, {plain.data(), like(view(dx, dz), earlier)});
   }
-  void write_w(Tensor x, Tensor dz, Tensor dw) const { weight_gradient(describe(x, dw, dz)); }
+  void write_w(const Input &x, Tensor dz, Tensor dw) const { weight_gradient(describe(x, dw, dz)); }
 
  private:
   static Tensor like(Tensor shape, Tensor data) { return {data.data, shape.n, shape.c, shape.h, shape.w}; }
   Tensor view(Tensor x, Tensor z) const { return row.product == DENSE_LAYER ? Tensor{x.data, z.n, w.c, 1, 1} : x; }
 
-  Conv describe(Tensor x, Tensor w, Tensor z) const {
-    return row.product == TRANSPOSED ? ::describe(z, w, x, row.window) : ::describe(view(x, z), w, z, row.window);
+  Conv describe(const Input &x, Tensor w, Tensor z) const {
+    if (row.product == TRANSPOSED) return ::describe(z, w, x, row.window, row.bfloat16);
+    Conv conv = ::describe(view(x, z), w, z, row.window, row.bfloat16);
+    conv.pending = x.pending.empty() ? nullptr : x.pending.data();
+    return conv;
   }
-  void multiply(Tensor x, Tensor z, Finish finish) const {
+  void multiply(const Input &x, Tensor z, Finish finish) const {
     (row.product == TRANSPOSED ? deconvolve : convolve)(describe(x, w, z), finish);
   }
 

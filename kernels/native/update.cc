@@ -32,7 +32,7 @@ template <class Update> void each_weight(const Tensors &args, Index scalars, Upd
     auto [t, span] = pieces.all[number];
     auto next = update(weights + table.n + t, rates[table[2 * t]], table[2 * t + 1]);
     float *grad = grads[t].data, *weight = weights[t].data;
-    each_vector(span.size(), [&, start = span.begin](Index i, Index count) __attribute__((always_inline)) {
+    each_vector(span.size(), [&, start = span.begin](Index i, Index count) INLINED {
       i += start;
       store(weight + i, next(i, count, load(grad + i, count) * factor, load(weight + i, count)), count);
     });
@@ -50,7 +50,7 @@ INLINE Vec root(Vec v) {
 // The scalar is the momentum, and the state the velocities.
 KERNEL(Momentum) {
   each_weight(args, 1, [momentum = args[3][0]](const Tensor *state, float rate, float decay) {
-    return [=, velocity = state->data](Index i, Index count, Vec grad, Vec weight) __attribute__((always_inline)) {
+    return [=, velocity = state->data](Index i, Index count, Vec grad, Vec weight) INLINED {
       Vec speed = load(velocity + i, count) * momentum + (decay ? grad + weight * decay : grad);
       store(velocity + i, speed, count);
       return weight - rate * speed;
@@ -64,7 +64,7 @@ KERNEL(Adam) {
   float correction = std::sqrt(1 - args[6][0]) / (1 - args[5][0]);
   each_weight(args, 6, [=, tensors = args[0].n](const Tensor *state, float rate, float decay) {
     float *first = state->data, *second = state[tensors].data, kept = 1 - decoupled * rate * decay;
-    return [=](Index i, Index count, Vec grad, Vec weight) __attribute__((always_inline)) {
+    return [=](Index i, Index count, Vec grad, Vec weight) INLINED {
       if (decay && !decoupled) grad += weight * decay;
       Vec m = load(first + i, count), v = load(second + i, count);
       m += (grad - m) * share1, v += (grad * grad - v) * share2;

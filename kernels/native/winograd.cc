@@ -5,6 +5,9 @@
 // Large maps: weights are transformed once, and threads share out the chunks.
 // Small maps with many channels: all tiles make one chunk, threads share out the output channels, and each
 // block of weights is transformed just before its only use.
+//
+// The transforms magnify rounding about tenfold. In bfloat16 that is harmless noise in a gradient, but too much
+// for an output, so only gradients use it.
 #include "winograd.h"
 
 #include "conv.h"
@@ -18,9 +21,14 @@ constexpr Index CHUNK_TILES = 60, DEPTH = 64;
 // The distance between points that hold this many vectors.
 constexpr Index spaced(Index vectors) { return odd_lines(vectors * LANES) / LANES; }
 
+// What shares a float in bfloat16: neighbouring vectors of channels, or neighbouring tiles.
+enum Pairing { NOTHING, CHANNELS, TILES };
+
 struct Plan {
   Tensor in, out;
   Index top, left;
+  Pairing pairing;
+  const Pending *pending = nullptr;
   Index down = ceil_div(out.h, 4), pieces = ceil_div(out.w, 8 * CHUNK_TILES);
   Index across = ceil_div(out.w, 4 * pieces), strips = out.n * down * pieces;
   Index panels = ceil_div(out.c, PANEL), blocks = ceil_div(in.c, DEPTH);
@@ -33,6 +41,9 @@ struct Plan {
   Range panels_of(Index part) const { return small ? share(panels, part, parts) : Range{0, panels}; }
   Index depth(Index block) const { return std::min(DEPTH, in.c - block * DEPTH); }
   Index width(Index panel) const { return out.c - panel * PANEL; }
+  // The float that holds a channel of the input, and how many hold the first `count`.
+  Index slot(Index c) const { return pairing == CHANNELS ? c / PANEL * LANES + c % LANES : c; }
+  Index slots(Index count) const { return pairing == CHANNELS ? slot(count - count % PANEL) + std::min(count % PANEL, LANES) : count; }
 };
 
 // One thread's view of the current chunk, in the transformed domain.
@@ -50,7 +61,7 @@ struct Chunk {
     for (Index c = 0; c < plan.in.c; c++) channel_at.push_back(c / LANES * plan.tiles * LANES + c % LANES);
   }
 
-  Index tiles() const { return strips.size() * plan.across; }
+  Index tiles() const { return ceil_div(strips.size() * plan.across, plan.pairing == TILES ? 2 : 1); }
   const float *point(Index p) const { return in.floats() + p * in_step * LANES; }
 
   // Calls visit(image, rows of tiles, their first column of pixels, their first tile in the chunk) for each
@@ -65,22 +76,32 @@ struct Chunk {
   }
 
   // Transforms one vector of channels of `from` into to[point * step + tile * tile_step].
-  template <class T>
+  template <class T, bool PAIRS>
   void read(const Tensor &from, Index channel, Index top, Index left, Vec *to, Index step, Index tile_step) {
+    PendingOf<Vec> f;
+    const Pending *pending = &from == &plan.in ? plan.pending : nullptr;
+    for (Index i = 0; pending && i < std::min(LANES, from.c - channel); i++) {
+      const Pending &own = pending[channel + i];
+      f.mean[i] = own.mean, f.scale[i] = own.scale, f.shift[i] = own.shift, f.slope[i] = own.slope;
+    }
     each_rectangle([&](Index image, Range rows, Index start, Index tile) {
       Index first = std::clamp<Index>(4 * rows.begin - top, 0, from.h);
       Index height = std::clamp<Index>(4 * (rows.end - 1) + T::IN - top, 0, from.h) - first;
       Index edge = std::clamp<Index>(start - left, 0, from.w);
       Index w = std::clamp<Index>(start + 4 * (plan.across - 1) + T::IN - left, 0, from.w) - edge;
       const Vec *pixels = band;
-      for (Index i = 0, run = w == from.w ? height : 1; i < height; i += run)
-        to_lanes(from.plane(image, channel) + (first + i) * from.w + edge, from.area(), from.c - channel, run * w,
-                 band + i * w);
+      for (Index i = 0, run = w == from.w ? height : 1; i < height; i += run) {
+        const float *line = from.plane(image, channel) + (first + i) * from.w + edge;
+        Vec *into = band + i * w;
+        if (!pending) to_lanes(line, from.area(), from.c - channel, run * w, into);
+        else each_in_lanes(line, from.area(), from.c - channel, run * w, [=](Index p, Vec v) { into[p] = f(v); });
+      }
       for (Index row = rows.begin; row < rows.end; row++)
         for (Index column = 0; column < plan.across; column++) {
           Index y = 4 * row - top - first, x = start + 4 * column - left - edge;
-          Vec *next = to + tile++ * tile_step;
-          auto write = [&](int, int, Vec value) { *next = value, next += step; };
+          Half<PAIRS> half((plan.pairing == TILES ? tile : channel / LANES) % 2);
+          Vec *next = to + (tile++ >> (plan.pairing == TILES)) * tile_step;
+          auto write = [&](int, int, Vec value) { half.put(*next, value), next += step; };
           auto inside = [=](int i, int j) { return within(y + i, height) && within(x + j, w); };
           auto pixel = [=](int i, int j) { return pixels[(y + i) * w + x + j]; };
           if (inside(0, 0) && inside(T::IN - 1, T::IN - 1)) transform<T>(pixel, write);
@@ -91,13 +112,15 @@ struct Chunk {
 
   void read_input(Range next) {
     strips = next;
+    auto one = plan.pairing ? &Chunk::read<Input, true> : &Chunk::read<Input, false>;
     for (Index c = 0; c < plan.in.c; c += LANES)
-      read<Input>(plan.in, c, plan.top, plan.left, in + c / LANES * plan.tiles, in_step, 1);
+      (this->*one)(plan.in, c, plan.top, plan.left, in + plan.slot(c) / LANES * plan.tiles, in_step, 1);
   }
 
   void read_output_grad(Index panel) {
+    auto one = plan.pairing ? &Chunk::read<OutputGrad, true> : &Chunk::read<OutputGrad, false>;
     for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
-      read<OutputGrad>(plan.out, panel * PANEL + v * LANES, 0, 0, out + v, out_step, 2);
+      (this->*one)(plan.out, panel * PANEL + v * LANES, 0, 0, out + v, out_step, 2);
   }
 
   void write_output(Index channel, Finish finish) {
@@ -122,6 +145,7 @@ struct Chunk {
 
 // Transforms one block of input channels of one panel into to[point][channel][2]. For the input gradient,
 // `reverse` swaps the channel axes and turns each filter by half a turn.
+template <bool PAIRS>
 void read_weights(const Plan &plan, const Tensor &w, bool reverse, Index panel, Index block, Vec *to) {
   Vec taps[DEPTH * 9];
   Index first = block * DEPTH, depth = plan.depth(block), step = plan.weight_step;
@@ -131,9 +155,10 @@ void read_weights(const Plan &plan, const Tensor &w, bool reverse, Index panel, 
     else
       for (Index c = 0; c < depth; c++) to_lanes(w.plane(first + c, k), 9, w.c - k, 9, taps + 9 * c + 8, -1);
     for (Index c = 0; c < depth; c++) {
-      Vec *next = to + 2 * c + v;
+      Half<PAIRS> half(c / LANES % 2);
+      Vec *next = to + 2 * plan.slot(c) + v;
       transform<Weight>([&](int i, int j) { return taps[9 * c + 3 * i + j]; },
-                        [&](int, int, Vec value) { *next = value, next += step; });
+                        [&](int, int, Vec value) { half.put(*next, value), next += step; });
     }
   }
 }
@@ -163,21 +188,22 @@ template <class Work> void each_panel(const Plan &plan, Work work) {
 
 void convolve(const Plan &plan, const Tensor &w, bool reverse, Finish finish) {
   Index jobs = plan.panels * plan.blocks;
+  auto read = plan.pairing ? read_weights<true> : read_weights<false>;
   Scratch weights((plan.small ? plan.parts : jobs) * plan.weight_block);
   if (!plan.small)
     run_shares(jobs, [&](Range mine) {
       for (Index job = mine.begin; job < mine.end; job++)
-        read_weights(plan, w, reverse, job / plan.blocks, job % plan.blocks,
-                     weights + job * plan.weight_block);
+        read(plan, w, reverse, job / plan.blocks, job % plan.blocks, weights + job * plan.weight_block);
     });
   each_panel(plan, [&](Index part, Chunk &chunk, Index panel) {
     for (Index block = 0; block < plan.blocks; block++) {
       Vec *u = weights + (plan.small ? part : panel * plan.blocks + block) * plan.weight_block;
-      if (plan.small) read_weights(plan, w, reverse, panel, block, u);
+      if (plan.small) read(plan, w, reverse, panel, block, u);
+      const Index *channels = &chunk.channel_at[plan.slot(block * DEPTH)];
       for (Index p = 0; p < 36; p++)
-        multiply({chunk.point(p), chunk.tile_at.data(), &chunk.channel_at[block * DEPTH]},
+        multiply({chunk.point(p), chunk.tile_at.data(), channels, plan.pairing != NOTHING},
                  u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(),
-                 plan.depth(block), plan.width(panel), block > 0);
+                 plan.slots(plan.depth(block)), plan.width(panel), block > 0);
     }
     for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
       chunk.write_output(panel * PANEL + v * LANES, finish);
@@ -187,15 +213,16 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, Finish finish) {
 }  // namespace
 
 void write_y(const Conv &conv, Finish finish) {
-  convolve({conv.x, conv.y, conv.top, conv.left}, conv.w, false, finish);
+  convolve({conv.x, conv.y, conv.top, conv.left, NOTHING, conv.pending}, conv.w, false, finish);
 }
 
 void write_x(const Conv &conv, Finish finish) {
-  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left}, conv.w, true, finish);
+  Pairing pairing = conv.bfloat16 && conv.y.c >= PANEL ? CHANNELS : NOTHING;
+  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left, pairing}, conv.w, true, finish);
 }
 
 void write_w(const Conv &conv) {
-  Plan plan{conv.x, conv.y, conv.top, conv.left};
+  Plan plan{conv.x, conv.y, conv.top, conv.left, conv.bfloat16 && conv.w.n >= PANEL ? TILES : NOTHING, conv.pending};
   Index jobs = plan.panels * plan.blocks, size = (plan.small ? 1 : jobs) * plan.weight_block;
   Scratch sums(plan.parts * size);
   each_panel(plan, [&](Index part, Chunk &chunk, Index panel) {
@@ -203,7 +230,7 @@ void write_w(const Conv &conv) {
     for (Index block = 0; block < plan.blocks; block++) {
       Vec *u = sums + part * size + (plan.small ? 0 : panel * plan.blocks + block) * plan.weight_block;
       for (Index p = 0; p < 36; p++)
-        multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data()},
+        multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data(), plan.pairing != NOTHING},
                  chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block),
                  chunk.tiles(), plan.width(panel), chunk.strips.begin > plan.strips_of(part).begin);
       if (plan.small) write_weights(plan, conv.w, panel, block, u);

@@ -122,7 +122,8 @@ class TrainConfig:
         clip_norm: The largest global norm of the gradient.
         ema: The decay of an average of the weights, which is then what is evaluated and saved.
         amp: O0 is float32; O2 is float16 but for norms and the loss; O3 is float16 but for the loss.
-        amp_dtype: The half precision of `--amp`. bfloat16 needs no loss scale, and an Ascend 910B.
+        amp_dtype: The half precision of `--amp`. bfloat16 needs no loss scale, and an Ascend 910B or a CPU
+            with AVX-512 BF16.
         seed: The seed of the weights, the order of the samples and all other randomness.
         deterministic: Be reproducible to the bit, on one compute thread.
         mode: `pynative` runs the step uncompiled, for debugging.

@@ -10,7 +10,8 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.kernels.fastpath import accelerate, available
+from stepcell.kernels.fastpath import accelerate, available, multiply_in_bfloat16
+from stepcell.kernels.operators import has_bfloat16
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.device import Device
 from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, snapshot, state_of
@@ -62,7 +63,12 @@ def prepare(network: nn.Cell, loss: nn.Cell, config: TrainConfig) -> None:
 
 
 def uses_fast_path(config: TrainConfig, device: Device) -> bool:
-    return config.fast_kernels and device.target == "CPU" and config.amp == "O0"
+    return config.fast_kernels and device.target == "CPU" and not casts(config, device.target)
+
+
+def casts(config: TrainConfig, target: str) -> bool:
+    """Whether `--amp` narrows the tensors. MindSpore has no bfloat16 on a CPU, where only our products do."""
+    return config.amp != "O0" and (target, config.amp_dtype) != ("CPU", "bfloat16")
 
 
 def speed_up(cell: nn.Cell, config: TrainConfig, device: Device) -> nn.Cell:
@@ -93,9 +99,14 @@ class Assembly:
         for objective in objectives:
             speed_up(objective.loss, config, device)
             _warn_of_stock_dropout(objective.loss)
-        if config.amp != "O0":
-            _mix_precision(network, [objective.loss for objective in objectives], config)
         self._fast = uses_fast_path(config, device) and available()
+        if casts(config, device.target):
+            _mix_precision(network, [objective.loss for objective in objectives], config)
+        elif config.amp != "O0" and self._fast and has_bfloat16():
+            multiply_in_bfloat16(network)
+        elif config.amp != "O0":
+            lack = "a CPU with AVX-512 BF16" if self._fast else "the fast kernels"
+            log.warning("--amp_dtype bfloat16: needs %s. Training in float32.", lack)
         self.steps = {o.name: self._step(o, rates, config, number) for number, o in enumerate(objectives)}
         self.state = dict(self.model)
         """Everything that changes in training."""
@@ -188,10 +199,6 @@ def _state_of_step(step: TrainStep) -> State:
 def _refuse_unavailable(config: TrainConfig, device: Device) -> None:
     if device.target == "CPU" and config.sink:
         raise InputError("--sink true: needs a GPU or an Ascend. Pass --sink false.")
-    if device.target == "CPU" and config.amp_dtype == "bfloat16":
-        raise InputError(
-            "--amp_dtype bfloat16: MindSpore has no CPU kernels for it. Pass --amp_dtype float16."
-        )
     if config.amp == "O0" and config.amp_dtype == "bfloat16":
         raise InputError("--amp_dtype bfloat16: needs --amp O2 or O3.")
 

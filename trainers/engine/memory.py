@@ -18,6 +18,7 @@ from stepcell.runtime.process.device import uncompiled
 from stepcell.runtime.samples import Sample, narrowed
 from stepcell.runtime.state import cells_of, state_of
 from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.engine.assembly import casts
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def require_fit(config: TrainConfig, sample: Sample, network: nn.Cell, copy: Cal
     each, room = _COPIES * data + _SAMPLE_OVERHEAD, memory_limit()
     if config.device_target == "CPU" and config.batch_size * data * _MOST_GROWTH > room:
         trained = {path.rpartition(".")[0] for path, p in state_of(network).items() if p.requires_grad}
-        each += _activations(copy(), sample, trained) // (1 if config.amp == "O0" else 2)
+        each += _activations(copy(), sample, trained) // (2 if casts(config, "CPU") else 1)
     need = each * config.batch_size
     facts = (
         f"--batch_size {config.batch_size}: a batch needs at least {need / 1e9:,.1f} GB, "

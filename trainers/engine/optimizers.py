@@ -5,6 +5,7 @@ MindSpore's `AdamWeightDecay` has no bias correction, and its `SGD` keeps a seco
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
@@ -38,7 +39,7 @@ class _Grouped(nn.Optimizer):
         self.groups = tuple(groups.index(kind) for kind in kinds)
         self.decays = tuple(float(config.weight_decay) * (config.decay_all or _is_matrix(p)) for p in params)
         self.each, self.scaled = ops.Map(), ops.Mul()
-        self.fused: UpdateKernel | None = None
+        self.fused: Any = None  # see `fuse`
 
     def group_rate(self, multiple: Tensor, start: Tensor) -> Tensor:
         return self.learning_rate * multiple * (self.global_step[0] >= start).astype(ms.float32)

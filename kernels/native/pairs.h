@@ -1,0 +1,70 @@
+// bfloat16 products with float32 sums. Two bfloat16 numbers that belong to the same sum share the 32 bits of a
+// float, so all code that only moves values about serves both precisions, and a sum is half as long.
+#pragma once
+#include "host.h"
+
+constexpr uint32_t HIGH = 0xFFFF0000;
+
+#if defined(__AVX512BF16__) && !defined(FORCED_LANES)
+constexpr bool HAS_BFLOAT16 = true;
+INLINE Vec add_pairs(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b)); }
+#else
+constexpr bool HAS_BFLOAT16 = false;  // this stand-in is slower than float32, and lets tests run on any CPU
+INLINE Vec add_pairs(Vec total, Vec a, Vec b) {
+  return total + Vec(Words(a) << 16) * Vec(Words(b) << 16) + Vec(Words(a) & HIGH) * Vec(Words(b) & HIGH);
+}
+#endif
+
+// The nearest bfloat16, in the high half of each word. Rounding a NaN could carry it over into 0.
+INLINE Words rounded(Vec v) { return (v == v ? Words(v) + 0x8000 : Words(v)) & HIGH; }
+
+// Writes values whole, or as one half of pairs. The first half clears the second.
+template <bool PAIRS> struct Half {
+  const Words kept, shift;
+
+  explicit Half(bool second) : kept(Words{} + (second ? 0xFFFF : 0)), shift(Words{} + (second ? 0 : 16)) {}
+  INLINE void put(Vec &to, Vec value) const {
+    to = PAIRS ? Vec((Words(to) & kept) | rounded(value) >> shift) : value;
+  }
+};
+
+// A copy of a tensor with neighbours along its first or second axis in pairs.
+struct Paired {
+  Tensor tensor;
+  Scratch memory{ceil_div(tensor.size(), LANES)};
+
+  Paired(const Tensor &from, int axis)
+      : tensor{nullptr, ceil_div(from.n, 2 - axis), ceil_div(from.c, 1 + axis), from.h, from.w} {
+    tensor.data = memory.floats();
+    Index length = axis ? from.c : from.n, pairs = ceil_div(length, 2), size = (axis ? 1 : from.c) * from.area();
+    Index pieces = ceil_div(size, PIECE);
+    if (size == 1 && length % 2 == 0) narrow(from.data);
+    else run_shares(tensor.size() / size * pieces, [=, to = tensor.data](Range jobs) {
+      Index slice = jobs.begin / pieces, piece = jobs.begin % pieces, first = slice % pairs * 2;
+      const float *low = from.data + (slice / pairs * length + first) * size;
+      for (Index job = jobs.begin; job < jobs.end; job++) {
+        bool whole = first + 1 < length;
+        each_vector(std::min(PIECE, size - piece * PIECE), [=](Index i, Index count) INLINED {
+          i += piece * PIECE;
+          Words high = whole ? rounded(load(low + size + i, count)) : Words{};
+          store(to + slice * size + i, Vec(high | rounded(load(low + i, count)) >> 16), count);
+        });
+        if (++piece == pieces) piece = 0, slice++, low += (1 + whole) * size, first = first + 2 < length ? first + 2 : 0;
+      }
+    });
+  }
+
+ private:
+  static constexpr Index PIECE = 4096;
+
+  // Where the partners are neighbours in memory.
+  void narrow(const float *from) const {
+    typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
+    run_shares(ceil_div(2 * tensor.size(), LANES), [=, to = tensor.data, size = 2 * tensor.size()](Range mine) {
+      for (Index i = mine.begin * LANES; i < mine.end * LANES; i += LANES) {
+        Halves halves = __builtin_convertvector(rounded(load(from + i, std::min(LANES, size - i))) >> 16, Halves);
+        std::memcpy(to + i / 2, &halves, sizeof halves);
+      }
+    });
+  }
+};
