@@ -23,6 +23,7 @@ ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "
 def environment(pytorch: bool = False) -> dict[str, str]:
     """PyTorch runs without the instruction-set cap that MindSpore needs, and that importing stepcell would set."""
     variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "DEFAULT" if pytorch else "AVX2"}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     # The peers load their samples with stepcell's data sets, and so with this environment's libraries.
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *([LIBRARIES] if pytorch else [])])
     variables["OPENBLAS_NUM_THREADS"] = "1"  # as stepcell's loader sets it; PyTorch's own BLAS is another

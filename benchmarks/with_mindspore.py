@@ -70,7 +70,8 @@ def main(contestant: str, task: str, folder: str) -> None:
     if contestant == "model_train":
         model_train(task, pacer)
     else:
-        fit(task, pacer, fast_kernels=contestant == "stepcell", out=str(Path(folder, contestant)))
+        narrow = {"amp": "O2", "amp_dtype": "bfloat16"} if contestant.endswith("+bfloat16") else {}
+        fit(task, pacer, fast_kernels="stock" not in contestant, out=str(Path(folder, contestant)), **narrow)
 
 
 if __name__ == "__main__":

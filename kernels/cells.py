@@ -15,6 +15,7 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.kernels.operators import Operator, Survey, chained, custom, filled, floats, like
 from stepcell.kernels.stages import Chain, Norm, Pair, Shape, Stage, Window
+from stepcell.runtime.blocks import Kernel
 
 ATTRIBUTE = "_stepcell_fast_path"
 BFLOAT16 = "_stepcell_bfloat16"
@@ -122,51 +123,50 @@ class PixelShuffle:
         return plan[1](input) if plan[0](input) else self._stepcell_fast_path.stock(input)
 
 
-class AddEnlarged:
+class Fusable:
+    """The cells that name their kernel."""
+
     @staticmethod
     def plan(cell: Any) -> Plan:
-        return AddEnlarged.shared()
+        return Fusable.of(cell.kernel())
 
     @staticmethod
     @functools.cache
-    def shared() -> Plan:
-        grad = like("AddEnlargedGrad", 1)
+    def of(kernel: Kernel) -> Plan:
+        return Survey(kernel.fits, predicts=kernel.gradients is None), Call(kernel).run
 
-        def bprop(fine: Any, coarse: Any, y: Any, dy: Any) -> Any:
-            return dy, grad(dy, coarse)
-
-        fits = Survey(lambda fine, coarse: len(fine) == len(coarse) == 4 and fine[:2] == coarse[:2])
-        return fits, custom("AddEnlarged", lambda fine, _: fine, bprop)
-
-    def construct(self: Any, fine: Tensor, coarse: Tensor) -> Tensor:
+    def construct(self: Any, *inputs: Any, **named: Any) -> Any:
         plan = self._stepcell_fast_path.plan
-        return (
-            plan[1](fine, coarse) if plan[0](fine, coarse) else self._stepcell_fast_path.stock(fine, coarse)
-        )
+        tensors: tuple[Any, ...] = ()
+        for given in inputs:
+            if given is not None:
+                tensors += given if isinstance(given, tuple) else (given,)
+        if not named and plan[0](*tensors):
+            return self.fused(plan[1], *inputs)
+        return self._stepcell_fast_path.stock(*inputs, **named)
 
 
-class Suppression:
-    @staticmethod
-    def plan(cell: Any) -> Plan:
-        return (
-            (*Suppression.shared(), floats(cell.nms.iou_threshold))
-            if type(cell.nms) is ops.NMSWithMask
-            else ()
-        )
+@ms.jit_class
+class Call:
+    """A named kernel with its settings."""
 
-    @staticmethod
-    @functools.cache
-    def shared() -> Plan:
-        zeros = ops.ZerosLike()
+    def __init__(self, kernel: Kernel) -> None:
+        count, zeros = kernel.gradients or 0, ops.ZerosLike()
+        grad = custom(f"{kernel.name}Grad", lambda *shapes: shapes[:count] if count > 1 else shapes[0], None, max(count, 1))
 
-        def bprop(rows: Any, iou: Any, y: Any, dy: Any) -> Any:
-            return zeros(rows), iou
+        def bprop(tensors: Any, settings: Any, y: Any, dy: Any) -> Any:
+            grads = grad(*tensors, settings, dy) if count else ()
+            return ((grads,) if count == 1 else grads) + tuple([zeros(x) for x in tensors[count:]]), settings
 
-        return Survey(lambda rows: rows[1:] == (5,)), custom("Suppress", lambda rows, _: rows[:1], bprop)
+        def shape(*given: Any) -> Shape:
+            nested = isinstance(given[0][0], tuple | list)  # MindSpore asks before and after it flattens
+            return kernel.shape(kernel.settings, *map(tuple, given[0] if nested else given[:-1]))
 
-    def construct(self: Any, rows: Tensor) -> Tensor:
-        plan = self._stepcell_fast_path.plan
-        return plan[1](rows, plan[2]) if plan[0](rows) else self._stepcell_fast_path.stock(rows)
+        self.settings = floats(*kernel.settings)
+        self.operator = custom(kernel.name, shape, bprop)
+
+    def run(self, *tensors: Tensor) -> Tensor:
+        return self.operator(tensors, self.settings)
 
 
 class Uniform:

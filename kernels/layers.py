@@ -221,15 +221,15 @@ _BY_CLASS = {
     nn.BatchNorm2d: BatchNorm(),
     nn.MaxPool2d: cells.MaxPool,
     nn.PixelShuffle: cells.PixelShuffle,
-    blocks.AddEnlarged: cells.AddEnlarged,
     blocks.Channelwise: cells.Channelwise,
-    blocks.Suppression: cells.Suppression,
     Uniform: cells.Uniform,
 }
 
 
 def kind_of(cell: Any) -> Any:
     """What serves a cell, or None. A subclass may compute anything, unless it is a container that only holds others."""
+    if isinstance(cell, blocks.Fusable):
+        return cells.Fusable if "kernel" in vars(type(cell)) else None
     return _BY_CLASS.get(type(cell)) or _BY_CONSTRUCT.get(getattr(type(cell), "construct", None))
 
 

@@ -16,6 +16,7 @@ from mindspore import Tensor, ops
 
 from stepcell.kernels.build import build_library
 from stepcell.kernels.stages import Chain, Norm, Shape
+from stepcell.runtime.internals import records_gradient
 
 Function = Callable[..., Any]
 
@@ -46,21 +47,22 @@ class Operator(ops.Custom):
 class Survey(ops.PrimitiveWithInfer):
     """`answer(*shapes)` for float32 tensors of known shapes, and else False. The compiler leaves it to Python.
 
-    As plain code, such checks would take longer to compile than the layers that they guard.
+    As plain code, such checks would take longer to compile than the layers that they guard. One that `predicts` is
+    also False where a gradient might be asked for.
     """
 
-    def __init__(self, answer: Function) -> None:
+    def __init__(self, answer: Function, predicts: bool = False) -> None:
         super().__init__("Survey")
-        self.__dict__["answer"] = answer
+        self.__dict__.update(answer=answer, predicts=predicts)
         self.set_const_prim(True)
         self.add_prim_attr("number", next(_numbers))
 
     def __call__(self, *inputs: Any) -> Any:
         fit = all(isinstance(x, Tensor) and x.dtype == ms.float32 for x in inputs)
-        return fit and self._ask([x.shape for x in inputs])
+        return fit and not (self.predicts and records_gradient()) and self._ask([x.shape for x in inputs])
 
     def __infer__(self, *inputs: dict[str, Any]) -> dict[str, Any]:
-        fit = all(x["dtype"] == _FLOATS for x in inputs)
+        fit = not self.predicts and all(x["dtype"] == _FLOATS for x in inputs)
         return {"dtype": None, "shape": None, "value": fit and self._ask([x["shape"] for x in inputs])}
 
     def _ask(self, shapes: list[Any]) -> Any:

@@ -1,11 +1,15 @@
 """Faster R-CNN's four losses, and the matching and sampling of anchors and RoIs that they rest on."""
 
+from collections.abc import Callable
+from typing import Any
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.detection.boxes import centre_and_size, encode, overlaps
 from stepcell.nets.detection.faster_rcnn import FasterRCNN
 from stepcell.nets.detection.rpn import Proposals
+from stepcell.runtime.blocks import Fusable, Kernel, Shape
 from stepcell.runtime.gather import take
 from stepcell.runtime.randomness import Uniform
 
@@ -13,7 +17,7 @@ Terms = dict[str, Tensor]
 CROWDED = 0.5  # a candidate with more of its area in a crowd region is not background
 
 
-class BoxSampler(nn.Cell):
+class BoxSampler(Fusable):
     """Matches candidate boxes to true ones, and draws a fixed number of them at random.
 
     Args:
@@ -59,6 +63,26 @@ class BoxSampler(nn.Cell):
         clear = ops.amax(overlaps(candidates, crowds, True), 2) <= CROWDED
         negative = ops.logical_and(iou < self.negative, clear).astype(ms.float32) * (1 - positive)
         return matches.astype(ms.int32), positive, negative
+
+    def kernel(self) -> Kernel:
+        rescue = 2 if self.rescue is None else self.rescue + 1e-6
+        settings = self.count, self.most_positives, self.positive, self.negative, rescue, CROWDED
+        return Kernel("SampleBoxes", self.output, self.fits, settings)
+
+    def fused(self, run: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        candidates, usable, boxes, crowds = inputs
+        found = run(candidates, self.uniform(candidates.shape[:2]) * usable, boxes, crowds)
+        drawn, matches, filled, positive = ops.unstack(ops.stop_gradient(found))
+        return ops.cast(drawn, ms.int32), ops.cast(matches, ms.int32), filled, positive
+
+    @staticmethod
+    def output(settings: Any, candidates: Shape, *_: Shape) -> Shape:
+        return 4, candidates[0], min(settings[0], candidates[1])
+
+    @staticmethod
+    def fits(candidates: Shape, usable: Shape, *others: Shape) -> bool:
+        lists = all(len(x) == 3 and x[::2] == (candidates[0], 4) for x in (candidates, *others))
+        return lists and usable in (candidates[:2], candidates[1:2])
 
 
 class DetectionLoss(nn.Cell):

@@ -1,8 +1,12 @@
 """Parts of networks that the CPU fast path has kernels for. As they stand, they run on any device."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+Shape = tuple[int, ...]
 Cells = tuple[nn.Cell | None, ...]
 Paths = tuple[Cells, Cells | None, Cells]
 
@@ -43,14 +47,49 @@ class Channelwise(nn.Cell):
         return x if shift is None else x + shift
 
 
-class AddEnlarged(nn.Cell):
+class Kernel(NamedTuple):
+    """A C++ kernel, which takes some tensors and then `settings`. The two functions see shapes."""
+
+    name: str
+    shape: Callable[..., Shape]
+    """`shape(settings, *the kernel's tensors)` is its output's."""
+    fits: Callable[..., bool]
+    """`fits(*the cell's tensors)` tells whether it can take them."""
+    settings: tuple[float, ...] = (0,)
+    gradients: int | None = 0
+    """How many tensors, from the first on, get one from `<name>Grad`. With None, it serves only prediction."""
+
+
+class Fusable(nn.Cell):
+    """A cell with a kernel of its own. The fast path calls `fused` in place of `construct`, but not a subclass's."""
+
+    def kernel(self) -> Kernel:
+        raise NotImplementedError
+
+    def fused(self, run: Callable[..., Tensor], *inputs: Any) -> Any:
+        """What `construct` gives, where `run(*tensors)` is the kernel."""
+        return run(*inputs)
+
+
+def first_shape(settings: Any, first: Shape, *_: Shape) -> Shape:
+    return first
+
+
+class AddEnlarged(Fusable):
     """`fine` (N, C, H, W) plus `coarse` (N, C, h, w), enlarged by nearest neighbours."""
 
     def construct(self, fine: Tensor, coarse: Tensor) -> Tensor:
         return fine + ops.ResizeNearestNeighbor(fine.shape[2:])(coarse)  # ONNX has this as one operator
 
+    def kernel(self) -> Kernel:
+        return Kernel("AddEnlarged", first_shape, self.fits, gradients=2)
 
-class Suppression(nn.Cell):
+    @staticmethod
+    def fits(fine: Shape, coarse: Shape) -> bool:
+        return len(fine) == len(coarse) == 4 and fine[:2] == coarse[:2]
+
+
+class Suppression(Fusable):
     """Boxes with falling scores (K, 5) -> (K,) 1 for each that no earlier survivor overlaps by more than `iou`."""
 
     def __init__(self, iou: float) -> None:
@@ -59,3 +98,41 @@ class Suppression(nn.Cell):
 
     def construct(self, rows: Tensor) -> Tensor:
         return self.nms(rows)[2].astype(ms.float32)
+
+    def kernel(self) -> Kernel:
+        return Kernel("Suppress", self.output, self.fits, (self.nms.iou_threshold,))
+
+    @staticmethod
+    def output(settings: Any, rows: Shape) -> Shape:
+        return rows[:1]
+
+    @staticmethod
+    def fits(rows: Shape) -> bool:
+        return rows[1:] == (5,)
+
+
+class Join(Fusable):
+    """Tensors (N, C, H, W) -> some channels of each, side by side. A span is a start and a stop, or None for the end."""
+
+    def __init__(self, *spans: tuple[int, int | None]) -> None:
+        super().__init__()
+        self.spans = spans
+
+    def construct(self, *tensors: Tensor) -> Tensor:
+        parts: tuple[Tensor, ...] = ()
+        for x, (start, stop) in zip(tensors, self.spans):  # noqa: B905 - the compiler lacks `strict`
+            parts += (x if start == 0 and stop is None else x[:, start:stop],)
+        return ops.concat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def kernel(self) -> Kernel:
+        edges = tuple(2**24 if edge is None else edge for span in self.spans for edge in span)
+        return Kernel("Join", self.output, self.fits, edges, len(self.spans))
+
+    @staticmethod
+    def output(edges: tuple[int, ...], *tensors: Shape) -> Shape:
+        spans = zip(tensors, edges[::2], edges[1::2], strict=True)
+        return tensors[0][0], sum(min(stop, x[1]) - start for x, start, stop in spans), *tensors[0][2:]
+
+    @staticmethod
+    def fits(*tensors: Shape) -> bool:
+        return all(len(x) == 4 and (x[0], *x[2:]) == (tensors[0][0], *tensors[0][2:]) for x in tensors)

@@ -32,9 +32,14 @@ def abandon_gradient() -> None:
     _pynative_executor.clear_res()
 
 
+def records_gradient() -> bool:
+    """Whether uncompiled operators are being recorded for one."""
+    return bool(_pynative_executor.grad_flag())
+
+
 def forget_kernels() -> None:
     """Uncompiled operators keep a kernel for every shape, without limit: about 1 MB for each size of image."""
-    if not _pynative_executor.grad_flag():  # it would drop the gradient that is being recorded
+    if not records_gradient():  # it would drop the gradient that is being recorded
         _pynative_executor.clear_res()
 
 

@@ -1,9 +1,12 @@
 """Classes by name: `module:Class` or `path/to/file.py:Class`."""
 
+import gc
 import importlib
 import importlib.util
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,11 +38,23 @@ def _import_module(name: str, said: str) -> ModuleType:
     if "" not in sys.path:
         sys.path.append("")  # As under `python -m`, but last, so that no local file hides a package.
     try:
-        return importlib.import_module(name)
+        with _uncollected() if gc.isenabled() and "mindspore" not in sys.modules else nullcontext():
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise InputError(f"{said}: there is no module {name}. Install it, or name its file.") from error
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """MindSpore's modules last as long as the process. Searching them for garbage would take most of a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _import_file(path: Path, said: str) -> ModuleType:

@@ -23,9 +23,9 @@ template <class Visit> void each_shuffled_row(const Tensor &packed, const Tensor
 
 }  // namespace
 
-// (fine, coarse) -> fine + coarse, enlarged by nearest neighbours
+// (fine, coarse, no settings) -> fine + coarse, enlarged by nearest neighbours
 KERNEL(AddEnlarged) {
-  Tensor fine = args[0], coarse = args[1], y = args[2];
+  Tensor fine = args[0], coarse = args[1], y = args[3];
   std::vector<Index> rows = nearest(coarse.h, y.h), columns = nearest(coarse.w, y.w);
   run_each(y.n * y.c, [&](Index plane) {
     for (Index i = 0, at = plane * y.area(); i < y.h; i++) {
@@ -35,11 +35,12 @@ KERNEL(AddEnlarged) {
   });
 }
 
-// (dy, coarse) -> its gradient
+// (the same, dy) -> the gradients of both
 KERNEL(AddEnlargedGrad) {
-  Tensor dy = args[0], dx = args[2];
+  Tensor dy = args[3], dx = args[5];
   std::vector<Index> rows = nearest(dx.h, dy.h), columns = nearest(dx.w, dy.w);
   run_each(dy.n * dy.c, [&](Index plane) {
+    std::copy_n(dy.plane(0, plane), dy.area(), args[4].plane(0, plane));
     std::fill_n(dx.plane(0, plane), dx.area(), 0.f);
     for (Index i = 0, at = plane * dy.area(); i < dy.h; i++) {
       float *to = dx.plane(0, plane) + rows[i] * dx.w;

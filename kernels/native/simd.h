@@ -38,6 +38,9 @@ constexpr bool within(Index i, Index size) { return uint64_t(i) < uint64_t(size)
 
 INLINE Vec splat(float value) { return value - Vec{}; }
 
+INLINE Vec low(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec high(Vec a, Vec b) { return a > b ? a : b; }
+
 // The first `count` lanes from memory, and `rest` in the others.
 INLINE Vec load(const float *from, Index count = LANES, float rest = 0) {
   Vec v = splat(rest);

@@ -5,18 +5,20 @@ every level. This form equals torchvision's for boxes inside the canvas.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
+from stepcell.runtime.blocks import Fusable, Kernel, Shape
 from stepcell.runtime.gather import take
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class PyramidRoIAlign(nn.Cell):
+class PyramidRoIAlign(Fusable):
     """Levels (N, C, H, W) and boxes (N, R, 4) -> (N * R, bins * bins * C), by row, column and channel.
 
     Args:
@@ -50,8 +52,7 @@ class PyramidRoIAlign(nn.Cell):
 
     def construct(self, levels: tuple[Tensor, ...], boxes: Tensor) -> Tensor:
         batch, channels = levels[0].shape[:2]
-        pixels = ops.concat(tuple([x.reshape(batch, channels, -1) for x in levels[: self.depth]]), 2)
-        shapes = tuple([x.shape[2:] for x in levels[: self.depth]])
+        pixels, shapes = self.pixels(levels)
         indices, weights = self.taps(ops.stop_gradient(boxes).reshape(-1, 4), shapes)
         taps = 4 * self.samples * self.samples
         values = take(pixels.astype(ms.float32).transpose(0, 2, 1), indices.reshape(batch, -1)).reshape(
@@ -59,6 +60,12 @@ class PyramidRoIAlign(nn.Cell):
         )
         pooled = self.product(weights.reshape(-1, 1, taps), values)
         return pooled.reshape(-1, self.bins * self.bins * channels)
+
+    def pixels(self, levels: tuple[Tensor, ...]) -> tuple[Tensor, Shapes]:
+        """(N, C, the pixels of all levels), and each level's height and width."""
+        used = levels[: self.depth]
+        flat = tuple([ops.reshape(x, x.shape[:2] + (-1,)) for x in used])
+        return ops.concat(flat, 2), tuple([x.shape[2:] for x in used])
 
     def taps(self, boxes: Tensor, shapes: Shapes | None = None) -> tuple[Tensor, Tensor]:
         """(M, bins, bins, taps) each bin's pixels, numbered through all levels, and their weights."""
@@ -81,6 +88,22 @@ class PyramidRoIAlign(nn.Cell):
         spots = ops.minimum(ops.relu(start + side * self.spots), last)
         pixels = ops.floor(spots) + self.sides
         return ops.minimum(pixels, last), (1.0 - ops.abs(spots - pixels)) * (1 / self.samples)
+
+    def kernel(self) -> Kernel:
+        settings = self.bins, self.samples, self.finest**-2, self.aligned
+        return Kernel("RoIAlign", self.output, self.fits, settings, gradients=1)
+
+    def fused(self, run: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        pixels, shapes = self.pixels(inputs[0])
+        return run(pixels, ops.stop_gradient(inputs[1]), _table(shapes, self.strides))
+
+    @staticmethod
+    def output(settings: Any, pixels: Shape, boxes: Shape, table: Shape) -> Shape:
+        return boxes[0] * boxes[1], settings[0] ** 2 * pixels[1]
+
+    @staticmethod
+    def fits(*shapes: Shape) -> bool:
+        return len(shapes[-1]) == 3 and shapes[-1][::2] == (shapes[0][0], 4)
 
 
 @ms.constexpr(reuse_result=False)

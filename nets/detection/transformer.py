@@ -1,11 +1,13 @@
 """DETR's transformer: attention that is told positions at every layer, and the positions themselves."""
 
 import math
+from collections.abc import Callable
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from stepcell.runtime.blocks import Fusable, Kernel, Shape, first_shape
 from stepcell.runtime.randomness import Dropout
 
 HIDDEN = -1e4  # added to a padded cell's attention logit; float16 holds it
@@ -19,7 +21,7 @@ def layer_norm(width: int) -> nn.LayerNorm:
     return nn.LayerNorm((width,), epsilon=1e-5)
 
 
-class Attention(nn.Cell):
+class Attention(Fusable):
     """Queries (N, Q, width), keys and values (N, K, width), a bias (N, 1, 1, K) or None -> (N, Q, width)."""
 
     def __init__(self, width: int, heads: int) -> None:
@@ -39,6 +41,19 @@ class Attention(nn.Cell):
     def by_head(self, x: Tensor) -> Tensor:
         """(N, L, width) -> (N, heads, L, depth)."""
         return self.transpose(self.reshape(x, (x.shape[0], -1, self.heads, self.depth)), (0, 2, 1, 3))
+
+    def kernel(self) -> Kernel:
+        return Kernel("Attend", first_shape, self.fits, (self.heads, self.scale), gradients=None)
+
+    def fused(self, run: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        queries, keys, values, bias = inputs
+        bias = ops.zeros((keys.shape[0], 1, 1, keys.shape[1]), ms.float32) if bias is None else bias
+        return self.out(run(self.query(queries), self.key(keys), self.value(values), bias))
+
+    @staticmethod
+    def fits(queries: Shape, keys: Shape, values: Shape, bias: Shape | None = None) -> bool:
+        alike = len(queries) == 3 and keys == values and keys[::2] == queries[::2]
+        return alike and bias in (None, (keys[0], 1, 1, keys[1]))
 
 
 class EncoderLayer(nn.Cell):

@@ -8,12 +8,13 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
-from stepcell.runtime.blocks import Channelwise
+from stepcell.runtime.blocks import Channelwise, Fusable, Join, Kernel, Shape
 
 SLOPE = 0.05
+_LEAST_VARIANCE = 1e-12  # The root's gradient is infinite for a flat channel.
 
 
-class Contrast(nn.Cell):
+class Contrast(Fusable):
     """Each channel's mean plus its standard deviation: (N, C, H, W) -> (N, C, 1, 1)."""
 
     def __init__(self) -> None:
@@ -25,8 +26,18 @@ class Contrast(nn.Cell):
         n, c = x.shape[:2]
         mean = x.reshape(n * c, -1).mean(1, True)
         centred = self.shifted(x, None, -mean.reshape(n, c, 1, 1)).reshape(n * c, -1)
-        # The root's gradient is infinite for a flat channel.
-        return (mean + ops.sqrt((centred * centred).mean(1, True) + 1e-12)).reshape(n, c, 1, 1)
+        return (mean + ops.sqrt((centred * centred).mean(1, True) + _LEAST_VARIANCE)).reshape(n, c, 1, 1)
+
+    def kernel(self) -> Kernel:
+        return Kernel("Contrast", self.output, self.fits, (_LEAST_VARIANCE,), gradients=1)
+
+    @staticmethod
+    def output(settings: Any, x: Shape) -> Shape:
+        return *x[:2], 1, 1
+
+    @staticmethod
+    def fits(x: Shape) -> bool:
+        return len(x) == 4
 
 
 class DistillationBlock(nn.Cell):
@@ -42,6 +53,7 @@ class DistillationBlock(nn.Cell):
             ]
         )
         self.last = he_conv(width - kept, kept)
+        self.rest, self.join = Join((kept, None)), Join(*[(0, kept)] * 3, (0, None))
         narrow = max(1, kept // 4)
         weigh = [conv(4 * kept, narrow, 1, bias=True), nn.ReLU(), conv(narrow, 4 * kept, 1, bias=True)]
         self.attention = nn.SequentialCell([Contrast(), *weigh, nn.Sigmoid()]) if attention else None
@@ -53,9 +65,9 @@ class DistillationBlock(nn.Cell):
         parts: tuple[Tensor, ...] = ()
         for layer in self.refine:
             features = layer(rest)
-            parts += (features[:, : self.kept],)
-            rest = features[:, self.kept :]
-        joined = ops.concat(parts + (self.last(rest),), 1)
+            parts += (features,)
+            rest = self.rest(features)
+        joined = self.join(*parts, self.last(rest))
         if self.attention is not None:
             joined = self.scaled(joined, self.attention(joined))
         return x + self.merge(joined)
@@ -85,6 +97,7 @@ class IMDN(nn.Cell):
         self.fuse = (
             None if simplified else nn.SequentialCell([he_conv(depth * width, width, 1), nn.LeakyReLU(SLOPE)])
         )
+        self.join = Join(*[(0, None)] * depth)
         self.smooth = he_conv(width, width, gain=0.5)
         self.head = nn.SequentialCell([last_conv(width, out_channels * scale**2), nn.PixelShuffle(scale)])
         self.bicubic = Bicubic(out_channels, scale) if residual else None
@@ -97,7 +110,7 @@ class IMDN(nn.Cell):
             features = block(features)
             outputs += (features,)
         if self.fuse is not None:
-            features = self.fuse(ops.concat(outputs, 1))
+            features = self.fuse(self.join(*outputs))
         out = self.head(first + self.smooth(features))
         return out if self.bicubic is None else out + self.bicubic(x)
 
