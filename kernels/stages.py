@@ -69,8 +69,8 @@ class Stage(NamedTuple):
 
     @property
     def is_derived(self) -> bool:
-        """Whether the backward pass makes its output again, from the product's."""
-        return bool(self.product) and not self.is_plain and self.skip is None
+        """Whether the backward pass makes its output again, from the product's or from its source."""
+        return not self.is_plain and self.skip is None
 
     def output(self, values: list[Shape]) -> Shape | None:
         """From the shapes of the values so far. None for what only the stock cells can run, or refuse."""

@@ -92,7 +92,7 @@ struct Kept {
 
   Tensor value(Index number) {
     if (number < 0) return {};
-    if (!values[number].data) chain.stages[number - 1].run_again(products[number - 1], used[number - 1], place(number));
+    if (!values[number].data) chain.stages[number - 1].run_again(product(number - 1), used[number - 1], place(number));
     return values[number];
   }
 
@@ -104,7 +104,7 @@ struct Kept {
 
   Input input(Index i) {
     Index number = chain.stages[i].row.source;
-    return can_derive(i) ? chain.stages[number - 1].pending(products[number - 1], used[number - 1]) : Input{value(number)};
+    return can_derive(i) ? chain.stages[number - 1].pending(product(number - 1), used[number - 1]) : Input{value(number)};
   }
 
   // What stage i's norm and activation work on, or their output if that will do.
@@ -123,7 +123,7 @@ struct Kept {
       Tensor y = i + 1 < chain.stages.size() && chain.stages[i + 1].row.source == i + 1 && can_derive(i + 1) ? values[i + 1] : place(i + 1);
       stage.run_kept(input(i), value(stage.row.skip), product(i), used[i], y);
       for (size_t number = 0; number <= i; number++)
-        if (chain.last_reader[number] == i) drop(number);
+        if (chain.last_reader[number] <= i && (y.data || number != stage.row.source)) drop(number);
     }
   }
 

@@ -35,7 +35,10 @@ template <class Pass> static void run(Conv conv, Tensor Conv::*a, int a_axis, Te
   pass(method, conv);
 }
 
-bool takes_pending(const Conv &conv) { return &method_for(conv) == &WINOGRAD; }
+bool takes_pending(const Conv &conv) {
+  const Method *method = &method_for(conv);
+  return method == &WINOGRAD || (!conv.bfloat16 && (method == &DIRECT || method == &POINTWISE));
+}
 
 void convolve(const Conv &conv, Finish finish) {
   run(conv, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, finish); });

@@ -17,6 +17,12 @@ struct Conv {
   Index stride_h, stride_w, dilation_h, dilation_w, top, left;
   bool bfloat16 = false;  // products may be rounded to it. To a method other than Winograd's: its inputs are pairs
   const Pending *pending = nullptr;  // for each channel of x, where `takes_pending`
+
+  // Calls visit with what turns values of channel c into those that are meant.
+  template <class Visit> INLINE void with_channel(Index c, Visit visit) const {
+    if (pending) visit(pending[c]);
+    else visit([](Vec v) { return v; });
+  }
 };
 
 // A scale, a shift and an activation, which is a slope on the negative side.

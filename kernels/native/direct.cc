@@ -20,17 +20,16 @@ struct Patches {
   Indexed from(Index pixel, Index tap) const { return {data, &pixels[pixel], &taps[tap], frame.c.bfloat16}; }
 
   explicit Patches(const Conv &conv) : frame{conv} {
-    const Tensor &x = conv.x;
+    const Tensor x = conv.x;
     run_shares(x.n * x.c, [&](Range planes) {
       for (Index p = planes.begin; p < planes.end; p++) {
         const float *from = x.plane(0, p);
-        float *to = data + p * plane;
-        if (frame.area() == x.area()) {
-          std::copy_n(from, x.area(), to);
-        } else {
-          std::fill_n(to, plane, 0.f);
-          for (Index i = 0; i < x.h; i++) std::copy_n(from + i * x.w, x.w, to + frame.row(i));
-        }
+        float *to = data + p * plane + frame.row(0);
+        bool padded = frame.area() != x.area();
+        if (padded) std::fill_n(memory + p * plane / LANES, plane / LANES, Vec{});
+        conv.with_channel(p % x.c, [=, width = frame.width, run = padded ? x.w : x.area()](auto change) INLINED {
+          for (Index i = 0; i * run < x.area(); i++) copy(from + i * run, run, to + i * width, change);
+        });
       }
     });
   }
@@ -145,7 +144,8 @@ void write_x(const Conv &conv, Finish finish) {
       for (Index v = 0, c = panel * PANEL; v < vectors; v++, c += LANES)
         for (Index n = 0; n < images.size(); n++) {
           Vec *image = total[v] + n * frame.area();
-          for (Index i = 0; i < x.h; i++) std::memmove(image + i * x.w, image + frame.row(i), x.w * sizeof(Vec));
+          for (Index i = 0; i < x.h; i++)
+            for (Index j = 0, row = frame.row(i); j < x.w; j++) image[i * x.w + j] = image[row + j];
           finish.write(x, c, (images.begin + n) * x.c * x.area(), x.area(), image);
         }
     }

@@ -29,17 +29,20 @@ struct Block {
       if (panel(i).size() < PANEL) std::fill_n(to, x.c * PANEL, 0.f);
       each_image(area, x.c, panel(i), [&](Index offset, Index lane, Index count) {
         if (count == PANEL) from[i] = offset, starts[i] = offset / (x.c * area) * conv.y.c * area + offset % area;
-        else for (Index c = 0; c < x.c; c++) std::copy_n(x.data + offset + c * area, count, to + c * PANEL + lane);
+        for (Index c = 0; count < PANEL && c < x.c; c++)
+          conv.with_channel(c, [&](auto change) INLINED { copy(x.data + offset + c * area, count, to + c * PANEL + lane, change); });
       });
     }
     for (Index c = 0, count = from.size(), step = this->step; c < x.c; c++) {
       const float *plane = x.plane(0, c);
       Vec *to = panels + 2 * c;
-      for (Index i = 0; i < count; i++, to += step)
-        if (Index at = from[i]; at >= 0) {
-          __builtin_prefetch(plane + at + 4 * area);
-          to[0] = load(plane + at), to[1] = load(plane + at + LANES);
-        }
+      conv.with_channel(c, [&](auto change) INLINED {
+        for (Index i = 0; i < count; i++, to += step)
+          if (Index at = from[i]; at >= 0) {
+            __builtin_prefetch(plane + at + 4 * area);
+            to[0] = change(load(plane + at)), to[1] = change(load(plane + at + LANES));
+          }
+      });
     }
   }
 
@@ -81,9 +84,10 @@ void write_y(const Conv &conv, Finish finish) {
     for (Index job = jobs.begin; job < jobs.end; job++) {
       Range span = share(panels, job / cuts, blocks), mine = share(groups, job % cuts, cuts);
       if (job == jobs.begin || job % cuts == 0) block.read({span.begin * PANEL, std::min(span.end * PANEL, pixels)});
-      for (Index k = mine.begin * ROWS; k < mine.end * ROWS; k += ROWS)
-        block.write({conv.w.data, &rows[k], columns.data(), conv.bfloat16}, k, std::min<Index>(ROWS, y.c - k),
-                    finish);
+      for (Index k = mine.begin * ROWS; k < mine.end * ROWS; k += ROWS) {
+        Index count = std::min<Index>(ROWS, y.c - k);
+        block.write({conv.w.data, &rows[k], columns.data(), conv.bfloat16}, k, count, finish);
+      }
     }
   });
 }

@@ -75,6 +75,12 @@ template <class Visit> INLINE void each_vector(Index size, Visit visit) {
   if (i < size) visit(i, size - i);
 }
 
+// Unlike std::copy_n, without a call: most runs are a row of an image.
+template <class Change> INLINE void copy(const float *from, Index size, float *to, Change change) {
+  each_vector(size, [=](Index i, Index count) INLINED { store(to + i, change(load(from + i, count)), count); });
+}
+INLINE void copy(const float *from, Index size, float *to) { copy(from, size, to, [](Vec v) { return v; }); }
+
 // One round of a transposition. Rounds 1 and 2 interleave within groups of four lanes, and wider ones
 // swap whole groups: those are the shuffles that take one instruction everywhere.
 template <int ROUND, int HIGH, size_t... I> INLINE Vec mix(Vec a, Vec b, std::index_sequence<I...>) {

@@ -42,8 +42,8 @@ struct Stage : Weights {
   Index size() const { return shaped(nullptr).size(); }
   // Whether the output tells the backward pass all that it needs, so that the product's own need not be kept.
   bool is_plain() const { return !row.norm && !row.learned && row.slope >= 0; }
-  // Whether the output is soon made again from the product, so that it need not be kept.
-  bool is_derived() const { return row.product && !is_plain() && row.skip < 0; }
+  // Whether the output is soon made again from the product or the source, so that it need not be kept.
+  bool is_derived() const { return !is_plain() && row.skip < 0; }
   bool is_bare() const { return row.product && is_plain() && row.slope == 1 && row.skip < 0; }
 
   // All of it in the product's one visit to y, with the running statistics.
