@@ -152,21 +152,28 @@ class Call:
 
     def __init__(self, kernel: Kernel) -> None:
         count, zeros = kernel.gradients or 0, ops.ZerosLike()
-        grad = custom(f"{kernel.name}Grad", lambda *shapes: shapes[:count] if count > 1 else shapes[0], None, max(count, 1))
+        grad = custom(
+            f"{kernel.name}Grad",
+            lambda *shapes: shapes[:count] if count > 1 else shapes[0],
+            None,
+            max(count, 1),
+        )
 
-        def bprop(tensors: Any, settings: Any, y: Any, dy: Any) -> Any:
-            grads = grad(*tensors, settings, dy) if count else ()
-            return ((grads,) if count == 1 else grads) + tuple([zeros(x) for x in tensors[count:]]), settings
+        def bprop(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+            tensors = (first,) + rest
+            grads = grad(*tensors, dy) if count else ()
+            grads = ((grads,) if count == 1 else grads) + tuple([zeros(x) for x in tensors[count:]])
+            return grads[0], grads[1:]
 
-        def shape(*given: Any) -> Shape:
-            nested = isinstance(given[0][0], tuple | list)  # MindSpore asks before and after it flattens
-            return kernel.shape(kernel.settings, *map(tuple, given[0] if nested else given[:-1]))
+        def shape(first: Any, *rest: Any) -> Shape:
+            nested = isinstance(rest[0][0], tuple | list)  # MindSpore asks before and after it flattens
+            return kernel.shape(kernel.settings, *map(tuple, (first, *(rest[0] if nested else rest))[:-1]))
 
         self.settings = floats(*kernel.settings)
         self.operator = custom(kernel.name, shape, bprop)
 
     def run(self, *tensors: Tensor) -> Tensor:
-        return self.operator(tensors, self.settings)
+        return self.operator(tensors[0], tensors[1:] + (self.settings,))
 
 
 class Uniform:

@@ -96,7 +96,16 @@ class Stage(NamedTuple):
         sides = (*view, 1, 1)[:3] + (math.prod(view[3:]),)
         links = self.product, self.source, -1 if self.skip is None else self.skip
         norm = self.norm, self.epsilon, self.momentum
-        return *links, *sides, *self.window.settings, self.bfloat16, self.biased, *norm, self.slopes, self.slope
+        return (
+            *links,
+            *sides,
+            *self.window.settings,
+            self.bfloat16,
+            self.biased,
+            *norm,
+            self.slopes,
+            self.slope,
+        )
 
 
 class Chain(NamedTuple):

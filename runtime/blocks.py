@@ -112,7 +112,7 @@ class Suppression(Fusable):
 
 
 class Join(Fusable):
-    """Tensors (N, C, H, W) -> some channels of each, side by side. A span is a start and a stop, or None for the end."""
+    """Tensors (N, C, H, W) -> some channels of each, side by side. A span is a start, and a stop or None."""
 
     def __init__(self, *spans: tuple[int, int | None]) -> None:
         super().__init__()

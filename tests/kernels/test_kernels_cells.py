@@ -5,13 +5,12 @@ import copy
 import mindspore as ms
 import numpy as np
 import pytest
+from beside_stock import assert_same_as_stock, noise, results
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from mindspore import Tensor, nn
 
-from stepcell.kernels.cells import NEVER, FastPath
 from stepcell.kernels.fastpath import accelerate
-from stepcell.kernels.layers import kind_of
 from stepcell.runtime.blocks import Channelwise
 
 threads = st.integers(1, 5)
@@ -30,49 +29,15 @@ ACTIVATIONS = {
 }
 
 
-def noise(shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
-
-
 def padded(padding):
     return {"pad_mode": "same"} if padding is None else {"pad_mode": "pad", "padding": padding}
-
-
-def results(cell, x):
-    """The output, the gradients of a random projection of it, and the running statistics."""
-
-    def project(x):
-        y = cell(x)
-        return (y * Tensor(noise(y.shape, 1))).sum(), y
-
-    weights = cell.trainable_params()
-    (_, y), grads = ms.value_and_grad(project, 0, weights or None, has_aux=True)(Tensor(x))
-    grads = [grads[0], *grads[1]] if weights else [grads]
-    return [tensor.asnumpy().copy() for tensor in (y, *grads, *cell.untrainable_params())]
-
-
-def is_leaf(cell):
-    return kind_of(cell) and not cell.cells()
-
-
-def assert_same_as_stock(make, x, threads, training=True):
-    stock, fast = make(), make()
-    for cell in (stock, fast):
-        cell.set_train(training)
-        for seed, (path, parameter) in enumerate(cell.parameters_and_names(), 2):
-            values = noise(parameter.shape, seed)
-            parameter.set_data(Tensor(np.abs(values) + 0.1 if "variance" in path else values))
-    accelerate(fast, threads)
-    assert all(FastPath(c, kind_of(c)).plan[0] is not NEVER for _, c in fast.cells_and_names() if is_leaf(c))
-    for expected, found in zip(results(stock, x), results(fast, x), strict=True):
-        assert found.shape == expected.shape
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * max(np.abs(expected).max(), 1))
 
 
 @given(batches, channels.filter(lambda c: c >= 8), channels, sizes, paddings, st.booleans(), threads)
 @example(2, 130, 150, (5, 6), (1, 1, 1, 1), True, 3)  # a small map, with several blocks of channels
 @example(3, 70, 20, (31, 45), (1, 1, 1, 1), False, 2)  # several chunks a thread, across images
 @example(1, 8, 8, (6, 300), (1, 1, 1, 1), False, 1)  # one strip is longer than a chunk
+@example(2, 8, 9, (9, 1001), (1, 1, 2, 0), True, 3)  # rows are cut into pieces
 def test_winograd_convolution(batch, cin, cout, size, padding, bias, threads):
     assume(size[0] + sum(padding[:2]) >= 3 and size[1] + sum(padding[2:]) >= 3)
     assert_same_as_stock(
@@ -100,6 +65,26 @@ def test_depthwise_convolution(batch, count, size, window, stride, dilation, pad
     assert_same_as_stock(
         lambda: nn.Conv2d(count, count, window, stride, **options), noise((batch, count, *size)), threads
     )
+
+
+@given(batches, channels, channels, sizes, st.booleans(), threads)
+@example(2, 600, 50, (21, 23), True, 3)  # several blocks of pixels, one of them across two images
+def test_pointwise_convolution(batch, cin, cout, size, bias, threads):
+    assert_same_as_stock(lambda: nn.Conv2d(cin, cout, 1, has_bias=bias), noise((batch, cin, *size)), threads)
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=3), channels, channels, threads)
+@example([40], 600, 70, 3)
+def test_dense_layers(rows, inputs, outputs, threads):
+    def make():
+        return nn.SequentialCell([nn.Dense(inputs, outputs), nn.ReLU(), nn.Dense(outputs, 5, has_bias=False)])
+
+    assert_same_as_stock(make, noise((*rows, inputs)), threads)
+
+
+@given(batches, channels, sizes, st.integers(1, 4), threads)
+def test_pixel_shuffle(batch, count, size, side, threads):
+    assert_same_as_stock(lambda: nn.PixelShuffle(side), noise((batch, count * side**2, *size)), threads)
 
 
 def test_transposed_depthwise_convolution():

@@ -5,6 +5,7 @@ import copy
 import mindspore as ms
 import numpy as np
 import pytest
+from beside_stock import Operators
 from mindspore import Parameter, Tensor, nn, ops
 
 from stepcell.kernels.comparison import compare_outputs
@@ -157,17 +158,6 @@ def test_a_copy_runs_on_its_own_weights():
     assert_close([copied(X).asnumpy()], [expected])
 
 
-class Operators(ms.MsDispatchMode):
-    def __init__(self, cell):
-        self.names = []
-        with self:
-            cell(X)
-
-    def __ms_dispatch__(self, func, args, kwargs=None):
-        self.names.append(func.name)
-        return func(*args)
-
-
 def test_folded_layers_have_the_stock_gradients_when_compiled():
     def twice(fast):
         seq = layers().set_train(False)
@@ -183,7 +173,7 @@ def test_folded_layers_have_the_stock_gradients_when_compiled():
 def test_a_sequence_that_is_simply_called_is_fused():
     seq = layers().set_train(False)
     accelerate(seq, 1)
-    assert Operators(seq).names == ["Custom"] * 3  # of ten cells: the pooling, and a chain on each side
+    assert Operators(seq, X).names == ["Custom"] * 3  # of ten cells: the pooling, and a chain on each side
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -192,9 +182,9 @@ def test_comparing_leaves_a_network_as_it_was(fast):
     if fast:
         accelerate(seq, 1)
     before = [is_fast(cell) for cell in seq]
-    assert without_and_with(seq, 1, lambda: "Custom" in Operators(seq).names) == (False, True)
+    assert without_and_with(seq, 1, lambda: "Custom" in Operators(seq, X).names) == (False, True)
     with stock_operators(seq):
-        assert "Custom" not in Operators(seq).names
+        assert "Custom" not in Operators(seq, X).names
     assert [is_fast(cell) for cell in seq] == before
 
 

@@ -13,6 +13,7 @@ import pytest
 from mindspore import nn
 from mindspore.run_check._check_version import AscendEnvChecker
 
+from stepcell.kernels.cells import BFLOAT16
 from stepcell.runtime import internals
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process import device, environment, launch
@@ -143,10 +144,20 @@ def test_bfloat16_spares_the_norms_and_needs_no_scale():
 
 
 @pytest.mark.parametrize(
+    ("has", "fast", "lack"),
+    [(True, True, None), (False, True, "AVX-512 BF16"), (True, False, "fast kernels")],
+)
+def test_on_a_cpu_bfloat16_is_the_kernels_or_a_notice(has, fast, lack, caplog):
+    with mock.patch("stepcell.trainers.engine.assembly.has_bfloat16", return_value=has):
+        dense = assembled("CPU", amp="O2", amp_dtype="bfloat16", fast_kernels=fast).network[0]
+    assert not dense.get_flags().get("bf16") and (BFLOAT16 in vars(dense)) == (lack is None)
+    assert [lack in message and "float32" in message for message in caplog.messages] == [True] * bool(lack)
+
+
+@pytest.mark.parametrize(
     ("target", "settings", "said"),
     [
         ("CPU", {"sink": True}, "--sink true: needs a GPU"),
-        ("CPU", {"amp": "O2", "amp_dtype": "bfloat16"}, "no CPU kernels"),
         ("Ascend", {"amp_dtype": "bfloat16"}, "needs --amp O2"),
     ],
 )

@@ -64,8 +64,11 @@ def run_layers(library, rng):
             [Stage(0, features=c, **norm), Stage(1, Product.CONVOLUTION, channels=(c, c), skip=0)],
             [*noise((2, c)), noise((c, c, 1, 1))],
         ),
+        ([Stage(0, features=c, **norm), conv._replace(source=1)], [*noise((2, c)), filters, noise(k)]),
     ]:
         yield from run_chain(library, rng, x, stages, weights)
+        # Only for the sanitizer: at another width, other products are rounded.
+        list(run_chain(library, rng, x, [stage._replace(bfloat16=True) for stage in stages], weights))
     out, pool = window.output_size(x.shape), [size, size, stride, stride, pad, pad]
     yield from call(library, "ConvolveGrad", [noise((n, k, *out)), filters, x, window.settings], [x.shape])
     yield from call(library, "MaxPool", [x, pool], [(n, c, *out)])
@@ -77,11 +80,28 @@ def run_others(library, rng):
     packed, spread, coarse = map(rng.random, [(n, 4 * c, h, w), (n, c, 2 * h, 2 * w), (n, c, h, w)])
     corners, tensors = rng.random((h * w, 2)), [packed, coarse]
     settings = [[[0, 0.1], [1, 0]], 0.5, [0.1, 0.2]]
+    tokens, boxes = rng.random((n, w, 6 * c)), np.sort(rng.integers(-9, 70, (n, h, 2, 2)), 2).reshape(n, h, 4)
+    pooling, rules = (
+        [packed.reshape(n, 4 * c, -1), boxes, [[0.5, h, w, 0]], [3, 2, 1, 1]],
+        [8, 2, 0.51, 0.31, 0.11, 0.51],
+    )
+    yield from call(library, "AddEnlargedGrad", [spread, coarse, [0], spread], [spread.shape, coarse.shape])
+    yield from call(library, "JoinGrad", [packed, [1, 1 + c], coarse], [packed.shape])
     for name, inputs, shape in [
         ("PixelShuffle", [packed], spread.shape),
         ("PixelShuffleGrad", [spread, packed], packed.shape),
-        ("AddEnlarged", [spread, coarse], spread.shape),
-        ("AddEnlargedGrad", [spread, coarse], coarse.shape),
+        ("AddEnlarged", [spread, coarse, [0]], spread.shape),
+        ("Join", [packed, coarse, [1, 3, 0, 99]], (n, 2 + c, h, w)),
+        ("Contrast", [coarse, [0.1]], (n, c)),
+        ("ContrastGrad", [coarse, [0.1], rng.random((n, c))], coarse.shape),
+        (
+            "Attend",
+            [rng.random((n, 2 * h, 6 * c)), tokens, tokens, rng.random((n, w)), [2, 1]],
+            (n, 2 * h, 6 * c),
+        ),
+        ("RoIAlign", pooling, (n * h, 36 * c)),
+        ("RoIAlignGrad", [*pooling, rng.random((n * h, 36 * c))], (n, 4 * c, h * w)),
+        ("SampleBoxes", [boxes, rng.random((n, h)), boxes[:, :3], boxes[:, -1:], rules], (4, n, min(h, 8))),
         ("Suppress", [np.hstack([corners, corners + 0.2, corners[:, :1]]), [0.5]], h * w),
         ("Uniform", [[1, 2], coarse], coarse.shape),
         ("Squares", tensors, 2),
@@ -100,7 +120,7 @@ def run_case(library, rng):
 
 def run_all(path):
     library, rng = ctypes.CDLL(str(path)), np.random.default_rng(0)
-    return [output for _ in range(40) for output in run_case(library, rng)]
+    return [output for _ in range(24) for output in run_case(library, rng)]
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from mindspore import nn
 
+from stepcell.kernels.fastpath import accelerate
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.device import uncompiled
 from stepcell.runtime.randomness import Dropout
 from stepcell.runtime.state import load_state, snapshot, state_of
 from stepcell.trainers.configs.base import LossScaleConfig, OptimizerConfig
-from stepcell.trainers.engine.optimizers import make_optimizer
+from stepcell.trainers.engine.optimizers import fuse, make_optimizer
 from stepcell.trainers.step import Report, TrainStep
 
 RNG = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def reference(config, rates, accumulate, clip, ema):
     return weights, average
 
 
-@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize(("compiled", "fast"), [(True, False), (False, False), (True, True), (False, True)])
 @pytest.mark.parametrize(
     ("config", "scaling", "accumulate", "clip"),
     [
@@ -80,12 +81,15 @@ def reference(config, rates, accumulate, clip, ema):
         (OptimizerConfig(name="adamw", weight_decay=0.1, eps=0.01), "dynamic", 2, 0.5),
     ],
 )
-def test_step_equals_numpy(config, scaling, accumulate, clip, compiled):
+def test_step_equals_numpy(config, scaling, accumulate, clip, compiled, fast):
     network, rates = linear(), np.array([0.05, 0.1, 0.08, 0.02], np.float32)
     loss = Regression(network)
     optimizer = make_optimizer(config, network.trainable_params(), 0.1, len(rates))
     options = {"scaling": LossScaleConfig(name=scaling, window=2), "clip_norm": clip, "ema": 0.2}
-    step = TrainStep(loss, optimizer, rates, accumulate=accumulate, **options).set_train()
+    if fast:
+        fuse(optimizer)
+    step = TrainStep(loss, optimizer, rates, accumulate=accumulate, fast_kernels=fast, **options).set_train()
+    assert step.fused == fast
     with uncompiled(not compiled):
         reports = [call(step, *batch) for batch in BATCHES[: 4 * accumulate]]
 
@@ -127,6 +131,24 @@ def test_a_skip_changes_only_the_counters_and_the_scale(accumulate, compiled):
     assert [r.loss_scale for r in reports] == [8, 8, 4, 4, 4, 8]
     assert [(r.skipped, r.streak) for r in reports] == [(0, 0), (1, 1), (2, 2), (2, 0), (2, 0), (2, 0)]
     assert [r.lr for r in reports] == pytest.approx(rates[:6])
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_skip_takes_back_what_the_kernels_did_to_the_statistics(accumulate):
+    network = nn.SequentialCell([nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.ReLU()])
+    accelerate(network, 1)
+    fuse(optimizer := make_optimizer(OptimizerConfig(name="adam"), network.trainable_params(), 0.1, 4))
+    step = TrainStep(Regression(network), optimizer, accumulate=accumulate, fast_kernels=True).set_train()
+    x = BATCHES[0][0].reshape(2, 1, 2, 3)
+
+    def run(x):
+        applied = [call(step, x, 0).applied for _ in range(accumulate)][-1]
+        return applied, snapshot(state_of(network))
+
+    (first, before), (second, after), (third, last) = run(x), run(x * np.inf), run(x)
+    assert (first, second, third) == (True, False, True)
+    np.testing.assert_equal(after, before)
+    assert all(np.isfinite(value).all() and (value != before[name]).any() for name, value in last.items())
 
 
 class Masks(nn.Cell):
