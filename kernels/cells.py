@@ -133,7 +133,9 @@ class Fusable:
     @staticmethod
     @functools.cache
     def of(kernel: Kernel) -> Plan:
-        return Survey(kernel.fits, predicts=kernel.gradients is None), Call(kernel).run
+        return Survey(
+            functools.partial(kernel.fits, kernel.settings), predicts=kernel.gradients is None
+        ), Call(kernel).run
 
     def construct(self: Any, *inputs: Any, **named: Any) -> Any:
         plan = self._stepcell_fast_path.plan

@@ -80,7 +80,7 @@ class BoxSampler(Fusable):
         return 4, candidates[0], min(settings[0], candidates[1])
 
     @staticmethod
-    def fits(candidates: Shape, usable: Shape, *others: Shape) -> bool:
+    def fits(settings: Any, candidates: Shape, usable: Shape, *others: Shape) -> bool:
         lists = all(len(x) == 3 and x[::2] == (candidates[0], 4) for x in (candidates, *others))
         return lists and usable in (candidates[:2], candidates[1:2])
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 Shape = tuple[int, ...]
@@ -54,7 +53,7 @@ class Kernel(NamedTuple):
     shape: Callable[..., Shape]
     """`shape(settings, *the kernel's tensors)` is its output's."""
     fits: Callable[..., bool]
-    """`fits(*the cell's tensors)` tells whether it can take them."""
+    """`fits(settings, *the cell's tensors)` tells whether it can take them."""
     settings: tuple[float, ...] = (0,)
     gradients: int | None = 0
     """How many tensors, from the first on, get one from `<name>Grad`. With None, it serves only prediction."""
@@ -85,30 +84,8 @@ class AddEnlarged(Fusable):
         return Kernel("AddEnlarged", first_shape, self.fits, gradients=2)
 
     @staticmethod
-    def fits(fine: Shape, coarse: Shape) -> bool:
+    def fits(settings: Any, fine: Shape, coarse: Shape) -> bool:
         return len(fine) == len(coarse) == 4 and fine[:2] == coarse[:2]
-
-
-class Suppression(Fusable):
-    """Boxes with falling scores (K, 5) -> (K,) 1 for each that no earlier survivor overlaps by more than `iou`."""
-
-    def __init__(self, iou: float) -> None:
-        super().__init__()
-        self.nms = ops.NMSWithMask(iou)
-
-    def construct(self, rows: Tensor) -> Tensor:
-        return self.nms(rows)[2].astype(ms.float32)
-
-    def kernel(self) -> Kernel:
-        return Kernel("Suppress", self.output, self.fits, (self.nms.iou_threshold,))
-
-    @staticmethod
-    def output(settings: Any, rows: Shape) -> Shape:
-        return rows[:1]
-
-    @staticmethod
-    def fits(rows: Shape) -> bool:
-        return rows[1:] == (5,)
 
 
 class Join(Fusable):
@@ -134,5 +111,9 @@ class Join(Fusable):
         return tensors[0][0], sum(min(stop, x[1]) - start for x, start, stop in spans), *tensors[0][2:]
 
     @staticmethod
-    def fits(*tensors: Shape) -> bool:
-        return all(len(x) == 4 and (x[0], *x[2:]) == (tensors[0][0], *tensors[0][2:]) for x in tensors)
+    def fits(settings: Any, *tensors: Shape) -> bool:
+        sides = {(x[0], *x[2:]) for x in tensors}
+        if len(sides) > 1 or len(tensors[0]) != 4 or len(settings) != 2 * len(tensors):
+            return False
+        spans = zip(tensors, settings[::2], settings[1::2], strict=True)
+        return all(0 <= start < min(stop, x[1]) for x, start, stop in spans)

@@ -1,4 +1,5 @@
-// Comparisons among boxes, on one box a lane. A box is x1, y1, x2, y2.
+// Choices among boxes, on one box a lane. A box is x1, y1, x2, y2.
+#include <cmath>
 #include <numeric>
 
 #include "host.h"
@@ -36,18 +37,59 @@ std::vector<int32_t> largest(const std::vector<float> &values, Index count) {
   return order;
 }
 
+struct Proposal {
+  float box[4], score;
+};
+
+// Non-maximum suppression among boxes in falling order. Only one that survives is compared with those after it.
+std::vector<Proposal> survivors(const std::vector<Proposal> &all, float overlap) {
+  std::vector<Boxes> lanes = in_lanes(all[0].box, all.size(), 5);
+  std::vector<Vec> alive(lanes.size(), splat(1));
+  std::vector<Proposal> kept;
+  for (size_t i = 0; i < all.size(); i++) {
+    if (!alive[i / LANES][i % LANES]) continue;
+    kept.push_back(all[i]);
+    Boxes box(all[i].box);
+    for (size_t v = i / LANES; v < lanes.size(); v++) alive[v] = box.iou(lanes[v], 0) > overlap ? Vec{} : alive[v];
+  }
+  return kept;
+}
+
 }  // namespace
 
-// Non-maximum suppression. Only a box that survives is compared with those after it.
-// (rows of a box and a score that falls, the IoU above which a box goes) -> 1 for each survivor
-KERNEL(Suppress) {
-  Tensor rows = args[0];
-  std::vector<Boxes> boxes = in_lanes(rows.data, rows.n, 5);
-  std::vector<Vec> alive(boxes.size(), splat(1));
-  for (Index i = 0; i < rows.n; i++) {
-    if (!(args[2][i] = alive[i / LANES][i % LANES])) continue;
-    Boxes box(&rows[5 * i]);
-    for (size_t v = i / LANES; v < boxes.size(); v++) alive[v] = box.iou(boxes[v], 0) > args[1][0] ? Vec{} : alive[v];
+// `Proposals` in nets/detection/rpn.py. The settings end in each level's start, size and quota.
+// (logits, deltas, anchors, what each is held back by, limits, the least side, settings) -> boxes, and 1 or 0 beside each
+KERNEL(Propose) {
+  Tensor logits = args[0], deltas = args[1], anchors = args[2], held = args[3], limits = args[4], out = args[7];
+  const float least = args[5][0], overlap = args[6][1], most_growth = args[6][2], *table = &args[6][3];
+  const Index levels = args[6].size() / 3 - 1;
+  std::vector<std::vector<Proposal>> found(out.n * levels);
+  run_each(found.size(), [&](Index job) {
+    const Index n = job / levels, start = table[job % levels * 3], size = table[job % levels * 3 + 1];
+    std::vector<float> scores(size);
+    for (Index i = 0; i < size; i++) scores[i] = std::fmax(logits[n * logits.c + start + i] - held[start + i], -INFINITY);
+    std::vector<Proposal> best;
+    for (Index i : largest(scores, table[job % levels * 3 + 2])) {
+      const float *delta = deltas.plane(n, start + i), *anchor = anchors.plane(start + i, 0);
+      Proposal &next = best.emplace_back(Proposal{{}, scores[i]});
+      for (int axis : {0, 1}) {
+        float unit = anchor[axis + 2] - anchor[axis], centre = (anchor[axis] + anchor[axis + 2]) / 2 + delta[axis] * unit;
+        float half = std::exp(std::min(delta[axis + 2], most_growth)) * unit / 2;
+        for (int edge : {axis, axis + 2})
+          next.box[edge] = std::clamp(edge < 2 ? centre - half : centre + half, 0.f, limits[(4 * n + edge) % limits.size()]);
+      }
+    }
+    found[job] = survivors(best, overlap);
+  });
+  std::fill_n(out.data, out.size(), 0.f);
+  for (Index n = 0; n < out.n; n++) {
+    std::vector<Proposal> all;
+    for (Index level = 0; level < levels; level++)
+      for (const Proposal &p : found[n * levels + level])
+        if (!(std::min(p.box[2] - p.box[0], p.box[3] - p.box[1]) <= least)) all.push_back(p);
+    std::stable_sort(all.begin(), all.end(), [](const Proposal &a, const Proposal &b) { return a.score > b.score; });
+    for (Index slot = 0; slot < std::min<Index>(out.c, all.size()); slot++)
+      *std::copy_n(all[slot].box, 4, out.plane(n, slot)) = 1;
   }
 }
 

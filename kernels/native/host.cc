@@ -1,6 +1,7 @@
 #include "host.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 
 #include <atomic>
 #include <chrono>
@@ -18,13 +19,12 @@ thread_local bool in_part = false;
 
 // After each of its own operators, MindSpore's threads spin for milliseconds, on the cores that ours need. This
 // sends them to sleep until its next operator. The two functions are in its headers, but no documented API.
-bool rest_mindspore() {
+void rest_mindspore() {
   static void *library = dlopen("libmindspore_ops_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
   static auto find = [](const char *name) { return library ? dlsym(library, name) : nullptr; };
   static auto its_pool = (void *(*)())find("_ZN9mindspore6kernel26GetActorMgrInnerThreadPoolEv");
   static auto stop_spinning = (void (*)(void *))find("_ZN9mindspore10ThreadPool20SetSpinCountMinValueEv");
   if (its_pool && stop_spinning) stop_spinning(its_pool());
-  return its_pool && stop_spinning;
 }
 
 // Waking a sleeping thread takes about as long as this, so a shorter wait is spent awake.
@@ -123,6 +123,10 @@ int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, 
     args.push_back({static_cast<float *>(data[i]), size[0], size[1], size[2], size[3]});
   }
   std::lock_guard lock(launch_mutex);  // one kernel at a time: each uses all the threads
+#ifdef __GLIBC__
+  // The first kernel runs just after the compiler, which leaves tens of megabytes free but resident.
+  [[maybe_unused]] static int trimmed = malloc_trim(0);
+#endif
   try {
     kernel(args);
   } catch (const std::exception &) {

@@ -102,7 +102,7 @@ class PyramidRoIAlign(Fusable):
         return boxes[0] * boxes[1], settings[0] ** 2 * pixels[1]
 
     @staticmethod
-    def fits(*shapes: Shape) -> bool:
+    def fits(settings: Any, *shapes: Shape) -> bool:
         return len(shapes[-1]) == 3 and shapes[-1][::2] == (shapes[0][0], 4)
 
 

@@ -1,6 +1,7 @@
 """The region proposal network of Ren et al. 2015: its head, its anchors, and the choice of proposals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import mindspore as ms
@@ -10,12 +11,20 @@ from mindspore.common.initializer import Normal
 from numpy.typing import NDArray
 
 from stepcell.nets.blocks import conv
-from stepcell.nets.detection.boxes import centre_and_size, clip, decode, grid_anchors, torchvision_anchors
-from stepcell.runtime.blocks import Suppression
+from stepcell.nets.detection.boxes import (
+    MAX_LOG_GROWTH,
+    centre_and_size,
+    clip,
+    decode,
+    grid_anchors,
+    torchvision_anchors,
+)
+from stepcell.runtime.blocks import Fusable, Kernel, Shape
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.gather import take
 
 TIE_BREAK = 0.02
+LEAST_SIDE = 1e-3
 NMS_LIMIT = 2864  # the most boxes that NMSWithMask takes on Ascend
 
 
@@ -57,8 +66,10 @@ class Anchors:
         return [grid_anchors(shape, stride, side, self.ratios) for shape, stride, side in levels]
 
 
-class Proposals(nn.Cell):
+class Proposals(Fusable):
     """The head's outputs -> the best boxes (N, count, 4) and which slots hold one (N, count), as 0 or 1.
+
+    An empty slot holds zeros.
 
     Args:
         anchors: (A, 4) for each level.
@@ -94,7 +105,7 @@ class Proposals(nn.Cell):
         self.level_keys = Tensor(np.repeat(np.arange(len(sizes)) * self.candidates, sizes), ms.float32)
         self.tie_break = Tensor(np.concatenate([np.linspace(0, tie_break, n) for n in sizes]), ms.float32)
         self.ranks = Tensor(np.arange(self.candidates, 0, -1), ms.float32)
-        self.top, self.nms, self.slice = ops.TopK(), Suppression(overlap), ops.Slice()
+        self.top, self.nms, self.slice = ops.TopK(), ops.NMSWithMask(overlap), ops.Slice()
         self.to_float(ms.float32)  # float16 is too coarse for pixels
 
     def construct(
@@ -109,9 +120,32 @@ class Proposals(nn.Cell):
         boxes = clip(boxes, self.limits if limits is None else limits)
         ranks = self.survivors(boxes + ops.gather(self.places, best, 0)) * ranks
         if limits is not None:
-            ranks = ranks * (ops.ReduceMin()(centre_and_size(boxes)[1], 2) > 1e-3).astype(ms.float32)
+            ranks = ranks * (ops.ReduceMin()(centre_and_size(boxes)[1], 2) > LEAST_SIDE).astype(ms.float32)
         rank, kept = self.top(ranks, self.count)
-        return take(boxes, kept), ops.minimum(rank, 1.0)
+        filled = ops.minimum(rank, 1.0)
+        return take(boxes, kept) * filled.reshape(-1, self.count, 1), filled
+
+    def kernel(self) -> Kernel:
+        settings = self.count, self.nms.iou_threshold, MAX_LOG_GROWTH, *sum(self.levels, ())
+        return Kernel("Propose", self.output, self.fits, settings)
+
+    def fused(self, run: Callable[..., Tensor], *inputs: Any) -> tuple[Tensor, Tensor]:
+        own = len(inputs) > 2 and inputs[2] is not None
+        limits, least = inputs[2] if own else self.limits, Tensor([LEAST_SIDE if own else -1.0], ms.float32)
+        logits, deltas = ops.stop_gradient(inputs[:2])
+        found = ops.stop_gradient(run(logits, deltas, self.anchors, self.tie_break, limits, least))
+        slots = found.shape[:2]
+        filled = self.slice(found, (0, 0, 4), slots + (1,))
+        return self.slice(found, (0, 0, 0), slots + (4,)), ops.reshape(filled, slots)
+
+    @staticmethod
+    def output(settings: Any, logits: Shape, *_: Shape) -> Shape:
+        return logits[0], settings[0], 5
+
+    @staticmethod
+    def fits(settings: Any, logits: Shape, deltas: Shape, limits: Shape = (4,)) -> bool:
+        anchors = settings[-3] + settings[-2]
+        return deltas == (*logits, 4) and logits[1:] == (anchors,) and limits in ((4,), (logits[0], 1, 4))
 
     def with_quota(self, count: int) -> "Proposals":
         """The same, with `count` boxes from each level and in all."""
@@ -140,7 +174,7 @@ class Proposals(nn.Cell):
         for i in range(boxes.shape[0]):
             rows = ops.concat((boxes[i], self.ranks.reshape(-1, 1)), 1)
             for start, size in self.runs:
-                masks += (self.nms(self.slice(rows, (start, 0), (size, 5))),)
+                masks += (self.nms(self.slice(rows, (start, 0), (size, 5)))[2].astype(ms.float32),)
         return ops.concat(masks, 0).reshape(-1, self.candidates)
 
 

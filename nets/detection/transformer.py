@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -51,7 +52,7 @@ class Attention(Fusable):
         return self.out(run(self.query(queries), self.key(keys), self.value(values), bias))
 
     @staticmethod
-    def fits(queries: Shape, keys: Shape, values: Shape, bias: Shape | None = None) -> bool:
+    def fits(settings: Any, queries: Shape, keys: Shape, values: Shape, bias: Shape | None = None) -> bool:
         alike = len(queries) == 3 and keys == values and keys[::2] == queries[::2]
         return alike and bias in (None, (keys[0], 1, 1, keys[1]))
 

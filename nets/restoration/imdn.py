@@ -36,7 +36,7 @@ class Contrast(Fusable):
         return *x[:2], 1, 1
 
     @staticmethod
-    def fits(x: Shape) -> bool:
+    def fits(settings: Any, x: Shape) -> bool:
         return len(x) == 4
 
 

@@ -10,10 +10,12 @@ from mindspore import Tensor, nn
 
 from stepcell.kernels.fastpath import accelerate, without_and_with
 from stepcell.losses.detection import BoxSampler
+from stepcell.nets.detection.boxes import grid_anchors
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
+from stepcell.nets.detection.rpn import Proposals
 from stepcell.nets.detection.transformer import Attention
 from stepcell.nets.restoration.imdn import Contrast
-from stepcell.runtime.blocks import AddEnlarged, Join, Suppression
+from stepcell.runtime.blocks import AddEnlarged, Join
 from stepcell.runtime.randomness import Uniform
 
 threads, batches, seeds = st.integers(1, 5), st.integers(1, 3), st.integers(0, 999)
@@ -90,11 +92,22 @@ def test_a_box_that_is_not_finite_pools_nan():
     assert np.isnan(pooled[0]).all() and np.isfinite(pooled[1]).all()
 
 
-@given(st.integers(1, 200), st.sampled_from([0.1, 0.5, 0.7]), seeds)
-def test_suppression(count, iou, seed):
-    rows = np.hstack([boxes((count,), seed), np.arange(count, 0, -1, np.float32)[:, None]])
-    stock, fast = both_ways(Suppression(iou), Tensor(rows))
-    np.testing.assert_array_equal(fast.asnumpy(), stock.asnumpy())
+@given(
+    batches,
+    st.integers(1, 90),
+    st.integers(1, 90),
+    st.sampled_from([0.3, 0.7]),
+    st.booleans(),
+    seeds,
+    threads,
+)
+def test_proposals(batch, per_level, count, overlap, limited, seed, threads):
+    anchors = [grid_anchors((32 // s, 48 // s), s, 2 * s, (0.5, 1, 2)) for s in (4, 8, 16)]
+    logits, deltas = (Tensor(noise((batch, 378, *last), seed) / 2) for last in [(), (4,)])
+    limits = Tensor([[[40 - 9 * n, 20] * 2] for n in range(batch)], ms.float32) if limited else None
+    cell = Proposals(anchors, (32, 48), per_level, count, overlap)
+    for expected, found in zip(*both_ways(cell, logits, deltas, limits, threads=threads), strict=True):
+        np.testing.assert_allclose(found.asnumpy(), expected.asnumpy(), atol=1e-4)
 
 
 @given(batches, st.integers(1, 300), st.integers(1, 64), st.sampled_from([None, 0.0, 0.3]), seeds, threads)
@@ -142,10 +155,7 @@ def test_a_subclass_and_a_call_by_name_run_as_written():
     class Rougher(Contrast):
         pass
 
-    cells, x = nn.CellList([Rougher(), Suppression(0.5)]), Tensor(noise((1, 2, 3, 3)))
+    cells, x = nn.CellList([Rougher(), Contrast()]), Tensor(noise((1, 2, 3, 3)))
     accelerate(cells, 1)
     assert len(Operators(cells[0], x).names) > 1
-    assert cells[1](rows=Tensor([[0, 0, 2, 2, 2], [0, 0, 2, 2.1, 1]], ms.float32)).asnumpy().tolist() == [
-        1,
-        0,
-    ]
+    np.testing.assert_allclose(cells[1](x=x).asnumpy(), cells[1](x).asnumpy(), atol=1e-6)

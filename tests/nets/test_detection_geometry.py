@@ -109,7 +109,8 @@ def test_no_suppression_of_the_papers_size_has_more_boxes_than_ascend_takes():
     logits = Tensor(np.random.default_rng(0).standard_normal((1, 245_520), np.float32))
     with mock.patch("stepcell.nets.detection.rpn.NMS_LIMIT", 10_000):
         expected = Proposals(anchors, (768, 1280), 2000, 2000)(logits, ops.zeros((1, 245_520, 4)))
-    proposals.nms.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    nms = proposals.nms
+    vars(proposals)["nms"] = lambda rows: sizes.append(len(rows)) or nms(rows)
     for found, due in zip(proposals(logits, ops.zeros((1, 245_520, 4))), expected, strict=True):
         np.testing.assert_array_equal(found.asnumpy(), due.asnumpy())
     assert sum(sizes) == 8720 and max(sizes) <= 2864

@@ -78,7 +78,7 @@ def run_layers(library, rng):
 def run_others(library, rng):
     n, c, h, w = rng.integers(1, [4, 9, 30, 30]).tolist()
     packed, spread, coarse = map(rng.random, [(n, 4 * c, h, w), (n, c, 2 * h, 2 * w), (n, c, h, w)])
-    corners, tensors = rng.random((h * w, 2)), [packed, coarse]
+    logits, tensors = rng.random((n, h)), [packed, coarse]
     settings = [[[0, 0.1], [1, 0]], 0.5, [0.1, 0.2]]
     tokens, boxes = rng.random((n, w, 6 * c)), np.sort(rng.integers(-9, 70, (n, h, 2, 2)), 2).reshape(n, h, 4)
     pooling, rules = (
@@ -102,7 +102,11 @@ def run_others(library, rng):
         ("RoIAlign", pooling, (n * h, 36 * c)),
         ("RoIAlignGrad", [*pooling, rng.random((n * h, 36 * c))], (n, 4 * c, h * w)),
         ("SampleBoxes", [boxes, rng.random((n, h)), boxes[:, :3], boxes[:, -1:], rules], (4, n, min(h, 8))),
-        ("Suppress", [np.hstack([corners, corners + 0.2, corners[:, :1]]), [0.5]], h * w),
+        (
+            "Propose",
+            [logits, 0 * boxes, boxes[0], logits[0] / 2, [50] * 4, [0], [9, 0.51, 4, 0, h, h]],
+            (n, 9, 5),
+        ),
         ("Uniform", [[1, 2], coarse], coarse.shape),
         ("Squares", tensors, 2),
         ("Pack", tensors, packed.size + coarse.size),
