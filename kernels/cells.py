@@ -133,18 +133,17 @@ class Fusable:
     @staticmethod
     @functools.cache
     def of(kernel: Kernel) -> Plan:
-        return Survey(
-            functools.partial(kernel.fits, kernel.settings), predicts=kernel.gradients is None
-        ), Call(kernel).run
+        return (
+            Survey(functools.partial(kernel.fits, kernel.settings), predicts=kernel.gradients is None),
+            Call(kernel).run,
+            None,
+            None,
+        )
 
     def construct(self: Any, *inputs: Any, **named: Any) -> Any:
-        plan = self._stepcell_fast_path.plan
-        tensors: tuple[Any, ...] = ()
-        for given in inputs:
-            if given is not None:
-                tensors += given if isinstance(given, tuple) else (given,)
-        if not named and plan[0](*tensors):
-            return self.fused(plan[1], *inputs)
+        survey, run, _, _ = self._stepcell_fast_path.plan
+        if not named and survey(*inputs):
+            return self.fused(run, *inputs)
         return self._stepcell_fast_path.stock(*inputs, **named)
 
 
@@ -153,7 +152,7 @@ class Call:
     """A named kernel with its settings."""
 
     def __init__(self, kernel: Kernel) -> None:
-        count, zeros = kernel.gradients or 0, ops.ZerosLike()
+        count, zeros, each = kernel.gradients or 0, ops.ZerosLike(), ops.Map()
         grad = custom(
             f"{kernel.name}Grad",
             lambda *shapes: shapes[:count] if count > 1 else shapes[0],
@@ -161,21 +160,24 @@ class Call:
             max(count, 1),
         )
 
-        def bprop(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            tensors = (first,) + rest
-            grads = grad(*tensors, dy) if count else ()
-            grads = ((grads,) if count == 1 else grads) + tuple([zeros(x) for x in tensors[count:]])
-            return grads[0], grads[1:]
+        def none(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+            return zeros(first), each(zeros, rest)
 
-        def shape(first: Any, *rest: Any) -> Shape:
-            nested = isinstance(rest[0][0], tuple | list)  # MindSpore asks before and after it flattens
-            return kernel.shape(kernel.settings, *map(tuple, (first, *(rest[0] if nested else rest))[:-1]))
+        def one(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+            return grad(first, rest, dy), each(zeros, rest)
 
+        def several(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+            grads = grad(first, rest, dy)
+            return grads[0], grads[1:] + each(zeros, rest[others:])
+
+        bprop, others = (none, one, several)[min(count, 2)], count - 1
         self.settings = floats(*kernel.settings)
-        self.operator = custom(kernel.name, shape, bprop)
+        self.operator = custom(
+            kernel.name, lambda *shapes: kernel.shape(kernel.settings, *shapes[:-1]), bprop
+        )
 
-    def run(self, *tensors: Tensor) -> Tensor:
-        return self.operator(tensors[0], tensors[1:] + (self.settings,))
+    def run(self, first: Tensor, *rest: Tensor) -> Tensor:
+        return self.operator(first, (*rest, self.settings))
 
 
 class Uniform:

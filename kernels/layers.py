@@ -79,7 +79,8 @@ class Layer:
         table = survey(x)
         if table is False:
             return self._stepcell_fast_path.stock(x)
-        return kernel(x, table, weights, state)[0]
+        y, _ = kernel(x, table, weights, state)  # compiles sooner than an index
+        return y
 
 
 def _product(chain: Builder, cell: Any, product: Product, channels: tuple[int, int], **fields: Any) -> bool:
@@ -196,7 +197,8 @@ class Sequence(Layer):
         survey, kernel, weights, state = self._stepcell_fast_path.plan
         table = survey(input_data)
         if table is not False:
-            return kernel(input_data, table, weights, state)[0]
+            y, _ = kernel(input_data, table, weights, state)
+            return y
         for step in self._stepcell_fast_path.steps:
             input_data = step(input_data)
         return input_data

@@ -7,7 +7,7 @@ by its attributes, so each gets a number of its own.
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ Function = Callable[..., Any]
 
 NO_SECOND_DERIVATIVES = "The fast kernels have no second derivatives: turn them off."
 _FLOATS = ms.dtype.TensorType(ms.float32)
+_NONE = type(ms.dtype.type_none)
 _numbers = itertools.count()
 
 
@@ -57,17 +58,29 @@ class Survey(ops.PrimitiveWithInfer):
         self.set_const_prim(True)
         self.add_prim_attr("number", next(_numbers))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *given: Any) -> Any:
+        inputs = _leaves(given)
         fit = all(isinstance(x, Tensor) and x.dtype == ms.float32 for x in inputs)
         return fit and not (self.predicts and records_gradient()) and self._ask([x.shape for x in inputs])
 
-    def __infer__(self, *inputs: dict[str, Any]) -> dict[str, Any]:
-        fit = not self.predicts and all(x["dtype"] == _FLOATS for x in inputs)
-        return {"dtype": None, "shape": None, "value": fit and self._ask([x["shape"] for x in inputs])}
+    def __infer__(self, *given: dict[str, Any]) -> dict[str, Any]:
+        types = _leaves([x["dtype"] for x in given])
+        fit = not self.predicts and all(dtype == _FLOATS for dtype in types)
+        return {
+            "dtype": None,
+            "shape": None,
+            "value": fit and self._ask(list(_flat(x["shape"] for x in given))),
+        }
 
     def _ask(self, shapes: list[Any]) -> Any:
         known = all(shape and min(shape) > 0 for shape in shapes)  # a free size is negative
         return known and self.answer(*map(tuple, shapes))
+
+
+def _leaves(values: Any) -> list[Any]:
+    if isinstance(values, tuple | list):
+        return [leaf for value in values for leaf in _leaves(value)]
+    return [] if values is None or isinstance(values, _NONE) else [values]
 
 
 @functools.cache
@@ -87,12 +100,21 @@ def has_bfloat16() -> bool:
     return bool(ctypes.CDLL(str(library())).has_bfloat16())
 
 
+def _flat(shapes: Any) -> Iterator[Shape]:
+    """MindSpore asks for an output's shape both before and after it flattens tuples of tensors."""
+    for shape in shapes:
+        if shape and any(isinstance(part, tuple | list) for part in shape):
+            yield from _flat(shape)
+        elif shape is not None:
+            yield tuple(shape)
+
+
 def custom(
     name: str, shape: Function, bprop: Function | None = None, outputs: int = 1, writes: bool = False
 ) -> Operator:
     """The kernel of this name. `writes` tells the compiler that it changes parameters in place."""
     types = ms.float32 if outputs == 1 else (ms.float32,) * outputs
-    operator = Operator(f"{library()}:{name}", shape, types, "aot", bprop)
+    operator = Operator(f"{library()}:{name}", lambda *given: shape(*_flat(given)), types, "aot", bprop)
     operator.add_prim_attr("number", next(_numbers))
     return operator.add_prim_attr("side_effect_mem", True) if writes else operator
 
@@ -126,11 +148,16 @@ def chained(chain: Chain, count: int) -> tuple[Survey, Operator]:
     zeros = tuple(filled(size, 0) for size in sizes)
 
     # A compiled graph drops each of these operators if nobody asks for its results.
-    def bprop(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
-        given = (x, table) + weights + state + (out[0], out[1], dout[0])
-        grads = grad(*given)
-        dx = grads[0] if input_grad is None else input_grad(*given)
+    def unusual(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
+        grads = grad(x, table, weights, state, out, dout[0])
+        dx = grads[0] if input_grad is None else input_grad(x, table, weights, state, out, dout[0])
         return dx if lead is None else lead(dx, weights[0], x, window), table, grads[1:], zeros
 
+    # The same without the conditions, which take a third of a chain's time to compile.
+    def usual(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
+        grads = grad(x, table, weights, state, out, dout[0])
+        return grads[0], table, grads[1:], zeros
+
+    bprop = unusual if chain.frozen or chain.leads else usual
     writes = any(stage.norm == Norm.LIVE for stage in chain.stages)
     return Survey(table_for), custom("RunChain", shapes, bprop, outputs=2, writes=writes)
