@@ -29,13 +29,15 @@ def training(task: str, folder: Path, rounds: int, torch: str) -> dict[str, Any]
     _run("reference", folder, task)
     peers = [*PYTORCH, *(f"{name}+bfloat16" for name in PYTORCH[1:] if HAS_BFLOAT16)]
     peers += [f"{name}+worker" for name in peers if task in DATA_HEAVY]
-    modules = dict.fromkeys(peers, "with_pytorch") | dict.fromkeys(MINDSPORE, "with_mindspore")
+    own = ["stepcell", *["stepcell+bfloat16"] * HAS_BFLOAT16]
+    modules = dict.fromkeys(peers, "with_pytorch") | dict.fromkeys((*MINDSPORE, *own[1:]), "with_mindspore")
     with race(modules, task, folder, rounds, torch) as field:
         ours, plain, stock = (field[name] for name in MINDSPORE)
         exact = fastest([field[name] for name in peers if "bfloat16" not in name])
+        best = (fastest([field[name] for name in side]) for side in (own, peers))
         return {
             "vs_pytorch": speed_up(ours, exact),
-            "vs_pytorch_at_any_precision": speed_up(ours, fastest([field[name] for name in peers])),
+            "vs_pytorch_at_any_precision": speed_up(*best),
             "vs_mindspore": speed_up(ours, stock),
             "stock_operators_vs_mindspore": speed_up(plain, stock),
             "data_wait": round(median(turn["waited"] / turn["seconds"] for turn in ours.turns), 4),

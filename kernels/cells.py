@@ -15,7 +15,6 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.kernels.operators import Operator, Survey, chained, custom, filled, floats, like
 from stepcell.kernels.stages import Chain, Norm, Pair, Shape, Stage, Window
-from stepcell.runtime.blocks import Kernel
 
 ATTRIBUTE = "_stepcell_fast_path"
 BFLOAT16 = "_stepcell_bfloat16"
@@ -121,63 +120,6 @@ class PixelShuffle:
     def construct(self: Any, input: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
         return plan[1](input) if plan[0](input) else self._stepcell_fast_path.stock(input)
-
-
-class Fusable:
-    """The cells that name their kernel."""
-
-    @staticmethod
-    def plan(cell: Any) -> Plan:
-        return Fusable.of(cell.kernel())
-
-    @staticmethod
-    @functools.cache
-    def of(kernel: Kernel) -> Plan:
-        return (
-            Survey(functools.partial(kernel.fits, kernel.settings), predicts=kernel.gradients is None),
-            Call(kernel).run,
-            None,
-            None,
-        )
-
-    def construct(self: Any, *inputs: Any, **named: Any) -> Any:
-        survey, run, _, _ = self._stepcell_fast_path.plan
-        if not named and survey(*inputs):
-            return self.fused(run, *inputs)
-        return self._stepcell_fast_path.stock(*inputs, **named)
-
-
-@ms.jit_class
-class Call:
-    """A named kernel with its settings."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        count, zeros, each = kernel.gradients or 0, ops.ZerosLike(), ops.Map()
-        grad = custom(
-            f"{kernel.name}Grad",
-            lambda *shapes: shapes[:count] if count > 1 else shapes[0],
-            None,
-            max(count, 1),
-        )
-
-        def none(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            return zeros(first), each(zeros, rest)
-
-        def one(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            return grad(first, rest, dy), each(zeros, rest)
-
-        def several(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            grads = grad(first, rest, dy)
-            return grads[0], grads[1:] + each(zeros, rest[others:])
-
-        bprop, others = (none, one, several)[min(count, 2)], count - 1
-        self.settings = floats(*kernel.settings)
-        self.operator = custom(
-            kernel.name, lambda *shapes: kernel.shape(kernel.settings, *shapes[:-1]), bprop
-        )
-
-    def run(self, first: Tensor, *rest: Tensor) -> Tensor:
-        return self.operator(first, (*rest, self.settings))
 
 
 class Uniform:

@@ -7,6 +7,7 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.kernels import cells
 from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath, Plan, is_float32, is_same, pair
+from stepcell.kernels.named import Named
 from stepcell.kernels.operators import chained, floats
 from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
 from stepcell.runtime import blocks
@@ -214,7 +215,7 @@ class Run(nn.Cell):
         self.__dict__.update({"cell_list": children, ATTRIBUTE: FastPath(self, _SEQUENCE)})
 
 
-_SEQUENCE = Sequence()
+_SEQUENCE, _NAMED = Sequence(), Named(Builder)
 _BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual()}
 _BY_CLASS = {
     **dict.fromkeys((nn.Conv2d, nn.Conv2dTranspose), Convolution()),
@@ -231,7 +232,7 @@ _BY_CLASS = {
 def kind_of(cell: Any) -> Any:
     """What serves a cell, or None. A subclass may compute anything, unless it is a container that only holds others."""
     if isinstance(cell, blocks.Fusable):
-        return cells.Fusable if "kernel" in vars(type(cell)) else None
+        return _NAMED if "kernel" in vars(type(cell)) else None
     return _BY_CLASS.get(type(cell)) or _BY_CONSTRUCT.get(getattr(type(cell), "construct", None))
 
 

@@ -57,12 +57,18 @@ class Kernel(NamedTuple):
     settings: tuple[float, ...] = (0,)
     gradients: int | None = 0
     """How many tensors, from the first on, get one from `<name>Grad`. With None, it serves only prediction."""
+    layers: tuple[tuple[nn.Cell, ...], ...] = ()
+    """The children that it runs, in prediction: each is a product that keeps its input's size, and any activation.
+
+    Their weights follow its tensors, and their rows follow its settings.
+    """
 
 
 class Fusable(nn.Cell):
     """A cell with a kernel of its own. The fast path calls `fused` in place of `construct`, but not a subclass's."""
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> Kernel | None:
+        """None if the cell has been changed beyond what its kernel computes."""
         raise NotImplementedError
 
     def fused(self, run: Callable[..., Tensor], *inputs: Any) -> Any:

@@ -3,6 +3,7 @@
 
 #include "frame.h"
 #include "matmul.h"
+#include "stage.h"
 
 namespace {
 
@@ -15,22 +16,19 @@ INLINE Vec exponential(Vec x) {
   return series * Vec((n + 127) << 23);
 }
 
-}  // namespace
-
-// (queries (n, q, width), keys and values (n, k, width), a bias (n, 1, 1, k), the heads and the logits' scale)
-// -> the mixed values (n, q, width)
-KERNEL(Attend) {
-  Tensor queries = args[0], keys = args[1], values = args[2], bias = args[3], y = args[5];
-  const Index heads = args[4][0], width = y.h, depth = width / heads, panels = ceil_div(y.c, PANEL);
+// All but the bias (n, 1, 1, k) are (n, tokens, width).
+void mix(Tensor queries, Tensor keys, Tensor values, Tensor bias, Index heads, float scale, Tensor y) {
+  const Index width = y.h, depth = width / heads, panels = ceil_div(y.c, PANEL);
   std::vector<Index> tokens = steps(keys.c, width), channels = steps(depth, 1);
-  run_each(y.n * heads * panels, [&, scale = args[4][1]](Index job) {
+  run_each(y.n * heads * panels, [&](Index job) {
     Index n = job / panels / heads, first = job / panels % heads * depth;
     Range mine = block_at(job % panels * PANEL, PANEL, y.c);
     Scratch mixed(2 * depth), weights(2 * keys.c);
     each_vector(mine.size(), [&](Index i, Index count) {
       to_lanes(queries.plane(n, mine.begin + i) + first, width, count, depth, mixed + i / LANES, 2);
     });
-    multiply({keys.plane(n, 0) + first, tokens.data(), channels.data()}, mixed, weights, keys.c, depth, mine.size(), false);
+    Indexed by_key{keys.plane(n, 0) + first, tokens.data(), channels.data()};
+    multiply(by_key, mixed, weights, keys.c, depth, mine.size(), false);
     Vec totals[2] = {};
     for (Index v = 0; v < vectors_for(mine.size()); v++) {
       Vec *own = weights + v, top = splat(-INFINITY), total{};
@@ -38,10 +36,30 @@ KERNEL(Attend) {
       for (Index k = 0; k < keys.c; k++) total += own[2 * k] = exponential(own[2 * k] - top);
       totals[v] = total;
     }
-    multiply({values.plane(n, 0) + first, channels.data(), tokens.data()}, weights, mixed, depth, keys.c, mine.size(), false);
+    Indexed by_channel{values.plane(n, 0) + first, channels.data(), tokens.data()};
+    multiply(by_channel, weights, mixed, depth, keys.c, mine.size(), false);
     each_vector(mine.size(), [&](Index i, Index count) {
       each_in_planes(y.plane(n, mine.begin + i) + first, width, count, depth,
                      [&](Index c) { return mixed[2 * c + i / LANES] / totals[i / LANES]; });
     });
   });
+}
+
+}  // namespace
+
+// (queries, keys, values, a bias, the four dense layers' weights..., settings) -> y
+// The layers' rows follow three settings: the heads, the logits' scale and the width.
+KERNEL(Attend) {
+  const Tensor settings = args.end()[-2], y = args.back();
+  const std::vector<Stage> layers = stages_of(settings, 3, &args[4]);
+  auto room = [&](Index i) { return Scratch(ceil_div(args[i].size(), LANES)); };
+  auto matrix = [](Tensor tokens) { return Tensor{tokens.data, tokens.n * tokens.c, tokens.h, 1, 1}; };
+  Scratch memory[] = {room(0), room(1), room(2)};
+  Tensor parts[3];
+  for (Index i = 0; i < 3; i++) {
+    (parts[i] = args[i]).data = memory[i].floats();
+    layers[i].run_folded({args[i]}, {}, matrix(parts[i]));
+  }
+  mix(parts[0], parts[1], parts[2], args[3], settings[0], settings[1], parts[0]);  // a job reads what it overwrites
+  layers[3].run_folded({parts[0]}, {}, matrix(y));
 }

@@ -58,7 +58,8 @@ std::vector<Proposal> survivors(const std::vector<Proposal> &all, float overlap)
 }  // namespace
 
 // `Proposals` in nets/detection/rpn.py. The settings end in each level's start, size and quota.
-// (logits, deltas, anchors, what each is held back by, limits, the least side, settings) -> boxes, and 1 or 0 beside each
+// (logits, deltas, anchors, what each is held back by, limits, the least side, settings)
+// -> boxes, and 1 or 0 beside each
 KERNEL(Propose) {
   Tensor logits = args[0], deltas = args[1], anchors = args[2], held = args[3], limits = args[4], out = args[7];
   const float least = args[5][0], overlap = args[6][1], most_growth = args[6][2], *table = &args[6][3];
@@ -66,17 +67,20 @@ KERNEL(Propose) {
   std::vector<std::vector<Proposal>> found(out.n * levels);
   run_each(found.size(), [&](Index job) {
     const Index n = job / levels, start = table[job % levels * 3], size = table[job % levels * 3 + 1];
+    const float *limit = &limits[4 * n % limits.size()];
     std::vector<float> scores(size);
-    for (Index i = 0; i < size; i++) scores[i] = std::fmax(logits[n * logits.c + start + i] - held[start + i], -INFINITY);
+    for (Index i = 0; i < size; i++)  // a NaN goes last
+      scores[i] = std::fmax(logits[n * logits.c + start + i] - held[start + i], -INFINITY);
     std::vector<Proposal> best;
     for (Index i : largest(scores, table[job % levels * 3 + 2])) {
       const float *delta = deltas.plane(n, start + i), *anchor = anchors.plane(start + i, 0);
       Proposal &next = best.emplace_back(Proposal{{}, scores[i]});
       for (int axis : {0, 1}) {
-        float unit = anchor[axis + 2] - anchor[axis], centre = (anchor[axis] + anchor[axis + 2]) / 2 + delta[axis] * unit;
+        float unit = anchor[axis + 2] - anchor[axis];
+        float centre = (anchor[axis] + anchor[axis + 2]) / 2 + delta[axis] * unit;
         float half = std::exp(std::min(delta[axis + 2], most_growth)) * unit / 2;
-        for (int edge : {axis, axis + 2})
-          next.box[edge] = std::clamp(edge < 2 ? centre - half : centre + half, 0.f, limits[(4 * n + edge) % limits.size()]);
+        next.box[axis] = std::clamp(centre - half, 0.f, limit[axis]);
+        next.box[axis + 2] = std::clamp(centre + half, 0.f, limit[axis + 2]);
       }
     }
     found[job] = survivors(best, overlap);

@@ -26,8 +26,7 @@ struct Chain {
   explicit Chain(const Tensors &args) : x(args[0]) {
     const Tensor &table = args[1], *weights = &args[2], *state = weights;
     keeps = table[table.size() - 2], leads = table[table.size() - 1];
-    std::vector<Row> rows((table.size() - 2) * sizeof(float) / sizeof(Row));
-    std::memcpy(rows.data(), table.data, rows.size() * sizeof(Row));
+    std::vector<Row> rows = rows_of(table.data, table.size() - 2);
     for (const Row &row : rows) Weights(row, state);
     const Tensor *first = rest = std::max(state, weights + 1);
     for (const Row &row : rows) stages.emplace_back(row, weights, rest);
@@ -104,7 +103,8 @@ struct Kept {
 
   Input input(Index i) {
     Index number = chain.stages[i].row.source;
-    return can_derive(i) ? chain.stages[number - 1].pending(product(number - 1), used[number - 1]) : Input{value(number)};
+    if (!can_derive(i)) return {value(number)};
+    return chain.stages[number - 1].pending(product(number - 1), used[number - 1]);
   }
 
   // What stage i's norm and activation work on, or their output if that will do.
@@ -120,10 +120,11 @@ struct Kept {
   void fill() {
     for (size_t i = 0; i < chain.stages.size(); i++) {
       const Stage &stage = chain.stages[i];
-      Tensor y = i + 1 < chain.stages.size() && chain.stages[i + 1].row.source == i + 1 && can_derive(i + 1) ? values[i + 1] : place(i + 1);
+      bool deferred = i + 1 < chain.stages.size() && chain.stages[i + 1].row.source == i + 1 && can_derive(i + 1);
+      Tensor y = deferred ? values[i + 1] : place(i + 1);
       stage.run_kept(input(i), value(stage.row.skip), product(i), used[i], y);
       for (size_t number = 0; number <= i; number++)
-        if (chain.last_reader[number] <= i && (y.data || number != stage.row.source)) drop(number);
+        if (chain.last_reader[number] <= i && !(deferred && number == stage.row.source)) drop(number);
     }
   }
 

@@ -38,10 +38,7 @@ KERNEL(JoinGrad) {
 // (x, what is added to each variance) -> each plane's mean plus its standard deviation
 KERNEL(Contrast) {
   Tensor x{args[0].data, 1, args[2].size(), args[0].h, args[0].w};
-  run_each(x.c, [&](Index c) {
-    auto [mean, variance] = norm::statistics(x, c);
-    args[2][c] = mean + std::sqrt(variance + args[1][0]);
-  });
+  run_each(x.c, [&](Index c) { args[2][c] = norm::contrast(x, c, args[1][0]); });
 }
 
 // (x, the same, dy) -> dx

@@ -24,7 +24,7 @@ struct Band {
   Index top = INT64_MIN;  // the frame's first row, in x
 
   Index bands() const { return ceil_div(conv.y.h, rows); }
-  Range pixels_of(Index band) const { return {band * rows * conv.y.w, std::min((band + 1) * rows, conv.y.h) * conv.y.w}; }
+  Range pixels_of(Index band) const { return block_at(band * rows * conv.y.w, rows * conv.y.w, conv.y.area()); }
   const Vec *x() const { return frame + margin; }
 
   void read_x(Index n, Index c, Index band) {

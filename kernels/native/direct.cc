@@ -40,6 +40,24 @@ Patches matrix_of_y(const Conv &c) {
   return Patches({c.y, {nullptr, c.y.c, c.y.c, 1, 1}, c.y, 1, 1, 1, 1, 0, 0, c.bfloat16});
 }
 
+// Some rows of x, for an input gradient that has fewer other jobs than threads. The pixels of y between two bands
+// are multiplied for both.
+struct Band {
+  Range rows, pixels, frame;  // of x; of y, whose taps reach those; and all that these reach
+
+  static Index count(const Conv &c, Index jobs) {
+    return std::clamp<Index>(thread_count() / jobs, 1, ceil_div(c.x.h, 2 * c.w.h * c.dilation_h));
+  }
+
+  Band(const Frame &f, Index number, Index count) : rows(share(f.c.x.h, number, count)) {
+    const Conv &c = f.c;
+    Index top = c.top + rows.begin, bottom = c.top + rows.end, reach = (c.w.h - 1) * c.dilation_h;
+    Index first = std::min(ceil_div(std::max<Index>(top - reach, 0), c.stride_h), c.y.h);
+    pixels = {first * c.y.w, std::min(ceil_div(bottom, c.stride_h), c.y.h) * c.y.w};
+    frame = {std::max<Index>(top - reach, 0) * f.width, std::min(bottom + reach, f.height) * f.width};
+  }
+};
+
 // patches (pixels x taps) += y (pixels x k) * w (k x taps), for an x whose channels would not fill a vector,
 // such as an image. The lanes run over the taps, and are added to their pixels one by one.
 void write_narrow_x(const Conv &conv, Finish finish) {
@@ -53,15 +71,18 @@ void write_narrow_x(const Conv &conv, Finish finish) {
     each_vector(columns, [&](Index t, Index count) {
       weights[(t / PANEL * y.c + k) * 2 + t / LANES % 2] = load(conv.w.plane(k, 0) + t, count);
     });
-  run_shares(x.n, [&](Range images) {
+  Index bands = Band::count(conv, x.n);
+  run_shares(x.n * bands, [&](Range jobs) {
     Scratch memory(ceil_div(x.c * frame.area(), LANES));
     float *sums = memory.floats();
     Vec out[PIXELS * 2];
-    for (Index n = images.begin; n < images.end; n++) {
-      std::fill_n(sums, x.c * frame.area(), 0.f);
-      for (Index p = 0; p < y.area(); p += PIXELS)
+    for (Index job = jobs.begin; job < jobs.end; job++) {
+      Index n = job / bands;
+      Band band(frame, job % bands, bands);
+      for (Index c = 0; c < x.c; c++) std::fill_n(sums + c * frame.area() + band.frame.begin, band.frame.size(), 0.f);
+      for (Index p = band.pixels.begin; p < band.pixels.end; p += PIXELS)
         for (Index t = 0; t < columns; t += PANEL) {
-          Index count = std::min(PIXELS, y.area() - p);
+          Index count = std::min(PIXELS, band.pixels.end - p);
           multiply(source.from(n * y.area() + p, 0), weights + t / PANEL * y.c * 2, out, count, y.c,
                    columns - t, false);
           for (Index j = 0; j < std::min(PANEL, columns - t); j++) {
@@ -70,7 +91,7 @@ void write_narrow_x(const Conv &conv, Finish finish) {
           }
         }
       for (Index c = 0; c < x.c; c++)
-        for (Index i = 0; i < x.h; i++)
+        for (Index i = band.rows.begin; i < band.rows.end; i++)
           finish.write_row(x, c, (n * x.c * x.h + i) * x.w, x.w, sums + c * frame.area() + frame.row(i));
     }
   });
@@ -106,7 +127,7 @@ void write_y(const Conv &conv, Finish finish) {
 }
 
 // For each tap, x (the pixels under that tap x c) += y (pixels x k) * w (k x c). Taps overlap, so a job sums
-// one panel of channels of a few whole images.
+// one panel of channels of a few whole images, or of a band of one.
 void write_x(const Conv &conv, Finish finish) {
   const Tensor &x = conv.x, &y = conv.y;
   if (x.c < LANES) return write_narrow_x(conv, finish);
@@ -122,16 +143,20 @@ void write_x(const Conv &conv, Finish finish) {
         to_lanes(conv.w.plane(k, g * LANES), area, x.c - g * LANES, area,
                  weights + g / 2 * area * tap_step + 2 * k + g % 2, tap_step);
   });
-  run_shares(ceil_div(x.n, group) * panels, [&](Range jobs) {
+  Index bands = group > 1 ? 1 : Band::count(conv, x.n * panels);
+  run_shares(ceil_div(x.n, group) * bands * panels, [&](Range jobs) {
     Scratch sums(2 * group * frame.area());
     Vec out[PIXELS * 2], *total[2] = {sums, sums + group * frame.area()};
     for (Index job = jobs.begin; job < jobs.end; job++) {
-      Range images = block_at(job / panels * group, group, x.n);
+      Range images = block_at(job / panels / bands * group, group, x.n);
+      Band band(frame, job / panels % bands, bands);
+      Index more = images.size() - 1, end = more ? images.size() * y.area() : band.pixels.end;
       Index panel = job % panels, width = x.c - panel * PANEL, vectors = vectors_for(width);
-      for (Index v = 0; v < vectors; v++) std::fill_n(total[v], images.size() * frame.area(), Vec{});
-      for (Index p = 0; p < images.size() * y.area(); p += PIXELS)
+      for (Index v = 0; v < vectors; v++)
+        std::fill_n(total[v] + band.frame.begin, more * frame.area() + band.frame.size(), Vec{});
+      for (Index p = more ? 0 : band.pixels.begin; p < end; p += PIXELS)
         for (Index tap = 0; tap < area; tap++) {
-          Index count = std::min(PIXELS, images.size() * y.area() - p);
+          Index count = std::min(PIXELS, end - p);
           for (Index k = 0; k < y.c; k += DEPTH)
             multiply(source.from(images.begin * y.area() + p, k),
                      weights + (panel * area + tap) * tap_step + 2 * k, out, count, std::min(DEPTH, y.c - k),
@@ -144,9 +169,10 @@ void write_x(const Conv &conv, Finish finish) {
       for (Index v = 0, c = panel * PANEL; v < vectors; v++, c += LANES)
         for (Index n = 0; n < images.size(); n++) {
           Vec *image = total[v] + n * frame.area();
-          for (Index i = 0; i < x.h; i++)
+          for (Index i = band.rows.begin; i < band.rows.end; i++)
             for (Index j = 0, row = frame.row(i); j < x.w; j++) image[i * x.w + j] = image[row + j];
-          finish.write(x, c, (images.begin + n) * x.c * x.area(), x.area(), image);
+          Index first = band.rows.begin * x.w;
+          finish.write(x, c, (images.begin + n) * x.c * x.area() + first, band.rows.size() * x.w, image + first);
         }
     }
   });

@@ -2,6 +2,7 @@
 // Every activation is a slope on the negative side: 0 is ReLU, 1 is none, a parameter is PReLU.
 #pragma once
 #include <array>
+#include <cmath>
 
 #include "host.h"
 
@@ -48,6 +49,12 @@ inline std::pair<float, double> statistics(const Tensor &x, Index c) {
     return Terms<1>{centred * centred};
   });
   return {mean, squares[0] / size};
+}
+
+// Its mean plus its standard deviation.
+inline float contrast(const Tensor &x, Index c, float least_variance) {
+  auto [mean, variance] = statistics(x, c);
+  return mean + std::sqrt(variance + least_variance);
 }
 
 // y = activation((x - mean) * scale + shift + skip), where `skip` may be null.

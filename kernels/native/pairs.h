@@ -49,7 +49,8 @@ struct Paired {
           Words high = whole ? rounded(load(low + size + i, count)) : Words{};
           store(to + slice * size + i, Vec(high | rounded(load(low + i, count)) >> 16), count);
         });
-        if (++piece == pieces) piece = 0, slice++, low += (1 + whole) * size, first = first + 2 < length ? first + 2 : 0;
+        if (++piece < pieces) continue;
+        piece = 0, slice++, low += (1 + whole) * size, first = first + 2 < length ? first + 2 : 0;
       }
     });
   }

@@ -30,7 +30,9 @@ struct Block {
       each_image(area, x.c, panel(i), [&](Index offset, Index lane, Index count) {
         if (count == PANEL) from[i] = offset, starts[i] = offset / (x.c * area) * conv.y.c * area + offset % area;
         for (Index c = 0; count < PANEL && c < x.c; c++)
-          conv.with_channel(c, [&](auto change) INLINED { copy(x.data + offset + c * area, count, to + c * PANEL + lane, change); });
+          conv.with_channel(c, [&](auto change) INLINED {
+            copy(x.data + offset + c * area, count, to + c * PANEL + lane, change);
+          });
       });
     }
     for (Index c = 0, count = from.size(), step = this->step; c < x.c; c++) {

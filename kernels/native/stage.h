@@ -9,6 +9,13 @@
 struct Row {
   float product, source, skip, n, c, h, w, window[6], bfloat16, biased, norm, epsilon, momentum, learned, slope;
 };
+
+inline std::vector<Row> rows_of(const float *table, Index size) {
+  std::vector<Row> rows(size * sizeof(float) / sizeof(Row));
+  std::memcpy(rows.data(), table, rows.size() * sizeof(Row));
+  return rows;
+}
+
 enum Product { NO_PRODUCT, CONVOLUTION, TRANSPOSED, DENSE_LAYER };
 enum Norm { NO_NORM, FROZEN, LIVE };
 
@@ -87,7 +94,9 @@ struct Stage : Weights {
     }
     return input;
   }
-  bool takes_pending(Tensor x) const { return row.product == CONVOLUTION && ::takes_pending(describe({x}, w, shaped(nullptr))); }
+  bool takes_pending(Tensor x) const {
+    return row.product == CONVOLUTION && ::takes_pending(describe({x}, w, shaped(nullptr)));
+  }
 
   // From dy back to the product's output, and to all weights but w. A plain stage takes y for z, and no skip.
   void run_back(Tensor z, Tensor skip, const float *used, const float *dy, float *dz, float *dskip,
@@ -135,3 +144,11 @@ struct Stage : Weights {
     return {centre, gamma[c] / std::sqrt(spread + row.epsilon), beta[c], slope, skip.data};
   }
 };
+
+// The layers that a kernel has taken in, whose rows follow its `own` settings. None has a norm.
+inline std::vector<Stage> stages_of(const Tensor &settings, Index own, const Tensor *weights) {
+  std::vector<Stage> stages;
+  const Tensor *state = nullptr;
+  for (const Row &row : rows_of(&settings[own], settings.size() - own)) stages.emplace_back(row, weights, state);
+  return stages;
+}

@@ -43,7 +43,9 @@ struct Plan {
   Index width(Index panel) const { return out.c - panel * PANEL; }
   // The float that holds a channel of the input, and how many hold the first `count`.
   Index slot(Index c) const { return pairing == CHANNELS ? c / PANEL * LANES + c % LANES : c; }
-  Index slots(Index count) const { return pairing == CHANNELS ? slot(count - count % PANEL) + std::min(count % PANEL, LANES) : count; }
+  Index slots(Index count) const {
+    return pairing == CHANNELS ? count / PANEL * LANES + std::min(count % PANEL, LANES) : count;
+  }
 };
 
 // One thread's view of the current chunk, in the transformed domain.

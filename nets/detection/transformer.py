@@ -43,17 +43,21 @@ class Attention(Fusable):
         """(N, L, width) -> (N, heads, L, depth)."""
         return self.transpose(self.reshape(x, (x.shape[0], -1, self.heads, self.depth)), (0, 2, 1, 3))
 
-    def kernel(self) -> Kernel:
-        return Kernel("Attend", first_shape, self.fits, (self.heads, self.scale), gradients=None)
+    def kernel(self) -> Kernel | None:
+        layers, width = (self.query, self.key, self.value, self.out), self.heads * self.depth
+        if not all(type(layer) is nn.Dense and layer.weight.shape == (width, width) for layer in layers):
+            return None
+        settings = self.heads, self.scale, width
+        return Kernel("Attend", first_shape, self.fits, settings, None, tuple((layer,) for layer in layers))
 
     def fused(self, run: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         queries, keys, values, bias = inputs
         bias = ops.zeros((keys.shape[0], 1, 1, keys.shape[1]), ms.float32) if bias is None else bias
-        return self.out(run(self.query(queries), self.key(keys), self.value(values), bias))
+        return run(queries, keys, values, bias)
 
     @staticmethod
     def fits(settings: Any, queries: Shape, keys: Shape, values: Shape, bias: Shape | None = None) -> bool:
-        alike = len(queries) == 3 and keys == values and keys[::2] == queries[::2]
+        alike = len(queries) == 3 and keys == values and keys[::2] == queries[::2] and keys[2] == settings[2]
         return alike and bias in (None, (keys[0], 1, 1, keys[1]))
 
 

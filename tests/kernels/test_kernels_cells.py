@@ -87,6 +87,15 @@ def test_pixel_shuffle(batch, count, size, side, threads):
     assert_same_as_stock(lambda: nn.PixelShuffle(side), noise((batch, count * side**2, *size)), threads)
 
 
+@given(st.sampled_from([3, 20]), windows, strides, st.integers(1, 2), paddings, st.integers(3, 32))
+def test_threads_share_one_images_gradient(cin, window, stride, dilation, padding, threads):
+    assert_same_as_stock(
+        lambda: nn.Conv2d(cin, 5, window, stride, dilation=dilation, **padded(padding)),
+        noise((1, cin, 61, 47)),
+        threads,
+    )
+
+
 def test_transposed_depthwise_convolution():
     assert_same_as_stock(
         lambda: nn.Conv2dTranspose(9, 9, 4, 2, "pad", 1, group=9, has_bias=True), noise((2, 9, 5, 7)), 2

@@ -14,7 +14,7 @@ from stepcell.nets.detection.boxes import grid_anchors
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
 from stepcell.nets.detection.rpn import Proposals
 from stepcell.nets.detection.transformer import Attention
-from stepcell.nets.restoration.imdn import Contrast
+from stepcell.nets.restoration.imdn import Contrast, DistillationBlock
 from stepcell.runtime.blocks import AddEnlarged, Join
 from stepcell.runtime.randomness import Uniform
 
@@ -136,6 +136,32 @@ def test_attention(batch, queries, keys, depth, masked, threads):
         Attention(2 * depth, 2), *inputs, Tensor(bias) if masked else None, threads=threads
     )
     np.testing.assert_allclose(fast.asnumpy(), stock.asnumpy(), atol=3e-4)
+
+
+@given(batches, st.sampled_from([4, 10, 32, 66]), sizes, st.booleans(), threads)
+def test_distillation(batch, width, size, attention, threads):
+    x = Tensor(noise((batch, width, *size)))
+    stock, fast = both_ways(DistillationBlock(width, attention), x, threads=threads)
+    np.testing.assert_allclose(fast.asnumpy(), stock.asnumpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.refine[1].__setitem__(1, nn.Tanh()),
+        lambda block: block.refine[1].__setitem__(1, nn.LeakyReLU(0.6)),
+        lambda block: block.refine[0].append(nn.BatchNorm2d(8, gamma_init=3)),
+        lambda block: block.attention.__setitem__(4, nn.Tanh()),
+        lambda block: block.attention[0].register_forward_hook(lambda cell, x, y: 9 * y),
+        lambda block: block.last.register_forward_hook(lambda cell, x, y: 9 * y),
+        lambda block: setattr(block, "merge", nn.SequentialCell([block.merge, nn.ReLU()])),
+    ],
+)
+def test_a_kernel_that_runs_children_follows_changes_to_them(change):
+    block, x = DistillationBlock(8, True), Tensor(noise((2, 8, 5, 6)))
+    change(block)
+    stock, fast = without_and_with(block, 1, lambda: block(x).asnumpy())
+    np.testing.assert_allclose(fast, stock, atol=1e-5)
 
 
 def test_a_kernel_without_a_gradient_stands_aside_for_one():

@@ -80,7 +80,7 @@ def run_others(library, rng):
     packed, spread, coarse = map(rng.random, [(n, 4 * c, h, w), (n, c, 2 * h, 2 * w), (n, c, h, w)])
     logits, tensors = rng.random((n, h)), [packed, coarse]
     settings = [[[0, 0.1], [1, 0]], 0.5, [0.1, 0.2]]
-    tokens, boxes = rng.random((n, w, 6 * c)), np.sort(rng.integers(-9, 70, (n, h, 2, 2)), 2).reshape(n, h, 4)
+    boxes = np.sort(rng.integers(-9, 70, (n, h, 2, 2)), 2).reshape(n, h, 4)
     pooling, rules = (
         [packed.reshape(n, 4 * c, -1), boxes, [[0.5, h, w, 0]], [3, 2, 1, 1]],
         [8, 2, 0.51, 0.31, 0.11, 0.51],
@@ -94,11 +94,6 @@ def run_others(library, rng):
         ("Join", [packed, coarse, [1, 3, 0, 99]], (n, 2 + c, h, w)),
         ("Contrast", [coarse, [0.1]], (n, c)),
         ("ContrastGrad", [coarse, [0.1], rng.random((n, c))], coarse.shape),
-        (
-            "Attend",
-            [rng.random((n, 2 * h, 6 * c)), tokens, tokens, rng.random((n, w)), [2, 1]],
-            (n, 2 * h, 6 * c),
-        ),
         ("RoIAlign", pooling, (n * h, 36 * c)),
         ("RoIAlignGrad", [*pooling, rng.random((n * h, 36 * c))], (n, 4 * c, h * w)),
         ("SampleBoxes", [boxes, rng.random((n, h)), boxes[:, :3], boxes[:, -1:], rules], (4, n, min(h, 8))),
@@ -117,9 +112,32 @@ def run_others(library, rng):
         yield from call(library, name, inputs, [shape])
 
 
+def run_blocks(library, rng):
+    n, c, h, w = rng.integers(1, [3, 9, 40, 40]).tolist()
+
+    def layers(product, *shapes):
+        stages = [Stage(0, product, Window(shape[2:] or (1, 1))) for shape in shapes]
+        rows = [
+            value for stage, shape in zip(stages, shapes, strict=True) for value in stage.row((1, shape[0]))
+        ]
+        return [rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:])) for shape in shapes], rows
+
+    weights, rows = layers(Product.DENSE, *[(6 * c, 6 * c)] * 4)
+    queries, keys, bias = map(rng.random, [(n, h, 6 * c), (n, w, 6 * c), (n, w)])
+    yield from call(
+        library, "Attend", [queries, keys, keys, bias, *weights, [2, 1, 6 * c, *rows]], [queries.shape]
+    )
+    refine = [(4 * c, 4 * c, 3, 3), (4 * c, 3 * c, 3, 3), (4 * c, 3 * c, 3, 3), (c, 3 * c, 3, 3)]
+    weights, rows = layers(
+        Product.CONVOLUTION, *refine, (2, 4 * c, 1, 1), (4 * c, 2, 1, 1), (4 * c, 4 * c, 1, 1)
+    )
+    x = rng.random((n, 4 * c, h, w))
+    yield from call(library, "Distil", [x, *weights, [c, 0.1, *rows]], [x.shape])
+
+
 def run_case(library, rng):
     library.set_threads(int(rng.integers(1, 5)))
-    return [*run_layers(library, rng), *run_others(library, rng)]
+    return [*run_layers(library, rng), *run_others(library, rng), *run_blocks(library, rng)]
 
 
 def run_all(path):

@@ -175,4 +175,4 @@ def test_profile_shows_the_wait_and_the_operators(tmp_path):
     fit(tmp_path, profile=True, mode="graph")
     log = (tmp_path / "train.log").read_text()
     assert "data wait" in log
-    assert "MatMul" in log or "Adam" in log
+    assert "fast kernels" in log
