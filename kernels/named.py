@@ -13,6 +13,8 @@ from stepcell.runtime.blocks import Kernel
 
 
 class Named:
+    """Their kind. `builder()` gives what reads a kernel's layers."""
+
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
@@ -47,9 +49,8 @@ def _row(stage: Stage) -> tuple[float, ...]:
 
 @functools.cache
 def _planned(kernel: Kernel) -> tuple[Survey, "Call"]:
-    return Survey(functools.partial(kernel.fits, kernel.settings), predicts=kernel.gradients is None), Call(
-        kernel
-    )
+    fits = functools.partial(kernel.fits, kernel.settings)
+    return Survey(fits, predicts=kernel.gradients is None), Call(kernel)
 
 
 @ms.jit_class
@@ -65,6 +66,7 @@ class Call:
             max(count, 1),
         )
 
+        # Conditions within one function would take longer to compile.
         def none(first: Any, rest: Any, y: Any, dy: Any) -> Any:
             return zeros(first), each(zeros, rest)
 

@@ -76,7 +76,7 @@ class Stage(NamedTuple):
         """From the shapes of the values so far. None for what only the stock cells can run, or refuse."""
         shape = values[self.source]
         if self.product == Product.DENSE:
-            if shape[-1] != self.channels[0]:
+            if len(shape) < 2 or shape[-1] != self.channels[0]:
                 return None
             shape = (*shape[:-1], self.channels[1])
         elif self.product:

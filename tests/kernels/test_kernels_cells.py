@@ -73,13 +73,14 @@ def test_pointwise_convolution(batch, cin, cout, size, bias, threads):
     assert_same_as_stock(lambda: nn.Conv2d(cin, cout, 1, has_bias=bias), noise((batch, cin, *size)), threads)
 
 
-@given(st.lists(st.integers(1, 12), min_size=1, max_size=3), channels, channels, threads)
-@example([40], 600, 70, 3)
-def test_dense_layers(rows, inputs, outputs, threads):
+@given(st.lists(st.integers(1, 12), max_size=3), channels, channels, st.booleans(), threads)
+@example([40], 600, 70, True, 3)
+@example([], 9, 3, False, 1)
+def test_dense_layers(rows, inputs, outputs, training, threads):
     def make():
         return nn.SequentialCell([nn.Dense(inputs, outputs), nn.ReLU(), nn.Dense(outputs, 5, has_bias=False)])
 
-    assert_same_as_stock(make, noise((*rows, inputs)), threads)
+    assert_same_as_stock(make, noise((*rows, inputs)), threads, training)
 
 
 @given(batches, channels, sizes, st.integers(1, 4), threads)
