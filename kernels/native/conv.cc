@@ -35,13 +35,34 @@ template <class Pass> static void run(Conv conv, Tensor Conv::*a, int a_axis, Te
   pass(method, conv);
 }
 
+// Calls pass(conv). A strided 1x1 convolution becomes one without a stride, of a copy of the pixels that it reads.
+template <class Pass> static void thinned(Conv conv, Pass pass) {
+  const Tensor x = conv.x, y = conv.y;
+  const Index down = conv.stride_h, across = conv.stride_w;
+  bool padded = conv.top || conv.left || (y.h - 1) * down >= x.h || (y.w - 1) * across >= x.w;
+  // One pixel would go to the dense method, which takes nothing pending.
+  if (conv.w.area() > 1 || down * across == 1 || padded || y.area() == 1) return pass(conv);
+  Scratch memory(ceil_div(x.n * x.c * y.area(), LANES));
+  conv.x = {memory.floats(), x.n, x.c, y.h, y.w}, conv.stride_h = conv.stride_w = 1;
+  run_each(x.n * x.c, [=](Index p) {
+    float *to = conv.x.plane(0, p);
+    for (Index i = 0; i < y.h; i++) {
+      const float *from = x.plane(0, p) + i * down * x.w;
+      for (Index j = 0; j < y.w; j++) *to++ = from[j * across];
+    }
+  });
+  pass(conv);
+}
+
 bool takes_pending(const Conv &conv) {
   const Method *method = &method_for(conv);
   return method == &WINOGRAD || (!conv.bfloat16 && (method == &DIRECT || method == &POINTWISE));
 }
 
 void convolve(const Conv &conv, Finish finish) {
-  run(conv, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, finish); });
+  thinned(conv, [&](const Conv &thin) {
+    run(thin, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, finish); });
+  });
 }
 
 void deconvolve(const Conv &conv, Finish finish) {
@@ -49,7 +70,9 @@ void deconvolve(const Conv &conv, Finish finish) {
 }
 
 void weight_gradient(const Conv &conv) {
-  run(conv, &Conv::x, 0, &Conv::y, 0, [](const Method &method, const Conv &c) { method.write_w(c); });
+  thinned(conv, [](const Conv &thin) {
+    run(thin, &Conv::x, 0, &Conv::y, 0, [](const Method &method, const Conv &c) { method.write_w(c); });
+  });
 }
 
 extern "C" int has_bfloat16() { return HAS_BFLOAT16; }

@@ -7,6 +7,7 @@ namespace direct {
 namespace {
 
 constexpr Index PIXELS = 192, DEPTH = 192;  // block sizes: a panel of either length takes a third of L1
+constexpr Index ABREAST = 64 / LANES;       // the panels that use a block of patches while it is in L2
 
 // A padded copy of x. Element (pixel of y, tap of w) of the patch matrix is data[pixels[pixel] + taps[tap]].
 struct Patches {
@@ -111,16 +112,18 @@ void write_y(const Conv &conv, Finish finish) {
                weights + g / 2 * taps * 2 + g % 2, 2);
   });
   run_shares(ceil_div(pixels, PIXELS) * panels, [&](Range jobs) {
-    Vec out[PIXELS * 2];
-    for (Index job = jobs.begin; job < jobs.end; job++) {
+    Vec out[ABREAST][PIXELS * 2];
+    for (Index job = jobs.begin, count; job < jobs.end; job += count) {
       Range block = block_at(job / panels * PIXELS, PIXELS, pixels);
-      Index panel = job % panels, width = y.c - panel * PANEL;
+      Index first = job % panels;
+      count = std::min({ABREAST, panels - first, jobs.end - job});
       for (Index t = 0; t < taps; t += DEPTH)
-        multiply(patches.from(block.begin, t), weights + (panel * taps + t) * 2, out, block.size(),
-                 std::min(DEPTH, taps - t), width, t > 0);
-      for (Index v = 0, k = panel * PANEL; v < vectors_for(width); v++, k += LANES)
-        each_image(y.area(), y.c, block, [&](Index offset, Index p, Index count) {
-          finish.write(y, k, offset, count, out + 2 * p + v, 2);
+        for (Index panel = first; panel < first + count; panel++)
+          multiply(patches.from(block.begin, t), weights + (panel * taps + t) * 2, out[panel - first], block.size(),
+                   std::min(DEPTH, taps - t), y.c - panel * PANEL, t > 0);
+      for (Index v = 0, k = first * PANEL; v < 2 * count && k < y.c; v++, k += LANES)
+        each_image(y.area(), y.c, block, [&](Index offset, Index p, Index size) {
+          finish.write(y, k, offset, size, out[v / 2] + 2 * p + v % 2, 2);
         });
     }
   });

@@ -49,6 +49,8 @@ def test_winograd_convolution(batch, cin, cout, size, padding, bias, threads):
 
 @given(batches, channels, channels, sizes, windows, strides, strides, st.none() | paddings, threads)
 @example(2, 30, 200, (33, 29), (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), 2)  # more than a block on every side
+@example(2, 17, 33, (12, 9), (1, 1), (2, 3), (1, 1), (0, 0, 0, 0), 3)  # a strided shortcut
+@example(2, 17, 33, (12, 9), (1, 1), (2, 2), (1, 1), (0, 1, 0, 2), 3)  # which reads padding
 def test_direct_convolution(batch, cin, cout, size, window, stride, dilation, padding, threads):
     size = [length + (k - 1) * d for length, k, d in zip(size, window, dilation, strict=True)]
     assert_same_as_stock(

@@ -44,6 +44,14 @@ def test_residual_blocks_of_any_layers(blocks, training, threads):
     assert_same_as_stock(lambda: nn.SequentialCell([Block(*block) for block in blocks]), x, threads, training)
 
 
+@pytest.mark.parametrize("size", [(2, 2), (7, 10)])
+def test_a_strided_shortcut_reads_a_norm(size):
+    def make():
+        return nn.SequentialCell(nn.BatchNorm2d(9), nn.LeakyReLU(0.4), nn.Conv2d(9, 20, 1, 2))
+
+    assert_same_as_stock(make, noise((3, 9, *size)), 2)
+
+
 def test_a_stack_of_blocks_is_one_operator():
     stack = nn.SequentialCell([Block(["winograd", "norm"], ["pointwise"], ["leaky"]) for _ in range(3)])
     accelerate(stack, 1)
@@ -95,6 +103,7 @@ def operands(make, shape):
     ("make", "shape"),
     [
         (lambda c: nn.Conv2d(c, c + 20, 1), (2, 21, 19)),
+        (lambda c: nn.Conv2d(c, c + 20, 1, 2), (2, 41, 38)),
         (lambda c: nn.Conv2d(c, c - 20, 3, 2), (4, 17, 18)),
         (lambda c: nn.Conv2dTranspose(c, c - 20, 4, 2), (2, 9, 10)),
         (lambda c: nn.Dense(c, c + 20, has_bias=False), (300,)),
