@@ -14,6 +14,8 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
 
+SMALL_SET_BYTES = 256 << 20  # up to which each loading process keeps the decoded training faces
+
 
 def resized(image: Pixels, size: Size) -> Pixels:
     """An image stretched to (height, width)."""
@@ -42,9 +44,8 @@ class Augmentation:
     def __call__(self, image: Pixels, size: Size, rng: np.random.Generator) -> NDArray[Any]:
         if self.shift or self.zoom or self.rotation:
             image = self._moved(image, rng)
-        values = resized(image, size).astype(np.float32)
-        if self.mirror and rng.random() < 0.5:
-            values = values[:, ::-1]
+        image = resized(image, size)
+        values = (cv2.flip(image, 1) if self.mirror and rng.random() < 0.5 else image).astype(np.float32)
         if self.light:
             values = self._relit(values, rng)
         if rng.random() < self.erase:
@@ -62,9 +63,11 @@ class Augmentation:
 
     def _relit(self, values: NDArray[np.float32], rng: np.random.Generator) -> NDArray[np.float32]:
         brightness, contrast, saturation = (1 + rng.uniform(-self.light, self.light, 3)).tolist()
-        grey, mean = values @ np.full((3, 1), 1 / 3, np.float32), float(values.mean())
-        values = grey + saturation * (values - grey)
-        return np.clip(brightness * (mean + contrast * (values - mean)), 0, 255)
+        # Saturation scales about a pixel's grey, and contrast about the image's mean.
+        colours = np.full((3, 4), brightness * contrast * (1 - saturation) / 3)
+        colours[:, :3] += np.eye(3) * (brightness * contrast * saturation)
+        colours[:, 3] = brightness * (1 - contrast) * sum(cv2.mean(values)) / 3
+        return np.clip(cv2.transform(values, colours), 0, 255)
 
 
 @attrs.frozen(eq=False)
@@ -75,13 +78,18 @@ class TrainingFaces(Samples):
     size: Size
     augment: Augmentation = Augmentation()
     std: float = 127.5
+    _decoded: dict[int, Pixels] = attrs.field(init=False, factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.faces)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        image = self.augment(self.faces.images.read(self.faces.rows[index]), self.size, rng)
-        return to_input(image, self.std), np.array(self.faces.labels[index], np.int32)
+        if (image := self._decoded.get(index)) is None:
+            image = self.faces.images.read(self.faces.rows[index])
+            if image.nbytes * len(self) <= SMALL_SET_BYTES:
+                self._decoded[index] = image
+        values = self.augment(image, self.size, rng)
+        return to_input(values, self.std), np.array(self.faces.labels[index], np.int32)
 
     def source(self, index: int) -> str:
         return self.faces.images.source(self.faces.rows[index])

@@ -228,6 +228,24 @@ def test_training_faces_are_validation_faces_or_their_mirrors_until_augmented():
         assert form(Augmentation(**change), 0) == "changed"
 
 
+@given(st.integers(0, 1000))
+def test_light_changes_saturation_then_contrast_then_brightness(seed):
+    image = np.random.default_rng(seed).integers(256, size=(6, 5, 3), dtype=np.uint8)
+    found = Augmentation(mirror=False, light=0.5)(image, (6, 5), np.random.default_rng(seed))
+    brightness, contrast, saturation = 1 + np.random.default_rng(seed).uniform(-0.5, 0.5, 3)
+    grey, mean = image.mean(2, keepdims=True), image.mean()
+    expected = brightness * (mean + contrast * (grey + saturation * (image - grey) - mean))
+    np.testing.assert_allclose(found, expected.clip(0, 255), atol=1e-3)
+
+
+def test_a_face_that_is_kept_decoded_stays_as_it_was():
+    samples = TrainingFaces(
+        demo_faces(range(1)), demo_faces().images.read(0).shape[:2], Augmentation(erase=1)
+    )
+    first, other, again = (samples.sample(0, np.random.default_rng(seed))[0] for seed in (0, 1, 0))
+    assert (first == again).all() and (first != other).any()
+
+
 def test_the_demo_validates_on_other_people():
     assert not demo_trial().names & set(demo_faces().names)
 
