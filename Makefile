@@ -5,13 +5,16 @@ OUT ?= bench.json
 CANDIDATES := $(PYTHON) python3 python3.12 python3.11 python3.10
 SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test lint faults bench parity docs
+.PHONY: demo test test-all lint faults bench parity docs
 
 demo: $(VENV)/base.done  ## Train a denoiser on the bundled photographs
 	$(BIN)/python cli.py denoising
 
 test: $(VENV)/dev.done  ## Set STEPCELL_DATA to include the tests on real data
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-all: test  ## Also the manual, every preset and model, and fresh installs
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: $(VENV)/dev.done
 	$(BIN)/ruff check
