@@ -18,11 +18,22 @@ from stepcell.kernels.stages import Chain, Norm, Pair, Shape, Stage, Window
 
 ATTRIBUTE = "_stepcell_fast_path"
 BFLOAT16 = "_stepcell_bfloat16"
-Plan = tuple[Any, ...]
-"""A `Survey` of the inputs, which is False unless the kernel can take them; the kernel; and what else it needs."""
-NEVER = Survey(lambda *_: False)
 _IMAGE = Survey(lambda x: len(x) == 4)
 _reshape = ops.Reshape()
+
+
+@ms.jit_class
+class Plan:
+    """A `survey` of the inputs, which is False unless the `kernel` can take them, and the kernel's other inputs.
+
+    Not a tuple: one that holds parameters may stay in the graph, and its operators then cannot be differentiated.
+    """
+
+    def __init__(self, survey: Survey, kernel: Any = None, weights: Any = (), state: Any = ()) -> None:
+        self.survey, self.kernel, self.weights, self.state = survey, kernel, weights, state
+
+
+STOCK = Plan(Survey(lambda *_: False))
 
 
 class Computed:
@@ -49,7 +60,7 @@ class FastPath:
 
     @Computed
     def plan(self) -> Plan:
-        return (is_float32(self.cell) and self.kind.plan(self.cell)) or (NEVER, None, None, None)
+        return self.kind.plan(self.cell) if is_float32(self.cell) else STOCK
 
     @Computed
     def steps(self) -> tuple[Any, ...]:
@@ -74,16 +85,16 @@ class MaxPool:
     def plan(cell: Any) -> Plan:
         stock = cell.max_pool
         if type(stock) is not (ops.MaxPool3DWithArgmax if cell.use_pad else ops.MaxPool):
-            return ()
+            return STOCK
         size, (top, left) = pair(stock.ksize if cell.use_pad else stock.kernel_size), (0, 0)
         if cell.use_pad:
             top, left = pair(stock.pads)
             unusual = cell.return_indices or stock.ceil_mode or pair(stock.dilation) != (1, 1)
             if unusual or top >= size[0] or left >= size[1]:
-                return ()
+                return STOCK
         padding = None if not cell.use_pad and is_same(stock) else (top, top, left, left)
         window = Window(size, pair(stock.strides), (1, 1), padding)
-        return _IMAGE, MaxPool.kernel(window), floats(*size, *window.stride, *window.corner)
+        return Plan(_IMAGE, MaxPool.kernel(window), state=floats(*size, *window.stride, *window.corner))
 
     @staticmethod
     @functools.cache
@@ -97,14 +108,14 @@ class MaxPool:
 
     def construct(self: Any, x: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
-        return plan[1](x, plan[2]) if plan[0](x) else self._stepcell_fast_path.stock(x)
+        return plan.kernel(x, plan.state) if plan.survey(x) else self._stepcell_fast_path.stock(x)
 
 
 class PixelShuffle:
     @staticmethod
     def plan(cell: Any) -> Plan:
         side = cell.upscale_factor
-        return PixelShuffle.of(side) if type(side) is int and side > 0 else ()
+        return PixelShuffle.of(side) if type(side) is int and side > 0 else STOCK
 
     @staticmethod
     @functools.cache
@@ -115,11 +126,11 @@ class PixelShuffle:
             return (grad(dy, x),)
 
         kernel = custom("PixelShuffle", lambda x: [x[0], x[1] // side**2, x[2] * side, x[3] * side], bprop)
-        return Survey(lambda x: len(x) == 4 and x[1] % side**2 == 0), kernel
+        return Plan(Survey(lambda x: len(x) == 4 and x[1] % side**2 == 0), kernel)
 
     def construct(self: Any, input: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
-        return plan[1](input) if plan[0](input) else self._stepcell_fast_path.stock(input)
+        return plan.kernel(input) if plan.survey(input) else self._stepcell_fast_path.stock(input)
 
 
 class Uniform:
@@ -133,15 +144,15 @@ class Uniform:
         def bprop(key: Any, blank: Any, y: Any, dy: Any) -> Any:
             return key, blank
 
-        return Survey(lambda _: True), custom("Uniform", lambda _, blank: blank, bprop)
+        return Plan(Survey(lambda _: True), custom("Uniform", lambda _, blank: blank, bprop))
 
     def construct(self: Any, shape: tuple[int, ...]) -> Tensor:
         plan, blank = self._stepcell_fast_path.plan, ops.zeros(shape, ms.float32)
-        if not plan[0](blank):
+        if not plan.survey(blank):
             return self._stepcell_fast_path.stock(shape)
         key = self.key + self.one
         ops.assign(self.key, key)
-        return ops.stop_gradient(plan[1](key, blank))
+        return ops.stop_gradient(plan.kernel(key, blank))
 
 
 class Channelwise:
@@ -149,11 +160,11 @@ class Channelwise:
 
     @staticmethod
     def plan(cell: Any) -> Plan:
-        return (_CHANNELWISE,)
+        return _CHANNELWISE
 
     def construct(self: Any, x: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
         plan, either = self._stepcell_fast_path.plan, shift if scale is None else scale
-        found = plan[0](x, either, either if shift is None else shift)
+        found = plan.survey(x, either, either if shift is None else shift)
         if found is False:
             return self._stepcell_fast_path.stock(x, scale, shift)
         kernel, table, planes, zeros, ones = found
@@ -171,4 +182,4 @@ def _as_norm(x: Shape, first: Shape, second: Shape) -> Any:
     return kernel, survey.answer(planes), planes, filled(count, 0), filled(count, 1)
 
 
-_CHANNELWISE = Survey(_as_norm)
+_CHANNELWISE = Plan(Survey(_as_norm))

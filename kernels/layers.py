@@ -6,7 +6,7 @@ from typing import Any
 from mindspore import Tensor, nn, ops
 
 from stepcell.kernels import cells
-from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath, Plan, is_float32, is_same, pair
+from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, STOCK, FastPath, Plan, is_float32, is_same, pair
 from stepcell.kernels.named import Named
 from stepcell.kernels.operators import chained, floats
 from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
@@ -56,11 +56,11 @@ class Builder:
         # The kernels see a dense layer's output as a matrix, without its channels and sides.
         spatial = products - {Product.NONE, Product.DENSE} or any(s.norm or s.slopes for s in stages)
         if not stages or (Product.DENSE in products and spatial):
-            return ()
+            return STOCK
         keeps = self.training or any(stage.norm == Norm.LIVE for stage in stages)
         chain = Chain(stages, keeps, self.frozen and products != {Product.NONE})
         weights, state = (tuple(tensors or [floats(0)]) for tensors in (self.weights, self.state))
-        return *chained(chain, len(weights)), weights, state
+        return Plan(*chained(chain, len(weights)), weights, state)
 
 
 class Layer:
@@ -72,15 +72,15 @@ class Layer:
     def plan(self, cell: Any) -> Plan:
         chain = Builder()
         chain.training = cell.training
-        return chain.plan() if self.extend(chain, cell) else ()
+        return chain.plan() if self.extend(chain, cell) else STOCK
 
     @staticmethod
     def construct(self: Any, x: Tensor) -> Tensor:
-        survey, kernel, weights, state = self._stepcell_fast_path.plan
-        table = survey(x)
+        plan = self._stepcell_fast_path.plan
+        table = plan.survey(x)
         if table is False:
             return self._stepcell_fast_path.stock(x)
-        y, _ = kernel(x, table, weights, state)  # compiles sooner than an index
+        y, _ = plan.kernel(x, table, plan.weights, plan.state)  # compiles sooner than an index
         return y
 
 
@@ -195,10 +195,10 @@ class Sequence(Layer):
 
     @staticmethod
     def construct(self: Any, input_data: Any) -> Any:
-        survey, kernel, weights, state = self._stepcell_fast_path.plan
-        table = survey(input_data)
+        plan = self._stepcell_fast_path.plan
+        table = plan.survey(input_data)
         if table is not False:
-            y, _ = kernel(input_data, table, weights, state)
+            y, _ = plan.kernel(input_data, table, plan.weights, plan.state)
             return y
         for step in self._stepcell_fast_path.steps:
             input_data = step(input_data)

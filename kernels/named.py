@@ -6,8 +6,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from stepcell.kernels.cells import Plan
-from stepcell.kernels.operators import Survey, custom, floats
+from stepcell.kernels.cells import STOCK, Plan
+from stepcell.kernels.operators import Operator, Survey, custom, floats
 from stepcell.kernels.stages import Product, Stage
 from stepcell.runtime.blocks import Kernel
 
@@ -20,22 +20,22 @@ class Named:
 
     def plan(self, cell: Any) -> Plan:
         if (kernel := cell.kernel()) is None:
-            return ()
+            return STOCK
         settings = kernel.settings
         weights: list[Tensor] = []
         for cells in kernel.layers:
             chain = self.builder()
             if not chain.call(*cells) or len(chain.stages) != 1 or not (row := _row(chain.stages[0])):
-                return ()
+                return STOCK
             settings, weights = settings + row, weights + chain.weights
-        survey, call = _planned(kernel._replace(settings=settings, layers=()))
-        return survey, (lambda *tensors: call.run(*tensors, *weights)) if weights else call.run, None, None
+        survey, operator = _guarded(kernel._replace(settings=settings, layers=()))
+        return _NamedPlan(survey, operator, tuple(weights), floats(*settings))
 
     @staticmethod
     def construct(self: Any, *inputs: Any, **named: Any) -> Any:
-        survey, run, _, _ = self._stepcell_fast_path.plan
-        if not named and survey(*inputs):
-            return self.fused(run, *inputs)
+        plan = self._stepcell_fast_path.plan
+        if not named and plan.survey(*inputs):
+            return self.fused(plan.run, *inputs)
         return self._stepcell_fast_path.stock(*inputs, **named)
 
 
@@ -48,40 +48,31 @@ def _row(stage: Stage) -> tuple[float, ...]:
 
 
 @functools.cache
-def _planned(kernel: Kernel) -> tuple[Survey, "Call"]:
-    fits = functools.partial(kernel.fits, kernel.settings)
-    return Survey(fits, predicts=kernel.gradients is None), Call(kernel)
+def _guarded(kernel: Kernel) -> tuple[Survey, Operator]:
+    count, zeros, each = kernel.gradients or 0, ops.ZerosLike(), ops.Map()
+    grad = custom(
+        f"{kernel.name}Grad", lambda *shapes: shapes[:count] if count > 1 else shapes[0], None, max(count, 1)
+    )
+
+    # Conditions within one function would take longer to compile.
+    def none(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+        return zeros(first), each(zeros, rest)
+
+    def one(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+        return grad(first, rest, dy), each(zeros, rest)
+
+    def several(first: Any, rest: Any, y: Any, dy: Any) -> Any:
+        grads = grad(first, rest, dy)
+        return grads[0], grads[1:] + each(zeros, rest[others:])
+
+    bprop, others = (none, one, several)[min(count, 2)], count - 1
+    survey = Survey(functools.partial(kernel.fits, kernel.settings), predicts=kernel.gradients is None)
+    return survey, custom(kernel.name, lambda *shapes: kernel.shape(kernel.settings, *shapes[:-1]), bprop)
 
 
 @ms.jit_class
-class Call:
-    """A named kernel with its settings."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        count, zeros, each = kernel.gradients or 0, ops.ZerosLike(), ops.Map()
-        grad = custom(
-            f"{kernel.name}Grad",
-            lambda *shapes: shapes[:count] if count > 1 else shapes[0],
-            None,
-            max(count, 1),
-        )
-
-        # Conditions within one function would take longer to compile.
-        def none(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            return zeros(first), each(zeros, rest)
-
-        def one(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            return grad(first, rest, dy), each(zeros, rest)
-
-        def several(first: Any, rest: Any, y: Any, dy: Any) -> Any:
-            grads = grad(first, rest, dy)
-            return grads[0], grads[1:] + each(zeros, rest[others:])
-
-        bprop, others = (none, one, several)[min(count, 2)], count - 1
-        self.settings = floats(*kernel.settings)
-        self.operator = custom(
-            kernel.name, lambda *shapes: kernel.shape(kernel.settings, *shapes[:-1]), bprop
-        )
+class _NamedPlan(Plan):
+    """Its state is the kernel's settings."""
 
     def run(self, first: Tensor, *rest: Tensor) -> Tensor:
-        return self.operator(first, (*rest, self.settings))
+        return self.kernel(first, rest + self.weights + (self.state,))

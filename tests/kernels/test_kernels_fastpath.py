@@ -8,7 +8,7 @@ import pytest
 from mindspore import Tensor, nn
 
 from stepcell.kernels import fastpath, operators
-from stepcell.kernels.cells import NEVER, FastPath
+from stepcell.kernels.cells import STOCK, FastPath
 from stepcell.kernels.fastpath import accelerate
 from stepcell.kernels.layers import is_fast, kind_of
 from stepcell.nets.blocks import conv, conv_bn
@@ -110,7 +110,7 @@ class Doubled(nn.Conv2d):
 def test_cells_without_a_kernel_are_left_alone(make):
     cell = make()
     accelerate(cell, 1)
-    assert not (is_fast(cell) and FastPath(cell, kind_of(cell)).plan[0] is not NEVER)
+    assert not (is_fast(cell) and FastPath(cell, kind_of(cell)).plan is not STOCK)
 
 
 def test_other_inputs_go_to_the_stock_operator():

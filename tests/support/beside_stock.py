@@ -4,7 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from stepcell.kernels.cells import NEVER, FastPath
+from stepcell.kernels.cells import STOCK, FastPath
 from stepcell.kernels.fastpath import accelerate
 from stepcell.kernels.layers import kind_of
 
@@ -38,7 +38,7 @@ def assert_same_as_stock(make, x, threads, training=True):
             values = noise(parameter.shape, seed)
             parameter.set_data(Tensor(np.abs(values) + 0.1 if "variance" in path else values))
     accelerate(fast, threads)
-    assert all(FastPath(c, kind_of(c)).plan[0] is not NEVER for _, c in fast.cells_and_names() if is_leaf(c))
+    assert all(FastPath(c, kind_of(c)).plan is not STOCK for _, c in fast.cells_and_names() if is_leaf(c))
     due = results(stock, x)
     least = max(1, *(np.abs(array).max() / 20 for array in due))  # some gradients are sums that cancel
     for expected, found in zip(due, results(fast, x), strict=True):
