@@ -5,10 +5,7 @@
 // A BatchNorm and an activation that an input has yet to go through.
 template <class Value> struct PendingOf {
   Value mean{}, scale{}, shift{}, slope{};
-  INLINE Vec operator()(Vec x) const {
-    Vec z = (x - mean) * scale + shift;
-    return z > 0 ? z : z * slope;
-  }
+  INLINE Vec operator()(Vec x) const { return activate((x - mean) * scale + shift, slope); }
 };
 using Pending = PendingOf<float>;  // of one channel
 
@@ -29,7 +26,7 @@ struct Conv {
 template <class Value> struct AffineOf {
   Value scale = Value{} + 1, shift{}, slope = Value{} + 1;
   INLINE Vec linear(Vec sum) const { return sum * scale + shift; }
-  INLINE Vec activated(Vec z) const { return z > 0 ? z : z * slope; }
+  INLINE Vec activated(Vec z) const { return activate(z, slope); }
 };
 using Affine = AffineOf<float>;  // of one channel
 

@@ -112,7 +112,7 @@ void run_parts(Index parts, const std::function<void(Index)> &work) {
   else for (Index part = 0; part < parts; part++) work(part);
 }
 
-// MindSpore raises on a result other than 0: 2 is its code for a wrong type.
+// MindSpore raises on a result other than 0: 2 is its code for a wrong type. It passes an exception's message on.
 int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, int64_t **shapes,
            const char **types) {
   Tensors args;
@@ -127,11 +127,7 @@ int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, 
   // The first kernel runs just after the compiler, which leaves tens of megabytes free but resident.
   [[maybe_unused]] static int trimmed = malloc_trim(0);
 #endif
-  try {
-    kernel(args);
-  } catch (const std::exception &) {
-    return 3;
-  }
+  kernel(args);
   return 0;
 }
 

@@ -1,5 +1,4 @@
 // BatchNorm, a shortcut and an activation in one visit to each channel, and their gradients.
-// Every activation is a slope on the negative side: 0 is ReLU, 1 is none, a parameter is PReLU.
 #pragma once
 #include <array>
 #include <cmath>
@@ -66,14 +65,15 @@ struct Channel {
     Vec z = centred * scale + shift;
     return skip ? z + load(skip + i, count) : z;
   }
-  INLINE Vec gate(Vec z, Vec value) const { return z > 0 ? value : value * slope; }
+  // The activation's gradient. ReLU stops an infinite one too, such as that of a root after it.
+  INLINE Vec gate(Vec z, Vec grad) const { return z > 0 ? grad : splat(slope) == 0 ? Vec{} : grad * slope; }
 };
 
 inline void forward(const Tensor &x, Index c, Channel f, float *y) {
   const float *in = x.data;
   sweep<0>(x, c, VISIT {
     Vec z = f.inner(load(in + i, count) - f.mean, i, count);
-    store(y + i, f.gate(z, z), count);
+    store(y + i, activate(z, f.slope), count);
     return Terms<0>{};
   });
 }

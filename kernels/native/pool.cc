@@ -6,7 +6,7 @@
 namespace {
 
 // Calls visit(output pixel, maximum, its input pixel) on every window of one vector of planes. The first of
-// equal values wins.
+// equal values wins, and a NaN beats all.
 // `settings` holds the window, the strides, and the top and left padding, which is negative for "same".
 template <class Visit>
 void each_window(const Tensor &x, const Tensor &y, Tensor settings, Index plane, Vec *in, Visit visit) {
@@ -23,8 +23,9 @@ void each_window(const Tensor &x, const Tensor &y, Tensor settings, Index plane,
       IntVec where = IntVec{} + int32_t(rows.begin * x.w + columns.begin);
       for (Index i = rows.begin; i < rows.end; i++)
         for (Index p = i * x.w + columns.begin; p < i * x.w + columns.end; p++) {
-          where = in[p] > best ? IntVec{} + int32_t(p) : where;
-          best = in[p] > best ? in[p] : best;
+          auto wins = in[p] > best || in[p] != in[p];
+          where = wins ? IntVec{} + int32_t(p) : where;
+          best = wins ? in[p] : best;
         }
       visit(row * y.w + column, best, where);
     }

@@ -1,6 +1,7 @@
 // Vectors as wide as the CPU's (AVX-512, AVX, or NEON and SSE), and moves between planes and lanes.
 #pragma once
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -40,6 +41,13 @@ INLINE Vec splat(float value) { return value - Vec{}; }
 
 INLINE Vec low(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Vec high(Vec a, Vec b) { return a > b ? a : b; }
+
+// Every activation is a slope on the negative side: 0 is ReLU, 1 is none, a parameter is PReLU. NaN stays NaN.
+INLINE Vec activate(Vec z, Vec slope) {
+  z = high(slope == 0 ? Vec{} : splat(-INFINITY), z);  // ReLU's 0 times -inf would be NaN
+  return z > 0 ? z : z * slope;
+}
+INLINE Vec activate(Vec z, float slope) { return activate(z, splat(slope)); }
 
 // The first `count` lanes from memory, and `rest` in the others.
 INLINE Vec load(const float *from, Index count = LANES, float rest = 0) {

@@ -51,7 +51,7 @@ INLINE Vec root(Vec v) {
 KERNEL(Momentum) {
   each_weight(args, 1, [momentum = args[3][0]](const Tensor *state, float rate, float decay) {
     return [=, velocity = state->data](Index i, Index count, Vec grad, Vec weight) INLINED {
-      Vec speed = load(velocity + i, count) * momentum + (decay ? grad + weight * decay : grad);
+      Vec speed = load(velocity + i, count) * momentum + (grad + weight * decay);
       store(velocity + i, speed, count);
       return weight - rate * speed;
     };
@@ -63,9 +63,11 @@ KERNEL(Adam) {
   float share1 = 1 - args[3][0], share2 = 1 - args[4][0], epsilon = args[7][0], decoupled = args[8][0];
   float correction = std::sqrt(1 - args[6][0]) / (1 - args[5][0]);
   each_weight(args, 6, [=, tensors = args[0].n](const Tensor *state, float rate, float decay) {
-    float *first = state->data, *second = state[tensors].data, kept = 1 - decoupled * rate * decay;
+    float *first = state->data, *second = state[tensors].data;
+    // Factors, not a condition: with AVX-512, g++ 12.2 applies a scalar one to the first lane alone.
+    float kept = 1 - decoupled * rate * decay, coupled = (1 - decoupled) * decay;
     return [=](Index i, Index count, Vec grad, Vec weight) INLINED {
-      if (decay && !decoupled) grad += weight * decay;
+      grad += weight * coupled;
       Vec m = load(first + i, count), v = load(second + i, count);
       m += (grad - m) * share1, v += (grad * grad - v) * share2;
       store(first + i, m, count), store(second + i, v, count);
