@@ -24,7 +24,7 @@ FLAGS = (
 
 
 class BuildError(Exception):
-    """The kernels cannot be built on this machine. The message is one line."""
+    """The kernels cannot be built on this machine, or compute wrongly there. The message is one line."""
 
 
 def build_library(extra_flags: Sequence[str] = ()) -> Path:

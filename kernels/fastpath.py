@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -13,9 +14,13 @@ from stepcell.kernels.build import BuildError
 from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath
 from stepcell.kernels.layers import is_fast, kind_of
 from stepcell.kernels.operators import library, set_threads
+from stepcell.runtime.errors import RunError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+REQUIRED = "STEPCELL_REQUIRE_KERNELS"
+"""Set to 1, this variable makes it an error to fall back on the stock operators."""
 
 
 def accelerate(cell: nn.Cell, threads: int) -> None:
@@ -44,17 +49,21 @@ def multiply_in_bfloat16(cell: nn.Cell) -> None:
             vars(child)[BFLOAT16] = True
 
 
+def decelerate(cell: nn.Cell) -> None:
+    """The reverse of `accelerate`. Graphs that are compiled already keep their kernels."""
+    for child in filter(is_fast, _tree(cell)):
+        del vars(child)[ATTRIBUTE], vars(child)["construct"]
+
+
 @contextmanager
 def stock_operators(cell: nn.Cell) -> Iterator[None]:
     """Uncompiled runs inside the block bypass the fast path. After it, the same cells use it as before."""
     before = list(filter(is_fast, _tree(cell)))
-    for child in before:
-        _switch_off(child)
+    decelerate(cell)
     try:
         yield
     finally:
-        for child in filter(is_fast, _tree(cell)):
-            _switch_off(child)
+        decelerate(cell)
         for child in before:
             _switch_on(child)
 
@@ -76,19 +85,19 @@ def _switch_on(cell: nn.Cell) -> None:
     vars(cell).update({ATTRIBUTE: FastPath(cell, kind), "construct": MethodType(kind.construct, cell)})
 
 
-def _switch_off(cell: nn.Cell) -> None:
-    del vars(cell)[ATTRIBUTE], vars(cell)["construct"]
-
-
 @functools.cache
 def available() -> bool:
-    """Whether the kernels can be built. If not, it says so once."""
+    """Whether the kernels can be built, and pass their self-test. If not, it says so once."""
     try:
         return bool(library())
     except (BuildError, OSError) as error:
-        logger.warning(
-            "Using the slower stock operators: the fast kernels could not be built (%s). "
-            "They need a C++17 compiler, as c++ or $CXX.",
-            error,
+        report_fallback(
+            f"the fast kernels could not be built ({error}). They need a sound C++17 compiler, as c++ or $CXX."
         )
         return False
+
+
+def report_fallback(cause: str) -> None:
+    if os.environ.get(REQUIRED) == "1":
+        raise RunError(f"{REQUIRED} is set, and {cause}")
+    logger.warning("Using the slower stock operators: %s", cause)

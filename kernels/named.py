@@ -19,7 +19,8 @@ class Named:
         self.builder = builder
 
     def plan(self, cell: Any) -> Plan:
-        if (kernel := cell.kernel()) is None:
+        kernel = cell.kernel()
+        if kernel is None or (kernel.gradients is None and cell.training):
             return STOCK
         settings = kernel.settings
         weights: list[Tensor] = []

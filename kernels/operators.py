@@ -15,6 +15,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from stepcell.kernels.build import build_library
+from stepcell.kernels.selftest import prove
 from stepcell.kernels.stages import Chain, Norm, Shape
 from stepcell.runtime.internals import records_gradient
 
@@ -85,8 +86,9 @@ def _leaves(values: Any) -> list[Any]:
 
 @functools.cache
 def library() -> Path:
-    """This process's kernels, built on first use. Raises `BuildError` or `OSError`."""
+    """This process's kernels, built and tested on first use. Raises `BuildError` or `OSError`."""
     path = build_library()
+    prove(path)
     ctypes.CDLL(str(path))
     return path
 

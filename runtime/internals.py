@@ -1,13 +1,14 @@
 """Every use of MindSpore's private API, so that a new release of it breaks one module and its tests."""
 
 import os
+import traceback
 from types import MethodDescriptorType
 from typing import Any
 from unittest import mock
 
 from mindspore import Tensor, get_context, nn
 from mindspore._c_expression import MSContext
-from mindspore.graph.api import _pynative_executor
+from mindspore.graph.api import _JitExecutor, _pynative_executor
 from mindspore.ops._primitive_cache import _PRIM_CACHE
 from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
 from mindspore.train.callback import _InternalCallbackParam
@@ -30,6 +31,12 @@ def abandon_gradient() -> None:
     """A failure inside an uncompiled gradient leaves MindSpore recording one, which ruins every later step."""
     _pynative_executor.set_grad_flag(False)
     _pynative_executor.clear_res()
+
+
+def failed_to_compile(error: Exception) -> bool:
+    """Whether an `ms.jit` function raised `error` while it was compiled, so that none of it has run."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is _JitExecutor.compile.__code__ for frame, _ in frames)
 
 
 def records_gradient() -> bool:

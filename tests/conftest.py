@@ -9,6 +9,8 @@ import stepcell  # noqa: F401  It sets the variables that MindSpore must be impo
 
 # The networks in the tests are tiny, and pytest runs one worker on each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A fallback on the stock operators would let a broken fast path pass.
+os.environ["STEPCELL_REQUIRE_KERNELS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -1,13 +1,10 @@
 """What `accelerate` changes in a network, and what it keeps."""
 
-import logging
-
 import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, nn
 
-from stepcell.kernels import fastpath, operators
 from stepcell.kernels.cells import STOCK, FastPath
 from stepcell.kernels.fastpath import accelerate
 from stepcell.kernels.layers import is_fast, kind_of
@@ -177,21 +174,3 @@ def test_a_second_derivative_is_refused_with_the_way_out():
     slope = ms.grad(lambda x: cell(x).square().sum())
     with pytest.raises(ValueError, match="no second derivatives: turn them off"):
         ms.grad(lambda x: slope(x).square().sum())(Tensor(X))
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_compiler_there_is_one_notice_and_stock_cells(compiler, monkeypatch, caplog):
-    monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(fastpath, "library", operators.library.__wrapped__)
-    fastpath.available.cache_clear()
-    cells = [conv(3, 4), conv(3, 4)]
-    try:
-        with caplog.at_level(logging.WARNING):
-            for cell in cells:
-                accelerate(cell, 1)
-    finally:
-        fastpath.available.cache_clear()
-    assert not any(map(is_fast, cells))
-    (notice,) = caplog.messages
-    assert compiler in notice
-    assert "\n" not in notice

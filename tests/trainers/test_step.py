@@ -17,8 +17,9 @@ from stepcell.trainers.engine.optimizers import fuse, make_optimizer
 from stepcell.trainers.step import Report, TrainStep
 
 RNG = np.random.default_rng(0)
-START = {"weight": RNG.normal(size=(2, 3)), "bias": RNG.normal(size=2)}
-BATCHES = [(RNG.normal(size=(4, 3)), RNG.normal(size=(4, 2))) for _ in range(8)]
+# A bias of one whole vector of 16 floats, and a weight of several.
+START = {"weight": RNG.normal(size=(16, 5)), "bias": RNG.normal(size=16)}
+BATCHES = [(RNG.normal(size=(4, 5)), RNG.normal(size=(4, 16))) for _ in range(8)]
 
 
 class Regression(nn.Cell):
@@ -32,7 +33,7 @@ class Regression(nn.Cell):
 
 
 def linear():
-    network = nn.Dense(3, 2)
+    network = nn.Dense(5, 16)
     load_state(network, START)
     return network
 
@@ -105,7 +106,7 @@ def test_step_equals_numpy(config, scaling, accumulate, clip, compiled, fast):
 
 @pytest.mark.parametrize(("accumulate", "compiled"), [(1, True), (2, True), (2, False)])
 def test_a_skip_changes_only_the_counters_and_the_scale(accumulate, compiled):
-    network = nn.SequentialCell([linear(), nn.BatchNorm1d(2)])
+    network = nn.SequentialCell([linear(), nn.BatchNorm1d(16)])
     loss = Regression(network)
     optimizer = nn.Adam(network.trainable_params(), 0.1)
     scaling = LossScaleConfig(name="dynamic", value=8, window=2, floor=4)
@@ -139,7 +140,7 @@ def test_a_skip_takes_back_what_the_kernels_did_to_the_statistics(accumulate):
     accelerate(network, 1)
     fuse(optimizer := make_optimizer(OptimizerConfig(name="adam"), network.trainable_params(), 0.1, 4))
     step = TrainStep(Regression(network), optimizer, accumulate=accumulate, fast_kernels=True).set_train()
-    x = BATCHES[0][0].reshape(2, 1, 2, 3)
+    x = BATCHES[0][0].reshape(2, 1, 2, 5)
 
     def run(x):
         applied = [call(step, x, 0).applied for _ in range(accumulate)][-1]

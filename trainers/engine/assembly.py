@@ -1,8 +1,9 @@
 """From the hooks' cells to train steps, and the one dictionary of state that a checkpoint holds."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import attrs
 import mindspore as ms
@@ -10,9 +11,10 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.kernels.fastpath import accelerate, available, multiply_in_bfloat16
+from stepcell.kernels.fastpath import accelerate, available, decelerate, multiply_in_bfloat16, report_fallback
 from stepcell.kernels.operators import has_bfloat16
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.internals import failed_to_compile
 from stepcell.runtime.process.device import Device
 from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, snapshot, state_of
 from stepcell.runtime.state import running_statistics as statistics_of
@@ -22,6 +24,7 @@ from stepcell.trainers.engine.optimizers import fuse
 from stepcell.trainers.step import TrainStep
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _NORMS = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm)
 _STOCK_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, ms.mint.nn.Dropout)
@@ -116,7 +119,23 @@ class Assembly:
 
     def __call__(self, batch: Sequence[ms.Tensor]) -> list[tuple[Any, ...]]:
         """Run each objective on a batch."""
-        return [step(*batch) for step in self.steps.values()]
+        return [self.with_fallback(partial(step, *batch)) for step in self.steps.values()]
+
+    def with_fallback(self, call: Callable[[], T]) -> T:
+        """Make a compiled call. If it compiles only without the fast path, the steps go on without that."""
+        try:
+            return call()
+        except Exception as error:
+            if not (self._fast and failed_to_compile(error)):
+                raise
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+        self._fast = False
+        for step in self.steps.values():
+            decelerate(step.network)
+            step.kernels, step.fused = None, False
+        result = call()  # A fault of the user's own is raised here, without a word of the kernels.
+        report_fallback(f"the train step does not compile with the fast kernels ({cause}).")
+        return result
 
     def scale_rates(self, factor: float) -> None:
         """From the next step on. `set_data` would not reach a compiled graph."""
