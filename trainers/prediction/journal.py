@@ -33,12 +33,21 @@ def fingerprint(network: nn.Cell, config: TrainConfig, side_inputs: Iterable[str
 
 
 class Journal:
-    """Of one source and one model. Only the place of each line is held in memory."""
+    """Of one source and one model. Only the place of each line is held in memory.
 
-    def __init__(self, out: OutputFolder, source: Path, model: str, resume: bool) -> None:
+    The answer for a frame of one of the `clips` depends on all of that clip's files.
+    """
+
+    def __init__(
+        self, out: OutputFolder, source: Path, model: str, resume: bool, clips: Iterable[Sequence[Input]]
+    ) -> None:
         job = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
         self.out, self.path = out, out.path / f".stepcell-done-{job}-{model}"
         self._places: dict[str, int] = {}
+        self._clip_stamps: dict[Input, str] = {}
+        for clip in clips:
+            stamps = repr([(frame.name, _stamp(frame.path)) for frame in clip])
+            self._clip_stamps |= dict.fromkeys(clip, hashlib.sha256(stamps.encode()).hexdigest()[:16])
         for old in self.path.parent.glob(f".stepcell-done-{job}-*"):
             if old != self.path or not resume:
                 old.unlink()
@@ -54,12 +63,12 @@ class Journal:
             return False
         line = self._line(given)
         made = {name: self.out.checksum(name) for name in outputs}
-        return bool(line["stamp"] == _stamp(given.path) and line["outputs"] == made)
+        return bool(line["stamp"] == self._stamp_of(given) and line["outputs"] == made)
 
     def add(self, done: Done, outputs: Sequence[str]) -> None:
         line = {
             "input": done.input.name,
-            "stamp": _stamp(done.input.path),
+            "stamp": self._stamp_of(done.input),
             "outputs": {name: self.out.checksum(name) for name in outputs},
             "size": done.size,
             "records": done.records,
@@ -74,6 +83,9 @@ class Journal:
     def read(self, given: Input) -> Done:
         line = self._line(given)
         return Done(given, tuple(line["size"]), line["records"])
+
+    def _stamp_of(self, given: Input) -> str | list[int]:
+        return self._clip_stamps.get(given) or _stamp(given.path)
 
     def _line(self, given: Input) -> dict[str, Any]:
         with self.path.open("rb") as stream:

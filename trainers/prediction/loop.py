@@ -38,10 +38,11 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
     reports, outputs = list(predictor.reports if images else ()), _plan(predictor, inputs)
     folder.reserve(chain(reports, *outputs.values()), (given.path for given in inputs))
     model = fingerprint(predictor.network, config, predictor.side_inputs)
-    journal = Journal(folder, source, model, config.resume)
+    clips = predictor.sequences(images)
+    journal = Journal(folder, source, model, config.resume, clips)
 
     left = {given for given in inputs if not journal.is_done(given, outputs[given])}
-    clips = [clip for clip in predictor.sequences(images) if not left.isdisjoint(clip)]
+    clips = [clip for clip in clips if not left.isdisjoint(clip)]
     left.update(*clips)
     if config.resume:
         skipped = f"{len(inputs) - len(left):,} of {len(inputs):,}"

@@ -80,6 +80,28 @@ def test_frame_folders_are_clips_in_natural_order(tmp_path):
         predict(tmp_path, reverse, {"in/b/f3.png": noise(8, 9)}, **VIDEO)
 
 
+def test_a_clip_is_resumed_whole_or_not_at_all(tmp_path):
+    clips = []
+
+    def mean_of_the_clip(x):
+        clips.append(x.shape[1])
+        return np.full_like(x, x.mean())
+
+    def resumed(**levels):
+        clips.clear()
+        files = {f"in/{name[0]}/{name}.png": np.full((8, 8), levels[name], np.uint8) for name in levels}
+        found = predict(tmp_path, Function(mean_of_the_clip), files, **VIDEO, resume=True)
+        return [picture.pixels.max() for picture in found.values()], clips
+
+    assert resumed(a1=10, a2=20, a3=60, b1=70) == ([30, 30, 30, 70], [3, 1])
+    (tmp_path / "out/a/a3.png").unlink()
+    assert resumed() == ([30, 30, 30, 70], [3])
+    assert resumed(a1=40) == ([40, 40, 40, 70], [3])
+    (tmp_path / "in/a/a3.png").unlink()
+    assert resumed() == ([30, 30, 70], [2])
+    assert resumed() == ([30, 30, 70], [])
+
+
 def test_a_luma_network_changes_the_brightness_of_a_picture_that_keeps_its_colours(tmp_path):
     brighter = nn.SequentialCell(Bicubic(1, 2), Function(lambda y: y + 20 * 219 / 255**2))
     pixels = noise(9, 7, 4, low=60, high=160)
@@ -99,6 +121,16 @@ def test_inpainting_fills_what_a_mask_or_transparency_marks(tmp_path, holes):
     [found] = predict(tmp_path, white, files, job="inpaint", holes=holes and str(tmp_path / holes)).values()
     np.testing.assert_array_equal(found.pixels, np.maximum(pixels, mask[..., None]))
     assert found.alpha is None
+
+
+@pytest.mark.parametrize("holes", ["masks", "masks/a.png"])
+def test_resuming_fills_the_holes_of_a_changed_mask(tmp_path, holes):
+    white = Inpainter(Function(lambda x: np.ones_like(x[:, :3])))
+    settings = {"job": "inpaint", "holes": str(tmp_path / holes), "resume": True}
+    pixels, mask = noise(8, 8, 3), np.eye(8, dtype=np.uint8) * 255
+    predict(tmp_path, white, {"in/a.png": pixels, "masks/a.png": 255 - mask}, **settings)
+    [found] = predict(tmp_path, white, {"masks/a.png": mask}, **settings).values()
+    np.testing.assert_array_equal(found.pixels, np.maximum(pixels, mask[..., None]))
 
 
 @pytest.mark.parametrize(
