@@ -67,6 +67,14 @@ def test_poisson_noise_grows_with_the_light(level):
     assert apply({"poisson": 1.5}, flat(level)).std() == pytest.approx(1.5 * (level / 256) ** 0.5, rel=0.02)
 
 
+@pytest.mark.parametrize("colour", ["red", "lime", "blue"])
+def test_grey_poisson_noise_grows_with_pillows_luma(colour):
+    pixel = Image.blend(Image.new("RGB", (1, 1), colour), Image.new("RGB", (1, 1), "grey"), 0.5)
+    frames = flat(1) * np.float32(pixel).reshape(3, 1, 1) / 255
+    noise = apply({"poisson": 1, "grey": 1}, frames) - frames
+    assert noise.var() == pytest.approx(pixel.convert("L").getpixel((0, 0)) / 255 / 256, rel=0.04)
+
+
 def test_steps_go_in_their_order_and_shrinking_comes_after_the_first_blurs():
     assert apply([{"noise": 25}, {"blur": 2}], flat(0.5)).std() < 0.02
     assert apply([{"blur": 2}, {"noise": 25}], flat(0.5), 4).std() == pytest.approx(25 / 255, rel=0.05)

@@ -50,6 +50,23 @@ def test_objects_that_a_tile_tells_apart_stay_apart():
     assert not len(merge([part.above(1) for part in found], tiles).boxes)
 
 
+def test_tiles_that_see_different_classes_in_one_place_see_two_objects():
+    box = np.array([[78.0, 10, 96, 50]])
+    found = [
+        Detections(box - [left, 0, left, 0], np.array([label]), np.array([score]))
+        for left, label, score in ((0, 0, 0.9), (75, 1, 0.8))
+    ]
+    merged = merge(found, windows(175, 100, 100))
+    assert (merged.labels.tolist(), merged.boxes.tolist()) == ([0, 1], box.tolist() * 2)
+
+
+def test_a_crowd_stays_one_in_its_tiles():
+    labels = {"owners": [0, 0], "boxes": [[10, 10, 30, 30], [40, 40, 60, 60]], "labels": [0, 0]}
+    found = collect(Path(), files=["a.png"], sizes=[(175, 100)], crowd=[False, True], classes="a", **labels)
+    tiles = training_tiles(found, 100)
+    assert tiles.boxes[tiles.crowd].tolist() == [[40, 40, 60, 60]]
+
+
 def test_training_tiles_show_their_labels(tmp_path):
     boxes, pixels = (
         np.array([[10, 10, 30, 30], [95, 40, 115, 60], [150, 70, 180, 90]]),

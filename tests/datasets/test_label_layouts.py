@@ -7,6 +7,7 @@ from urllib.parse import quote, quote_plus
 import label_sets
 import numpy as np
 import pytest
+import scipy.io
 from box_formats import (
     CLASSES,
     SCENES,
@@ -156,6 +157,56 @@ def test_a_rotated_coco_box_is_called_so(tmp_path):
     replace(write_coco(tmp_path), "*/*.json", '], "area"', ', 30], "area"')
     with pytest.raises(InputError, match="angle of a rotated box"):
         read(tmp_path)
+
+
+def cvat_boxes(root, body, images):
+    label_sets.images(root / "images", images)
+    write(root / "annotations.xml", f"<annotations><version>1.1</version>{body}</annotations>")
+    [found] = DetectionSplits(Source(data=root)).everything().values()
+    return {name: [row[1:5] for row in rows] for name, rows in label_sets.contents(found).items()}
+
+
+def test_a_cvat_track_has_no_box_while_it_is_outside(tmp_path):
+    boxes = "".join(
+        f'<box frame="{frame}" outside="{outside}" xtl="{frame}" ytl="2" xbr="20" ybr="12"/>'
+        for frame, outside in enumerate([0, 1, 0])
+    )
+    names = [f"frame_00000{frame}" for frame in range(3)]
+    found = cvat_boxes(tmp_path, f'<track id="0" label="cat">{boxes}</track>', names)
+    assert [found[name] for name in names] == [[(0, 2, 20, 12)], [], [(2, 2, 20, 12)]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ('box xtl="10" ytl="12" xbr="30" ybr="20" rotation="90"', (16, 6, 24, 26)),
+        # Its cosine is 0.8 and its sine 0.6, so it is 16 + 4.8 wide and 12 + 6.4 high.
+        ('box xtl="10" ytl="12" xbr="30" ybr="20" rotation="36.8699"', (9.6, 6.8, 30.4, 25.2)),
+        ('ellipse cx="20" cy="16" rx="10" ry="4" rotation="270"', (16, 6, 24, 26)),
+    ],
+)
+def test_a_rotated_cvat_shape_gives_its_extent(tmp_path, shape, expected):
+    image = f'<image name="a.png" width="40" height="32"><{shape} label="cat"/></image>'
+    assert cvat_boxes(tmp_path, image, ["a"]) == {"a": [expected]}
+
+
+def test_a_labelme_circle_is_its_centre_and_a_point_of_its_rim(tmp_path):
+    label_sets.images(tmp_path, ["a"])
+    circle = {"label": "ball", "shape_type": "circle", "points": [[20, 16], [23, 12]]}
+    write(tmp_path / "a.json", json.dumps({"imagePath": "a.png", "shapes": [circle]}))
+    [found] = DetectionSplits(Source(data=tmp_path)).everything().values()
+    assert found.boxes.tolist() == [[15, 11, 25, 21]]
+
+
+def test_mpii_marks_a_hidden_joint_by_a_number_or_a_character(tmp_path):
+    label_sets.images(tmp_path / "images", ["a"])
+    flags = [1, 0, "1", "0", False, np.zeros((0, 0))]  # The head and the neck have none.
+    points = [{"id": i, "x": 5 + i, "y": 9 + i, "is_visible": flag} for i, flag in enumerate(flags)]
+    person = {"annopoints": {"point": label_sets.structs(points)}}
+    entry = {"image": {"name": "a.png"}, "annorect": label_sets.structs([person])}
+    scipy.io.savemat(tmp_path / "mpii.mat", {"RELEASE": {"annolist": label_sets.structs([entry])}})
+    [found] = PoseSplits(Source(data=tmp_path)).everything().values()
+    assert found.keypoints[0, :, 2].tolist() == [2, 1, 2, 1, 1, 2, *[0] * 10]
 
 
 def test_yolos_flip_idx_is_kept(tmp_path):

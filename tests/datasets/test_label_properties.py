@@ -1,19 +1,22 @@
 """What holds for every label format: it reads back, survives strays, and fails clearly when damaged."""
 
+import json
 import logging
 import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import attrs
 import label_sets
 import numpy as np
 import pytest
 from box_formats import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from label_sets import JOINTS, contents, images, random_set
+from label_sets import JOINTS, SIZE, contents, images, random_set
 
+from stepcell.datasets.labels.annotations import collect
 from stepcell.datasets.labels.reading import FORMATS
 from stepcell.datasets.labels.writing import write_labels
 from stepcell.datasets.pose.files import PoseSplits
@@ -90,6 +93,31 @@ def test_what_is_written_reads_back(kind, form, seed):
         data = save(source := Path(folder, "source"), kind, seed)
         write_labels(splits(source, kind).everything(), Path(folder, "out"), form)
         assert read(Path(folder, "out"), kind) == data
+
+
+def written_pose(root, form, keypoints, skeleton=()):
+    """The label files of one object with three joints, in a picture of 40x32."""
+    images(root, ["a"])
+    labels = {
+        "owners": [0],
+        "boxes": [[10, 8, 30, 24]],
+        "labels": [0],
+        "keypoints": np.array([keypoints], float),
+    }
+    found = collect(root, files=[str(root / "a.png")], sizes=[SIZE], classes=["cat"], **labels)
+    found = attrs.evolve(found, joints=tuple(JOINTS[:3]), skeleton=skeleton)
+    return write_labels({"train": found}, root / "out", form)
+
+
+def test_a_coco_skeleton_counts_its_joints_from_1(tmp_path):
+    [file] = written_pose(tmp_path, "coco", [[12, 10, 2]] * 3, skeleton=((0, 1), (0, 2)))
+    [category] = json.loads(file.read_text())["categories"]
+    assert (category["keypoints"], category["skeleton"]) == (JOINTS[:3], [[1, 2], [1, 3]])
+
+
+def test_yolo_gets_no_joint_outside_the_image(tmp_path):
+    _, file = written_pose(tmp_path, "yolo", [[10, 16, 1], [-2, 16, 2], [10, 33, 2]])
+    assert file.read_text() == "0 0.5 0.5 0.5 0.5 0.25 0.5 1 0 0 0 0 0 0\n"
 
 
 STRAYS = {

@@ -83,6 +83,29 @@ def test_ten_bits_and_wide_pixels_stay(tmp_path):
     np.testing.assert_allclose(pixels, ramp.astype(int), atol=300)
 
 
+def one_frame(path, rotation=0, **tags):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 25, width=48, height=32)
+        stream.set_display_rotation(rotation)
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(RGB, "rgb24")), *stream.encode(None)])
+    return path
+
+
+@pytest.mark.parametrize(("rotation", "shape"), [(90, 1 / 3), (180, 3), (270, 1 / 3)])
+def test_a_turned_video_of_wide_pixels_keeps_its_shape_on_the_screen(tmp_path, rotation, shape):
+    with av.open(str(copied(one_frame(tmp_path / "a.mp4", rotation, sample_aspect_ratio=2)))) as container:
+        [stream] = container.streams.video
+        assert stream.width * stream.sample_aspect_ratio / stream.height == pytest.approx(shape)
+
+
+def test_the_primaries_and_the_transfer_curve_are_kept(tmp_path):
+    bt2020, hlg = 9, 18
+    frame = first_frame(copied(one_frame(tmp_path / "a.mp4", color_primaries=bt2020, color_trc=hlg)))
+    assert (frame.color_primaries, frame.color_trc) == (bt2020, hlg)
+
+
 def test_a_damaged_file_is_named_and_a_short_one_announced(tmp_path, caplog):
     frames = np.random.default_rng(0).integers(0, 256, (50, 16, 16, 3), np.uint8)
     for suffix in (".mp4", ".mkv"):

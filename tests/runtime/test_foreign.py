@@ -54,18 +54,20 @@ def save_npz(path, arrays):
         np.savez_compressed(file, **arrays)
 
 
-def tar_of_2017(path, arrays):
-    """Each array as a view that starts one number into its storage."""
-    count = pickle.dumps(len(arrays), 2)
+def tar_of_2017(path, arrays, shared=False):
+    """Each array starts one number into its storage. If `shared`, that starts two into a larger one."""
+    count, views = pickle.dumps(len(arrays), 2), []
     parts = {"storages": count, "tensors": count, "pickle": b"\x80\x02}("}
     for key, (name, array) in enumerate(arrays.items()):
+        numbers = np.float32([*[-2, -2] * shared, -1, *array.ravel()])
         parts["storages"] += b"\x80\x02(K%cU\x03cpuctorch\nFloatStorage\nt." % key
-        parts["storages"] += struct.pack("<qf", array.size + 1, -1) + array.tobytes()
-        parts["tensors"] += b"\x80\x02(K%cK%cctorch\nFloatTensor\nt." % (100 + key, key)
+        parts["storages"] += struct.pack("<q", len(numbers)) + numbers.tobytes()
+        views += [(50 + key, key, 2, array.size + 1)] * shared
+        parts["tensors"] += b"\x80\x02(K%cK%cctorch\nFloatTensor\nt." % (100 + key, 50 * shared + key)
         layout = (array.ndim, *array.shape, *(stride // 4 for stride in array.strides), 1)
         parts["tensors"] += struct.pack(f"<{len(layout)}q", *layout)
         parts["pickle"] += b"V%s\nctorch.nn.parameter\nParameter\nV%d\nQ\x85R" % (name.encode(), 100 + key)
-    parts["storages"] += pickle.dumps([], 2)
+    parts["storages"] += pickle.dumps(views, 2)
     parts["pickle"] += b"u."
     with tarfile.open(path, "w") as archive:
         for name, data in parts.items():
@@ -112,9 +114,10 @@ def test_a_training_checkpoint_gives_its_averaged_weights_and_says_so(form, capl
     assert "took 'params_ema', not 'params'." in caplog.text
 
 
-def test_the_tar_format_of_the_first_torchvision_models(tmp_path):
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_tar_format_of_the_first_torchvision_models(tmp_path, shared):
     arrays = {"fc.weight": GRID, "fc.bias": GRID[1]}
-    np.testing.assert_equal(read_foreign(tar_of_2017(tmp_path / "resnet.pth", arrays)), arrays)
+    np.testing.assert_equal(read_foreign(tar_of_2017(tmp_path / "resnet.pth", arrays, shared)), arrays)
 
 
 @pytest.mark.parametrize("form", WRITERS)

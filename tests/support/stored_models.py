@@ -4,8 +4,17 @@ import functools
 from pathlib import Path
 
 import stepcell
+from stepcell.runtime.weights.model_file import ModelFile, read_weights
+
+STORED = Path(__file__).parents[1] / "released/stored"
 
 
 @functools.cache
 def stored_model(task):
-    return stepcell.load(Path(__file__).parents[1] / "released/stored" / task / "model.safetensors")
+    return stepcell.load(STORED / task / "model.safetensors")
+
+
+def altered_model(task, path, change):
+    """A copy of its file, whose tensors are `change` of the stored ones."""
+    source = STORED / task / "model.safetensors"
+    return ModelFile.read(source).write(path, change(read_weights(source)))

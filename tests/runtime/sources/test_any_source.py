@@ -97,6 +97,20 @@ def test_a_pipeline_reshuffles_each_epoch_and_resumes_in_the_middle_of_one():
     assert drawn(lambda: numbers(shuffle=True), 16, consumed=14) == whole[14:]
 
 
+def test_a_stream_that_reshuffles_by_its_epoch_resumes_in_the_right_one():
+    class Epochs:
+        def set_epoch(self, epoch):
+            self.first = 100 * epoch
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return ((np.int32(self.first + number),) for number in range(4))
+
+    assert drawn(lambda: stepcell.Stream(Epochs()), 4, consumed=10) == [202, 203, 300, 301]
+
+
 def test_a_sharded_pipeline_is_not_sharded_again(monkeypatch):
     monkeypatch.setattr(Ranks, "gather", lambda self, value: [value] * self.size)
 

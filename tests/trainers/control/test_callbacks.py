@@ -70,6 +70,17 @@ def test_a_failing_callback_loses_no_step(tmp_path):
     assert (tmp_path / "checkpoints/step-00000002").is_dir()
 
 
+def test_the_last_step_ends_an_epoch_that_is_not_full(tmp_path):
+    ends = []
+
+    class Counting(stepcell.Callback):
+        def after_epoch(self, run):
+            ends.append(run.step)
+
+    steered(tmp_path, Counting(), steps=5)
+    assert ends == [2, 4, 5]
+
+
 def test_stock_callbacks_hear_what_a_model_tells_them(tmp_path):
     class Hearing(train.Callback):
         def __init__(self):

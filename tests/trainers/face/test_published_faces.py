@@ -147,6 +147,19 @@ def test_every_face_gets_a_row_and_a_saved_gallery_gives_the_same(blob_flags, tm
         trainer("predict", **flags, gallery=saved).predictor()(tmp_path / "in/group.png")
 
 
+def test_resuming_searches_anew_with_a_changed_detector(blob_flags, tmp_path, monkeypatch):
+    def faces():
+        trainer("predict", **blob_flags, input=tmp_path / "in", resume=True).predict()
+        return len(json.loads((tmp_path / "out/faces.json").read_text()))
+
+    save(tmp_path / "in/a.png", blobs((90, 90), [(10, 10, 64)]))
+    assert faces() == 1
+    monkeypatch.setattr(BlobDetector, "detect", lambda self, image: (1, None))
+    assert faces() == 1
+    blob_flags["detector"].write_text("one that finds nobody")
+    assert faces() == 0
+
+
 def test_photographs_are_aligned_once_and_those_without_a_face_left_out(blob_flags, tmp_path):
     for person in range(4):
         for number in range(3):

@@ -12,7 +12,7 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from stored_models import stored_model
+from stored_models import STORED, altered_model, stored_model
 
 import stepcell
 from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
@@ -126,6 +126,69 @@ def test_a_job_that_failed_resumes_to_the_same_files(task, tmp_path, monkeypatch
     next(out.rglob("c.png*")).unlink()
     assert len(run_again()) == 2
     assert len(run_again(**{"tile": 64} if task == "editing" else {"nms_iou": 0.1})) == 5
+
+
+def retrained(task):
+    def write(path, version):
+        def shifted(weights):
+            return {name: array + 0.02 * version * name.endswith("bias") for name, array in weights.items()}
+
+        altered_model(task, path, shifted)
+
+    return write
+
+
+def write_boxes(path, version):
+    box = {"file_name": "a.png", "image_id": 1, "bbox": [1, 1, 8 + version, 8], "score": 0.9}
+    path.write_text(json.dumps([box | {"category_id": stored_model("pose").facts["class_ids"][0]}]))
+
+
+@pytest.mark.parametrize(
+    ("task", "setting", "name", "write"),
+    [
+        ("editing", "weights", "best.safetensors", retrained("editing")),
+        ("face", "gallery", "known", lambda path, version: save(path, "Ann/1.png", seed=5 * version)),
+        ("pose", "boxes", "boxes.json", write_boxes),
+        ("pose", "detector", "best.safetensors", retrained("detection")),
+    ],
+    ids=["weights", "gallery", "boxes", "detector"],
+)
+def test_resuming_starts_anew_when_a_named_file_has_changed(task, setting, name, write, tmp_path):
+    save(tmp_path / "in", "a.png")
+    settings = {"weights": STORED / task / "model.safetensors", setting: str(tmp_path / name)}
+    if setting == "detector":
+        settings |= {"detector_classes": list(stored_model("detection").classes), "box_threshold": 1e-3}
+    weights = settings.pop("weights")
+
+    def run(out):
+        predictor, events = stepcell.load(weights, resume=True, **settings), []
+        predictor.listener = events.append
+        predictor.predict(tmp_path / "in", tmp_path / out)
+        return len(events), contents(tmp_path / out)
+
+    write(tmp_path / name, 0)
+    _, earlier = run("out")
+    assert run("out") == (0, earlier)
+    write(tmp_path / name, 1)
+    assert run("out") == run("afresh") != (1, earlier)
+
+
+@pytest.mark.parametrize(
+    ("names", "ids"), [(["000139.png", "000285.png"], [139, 285]), (["a/7.png", "b/7.png"], [1, 2])]
+)
+def test_images_are_numbered_as_in_coco_where_their_names_allow(names, ids, tmp_path):
+    save(tmp_path / "in", *names)
+    keypoints, *_ = model("pose").predict(tmp_path / "in", tmp_path / "out")
+    rows = json.loads(keypoints.read_text())
+    assert {row["file_name"]: row["image_id"] for row in rows} == dict(zip(names, ids, strict=True))
+
+
+def test_a_gallerys_top_folders_name_the_people(tmp_path):
+    names = ["Ann/2019/summer/1.png", "Bob/1.png", "Cem.png"]
+    save(tmp_path, *names)
+    predictor = stepcell.load(STORED / "face/model.safetensors", gallery=str(tmp_path), threshold=0.5)
+    found = [faces.records()[0]["identity"] for faces in predictor([tmp_path / name for name in names])]
+    assert found == ["Ann", "Bob", "Cem"]
 
 
 def test_a_signal_leaves_no_part_of_a_file(tmp_path):

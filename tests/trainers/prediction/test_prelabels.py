@@ -1,6 +1,7 @@
 """`predict --format`: what is written is read back as what was predicted."""
 
 import copy
+import json
 
 import attrs
 import numpy as np
@@ -77,3 +78,17 @@ def test_the_labels_are_the_predictions(tmp_path, task, form, settings):
         shown = found.keypoints[..., 2] > 0
         assert shown.any() and found.joints == expected.joints
         np.testing.assert_allclose(found.keypoints[shown][:, :2], expected.keypoints[shown][:, :2], atol=0.02)
+
+
+def test_only_the_joints_above_the_threshold_are_labelled(tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)).save(tmp_path / "a.png")
+    [pose] = model("pose")(tmp_path / "a.png").keypoints
+    threshold = np.sort(pose[:, 2])[-4:-2].mean()
+    assert (pose[:, 2] > 0).sum() > 3
+    labels, *_ = model("pose", format="coco", joint_threshold=threshold).predict(
+        tmp_path / "a.png", tmp_path / "out"
+    )
+    [found] = json.loads(labels.read_text())["annotations"]
+    expected = [(x, y, 2) if confidence > threshold else (0, 0, 0) for x, y, confidence in pose]
+    assert found["num_keypoints"] == 3
+    np.testing.assert_allclose(found["keypoints"], np.ravel(expected), atol=0.02)

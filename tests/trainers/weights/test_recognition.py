@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from mindspore import Tensor, nn
+from stored_models import altered_model
 
 import stepcell
 from stepcell import EditingConfig, EditingTrainer, InputError, resolve
@@ -91,6 +92,8 @@ def test_a_network_that_the_authors_code_would_misread_is_not_written(saved):
             {"trainer": EditingTrainer},
             r"nearest known architecture is Chain, but the file lacks closing.weight \(it has closer.weight\)",
         ),
+        (TENSORS | {"closing.bias": np.float32([1, np.nan, 1])}, {}, "norm.beta holds NaN or infinity"),
+        (TENSORS | {"closing.bias": np.float32([1, 1, np.inf])}, {}, "norm.beta holds NaN or infinity"),
         (TENSORS, {"trainer": stepcell.FaceTrainer}, "is Chain, a model of the task editing"),
     ],
 )
@@ -118,6 +121,18 @@ def test_what_stands_beside_the_network_is_named(saved, caplog):
     with caplog.at_level(logging.WARNING):
         starting.load(EditingTrainer(config).build_network(), config, lambda weights, _: weights, whole=True)
     assert "Left out of chain.pth: cleaner.weight" in caplog.text
+
+
+@pytest.mark.parametrize("verb", ["evaluate", "predictor", "export"])
+def test_a_network_that_is_filled_only_in_part_is_not_used(tmp_path, verb):
+    def without_a_bias(weights):
+        del weights[max(name for name in weights if name.endswith("bias"))]
+        return weights
+
+    path = altered_model("editing", tmp_path / "part.safetensors", without_a_bias)
+    config = resolve(EditingConfig, {"weights": str(path), "out": str(tmp_path / "out")}, "eval")
+    with pytest.raises(InputError, match=r"part.safetensors: has nothing for \S*bias"):
+        getattr(EditingTrainer(config, quiet=True), verb)()
 
 
 def test_eval_holds_nothing_out_of_data_that_a_published_model_never_saw(saved):
