@@ -19,7 +19,7 @@ MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MAX_PAGES = 100_000
 _CLASSIC_BYTES = 4_000_000_000  # A larger file must be a BigTIFF, which fewer programs open.
 _TILE_SAMPLES = 1 << 26  # of a tile that is far larger than its image
-_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
+_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITT_T4, COMPRESSION.CCITT_T6)
 _complaints: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
 
 

@@ -25,12 +25,12 @@ _ENCODERS = {
     "libvpx-vp9": {"crf": "22", "b": "0", "cpu-used": "4", "row-mt": "1"},
 }
 _RGB, _BT709, _UNTAGGED, _BT601 = 0, 1, 2, 6  # the codes of colour matrices
+_ACCURATE_RND, _FULL_CHR_H_INT, _FULL_CHR_H_INP = 0x40000, 0x2000, 0x4000  # swscale's, unnamed in PyAV 17
 # The quicker conversions darken a frame by a level or two.
-_EXACT = (
-    Interpolation.BICUBIC
-    | Interpolation.ACCURATE_RND
-    | Interpolation.FULL_CHR_H_INT
-    | Interpolation.FULL_CHR_H_INP
+_EXACT = int(Interpolation.BICUBIC) | _ACCURATE_RND | _FULL_CHR_H_INT | _FULL_CHR_H_INP
+# PyAV 17, the last for Python 3.10, and 18 need this to open a file whose tags are not UTF-8. Later ones refuse it.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if av.__version__.startswith(("17.", "18.")) else {}
 )
 
 
@@ -117,6 +117,8 @@ class Video:
 def open_video(path: Path) -> Video:
     with opened_container(path) as container:
         stream = container.streams.best("video")
+        if stream is not None and stream.codec_context is None:  # Decoding it would crash PyAV 17.
+            raise InputError(f"{path}: its video is damaged, or of an unknown codec. Save it again as H.264.")
         if stream is None or (frame := next(container.decode(stream), None)) is None:
             raise InputError(f"{path}: holds no video frames.")
         if frame.interlaced_frame:
@@ -125,13 +127,13 @@ def open_video(path: Path) -> Video:
             log.warning("%s is HDR. Its values reach the network as they are, without tone mapping.", path)
         if any(component.is_alpha for component in frame.format.components):
             log.warning("%s: its transparency is not read.", path)
-        rate, turn = stream.average_rate or stream.guessed_rate or Fraction(25), _turn(frame)
-        aspect = stream.sample_aspect_ratio or Fraction(1)
+        rate, turn = Fraction(stream.average_rate or stream.guessed_rate or 25), _turn(frame)
+        aspect = Fraction(stream.sample_aspect_ratio or 1)
         return Video(
             path,
             count=stream.frames or max(round((container.duration or 0) / av.time_base * rate), 1),
             rate=rate,
-            time_base=stream.time_base,
+            time_base=Fraction(stream.time_base),
             stored_size=(frame.height, frame.width),
             turn=turn,
             pixel_aspect=1 / aspect if turn[0] else aspect,
@@ -173,20 +175,21 @@ class VideoWriter:
         self._codec = "libvpx-vp9" if container.format.name == "webm" else "libx264"
         rate = (like.rate * speed_up).limit_denominator(1001)
         self._stream = container.add_stream(self._codec, rate, _ENCODERS[self._codec], time_base=self._tick)
+        self._encoder = self._stream.codec_context
         self._convert, self._matrix = VideoReformatter(), like.matrix
         self._durations: dict[int, int] = {}  # of the frames that are inside the encoder
         self._sound = _Sound(container, source, like.path)
 
     def write(self, frame: VideoFrame) -> None:
         pixels = frame.picture.pixels
-        if not self._stream.codec_context.is_open:
+        if not self._encoder.is_open:
             self._describe(*pixels.shape[:2])
         rgb = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.dtype == np.uint8 else "rgb48le")
         rgb.colorspace = self._matrix  # which the converted frame takes over
         yuv = self._convert.reformat(
             rgb,
-            format=self._stream.pix_fmt,
-            dst_color_range=self._stream.color_range,
+            format=self._encoder.pix_fmt,
+            dst_color_range=self._encoder.color_range,
             interpolation=_EXACT,
             threads=1,
         )
@@ -199,22 +202,22 @@ class VideoWriter:
         self._sound.copy_until(float("inf"))
 
     def _describe(self, height: int, width: int) -> None:
-        stream, like = self._stream, self._like
+        encoder, like = self._encoder, self._like
         halved = self._codec != "libx264" or not (height % 2 or width % 2)
         if not halved:
             log.warning(
                 "%s gives frames of %dx%d. H.264 holds odd sides only as 4:4:4, which some players cannot show.",
                 *(like.path, width, height),
             )
-        stream.height, stream.width = height, width
-        stream.pix_fmt = ("yuv420p" if halved else "yuv444p") + "10le" * like.deep
-        stream.codec_context.sample_aspect_ratio = like.pixel_aspect
+        encoder.height, encoder.width = height, width
+        encoder.pix_fmt = ("yuv420p" if halved else "yuv444p") + "10le" * like.deep
+        encoder.sample_aspect_ratio = like.pixel_aspect
         if like.matrix == _UNTAGGED:
             self._matrix = _usual_matrix(*like.stored_size)
         # Without a tag a player goes by the size, so an enlarged video may need one.
-        stream.colorspace = like.matrix if self._matrix == _usual_matrix(height, width) else self._matrix
-        stream.color_range = ColorRange.JPEG if like.full_range else ColorRange.MPEG
-        stream.color_primaries, stream.color_trc = like.primaries, like.transfer
+        encoder.colorspace = like.matrix if self._matrix == _usual_matrix(height, width) else self._matrix
+        encoder.color_range = ColorRange.JPEG if like.full_range else ColorRange.MPEG
+        encoder.color_primaries, encoder.color_trc = like.primaries, like.transfer
 
     def _mux(self, packets: list[Any]) -> None:
         for packet in packets:
@@ -249,7 +252,7 @@ class _Sound:
 def _open(path: Path) -> Any:
     """An absolute path is never taken for a URL, and the list keeps a playlist from naming other files."""
     options = {"format_whitelist": "mov,matroska,avi,mpegts"}
-    return av.open(str(path.absolute()), container_options=options, metadata_errors="replace")
+    return av.open(str(path.absolute()), container_options=options, **_ANY_TAGS)
 
 
 @contextmanager
