@@ -1,5 +1,7 @@
 """Pooling, the kernels that move values about, random numbers, attention and IMDN's block."""
 
+import math
+
 import numpy as np
 
 from stepcell.kernels.selftest.chains import convolved, framed, padded, taps
@@ -58,7 +60,7 @@ def _layers(
     """The weights and the rows of layers without a bias."""
     stages = [Stage(0, product, padded(shape[-1] if shape[2:] else 1), slope=slope) for shape in shapes]
     rows = [value for stage, shape in zip(stages, shapes, strict=True) for value in stage.row((1, shape[0]))]
-    return [trial.noise(*shape, spread=np.prod(shape[1:]) ** -0.5) for shape in shapes], rows
+    return [trial.noise(*shape, spread=math.prod(shape[1:]) ** -0.5) for shape in shapes], rows
 
 
 def attention(trial: Trial) -> None:

@@ -37,7 +37,7 @@ class Trial:
     def noise(self, *shape: int, spread: float = 1.0) -> Array:
         return self.rng.standard_normal(shape, np.float32) * np.float32(spread)
 
-    def call(self, name: str, inputs: Sequence[ArrayLike], *shapes: Sequence[int]) -> list[Array]:
+    def call(self, name: str, inputs: Sequence[Any], *shapes: Sequence[int]) -> list[Array]:
         """The outputs, of `shapes`. The kernel gets float32 arrays themselves, and so can change them."""
         outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]
         arrays = [np.ascontiguousarray(array, np.float32) for array in inputs] + outputs
@@ -87,7 +87,7 @@ class Trial:
         name: str,
         function: Callable[..., Array],
         inputs: Sequence[Array],
-        constants: Sequence[ArrayLike],
+        constants: Sequence[Any],
     ) -> None:
         """Checks a kernel of (inputs..., constants...), and `<name>Grad`, which takes dy after those."""
         due = function(*[array.astype(float) for array in inputs])

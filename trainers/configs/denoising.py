@@ -97,7 +97,17 @@ class DenoisingConfig(TrainConfig):
         "swinir": _SMALL_SWINIR,
         "swinir_paper": _SWINIR_PAPER,
     }
-    DEMOS: ClassVar[Mapping[str, Settings]] = {"swinir": {"steps": 400}}
+    DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "swinir": {"steps": 400},
+        # At full size, one sample needs more memory than a laptop has.
+        "swinir_paper": {
+            "net": _SMALL_SWINIR["net"],
+            "patch": 24,
+            "batch_size": 4,
+            "steps": 20,
+            "val_every": None,
+        },
+    }
     NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {"swinir": "swinir"}
     DEMO: ClassVar[Settings] = {"net.depth": 6, "steps": 400}
 

@@ -207,9 +207,30 @@ PRESETS: Mapping[str, Settings] = {
     },
 }
 
-# Without data, these would take far longer than a demo should.
+# Without data, these would take far longer than a demo should. The published recipes keep their losses and
+# optimizers, on small networks and patches: at full size, most need more memory than a laptop has.
+_BRIEF: Settings = {"steps": 20, "val_every": None, "batch_size": 4, "patch": 32}
+_BRIEF_RRDB: Settings = {**_BRIEF, "net": {"width": 16, "depth": 1}, "patch": 16}
+_BRIEF_GAN: Settings = {**_BRIEF_RRDB, "discriminator.width": 16}
 DEMOS: Mapping[str, Settings] = {
     "swinir": {"steps": 500},
     "ifrnet": {"steps": 1000},
-    "realworld": {"steps": 5, "batch_size": 1, "val_every": 5},
+    "realworld": _BRIEF_GAN,
+    "realworld_paper": _BRIEF_GAN,
+    "rrdb_paper": _BRIEF_RRDB,
+    "nafnet_paper": {**_BRIEF, "net": _SMALL_NAFNET["net"]},
+    "swinir_paper": {
+        **_BRIEF,
+        "net": {"width": 32, "depth": 2, "options": {"blocks": 2, "heads": 2}},
+        "patch": 16,
+    },
+    "mimo_paper": {**_BRIEF, "net": PRESETS["mimo"]["net"]},
+    "basicvsr_paper": {**_BRIEF, "net": _SMALL_BASICVSR["net"], "patch": 16, "frames": 4},
+    "basicvsrpp_paper": {
+        **_BRIEF,
+        "net": {"width": 16, "depth": 1, "levels": 2, "flow_width": 8, "options": {"groups": 2, "blocks": 1}},
+        "patch": 16,
+        "frames": 4,
+    },
+    "ifrnet_paper": {**_BRIEF, "net": {"width": 16, "levels": 2}},
 }

@@ -119,7 +119,7 @@ class Assembly:
 
     def __call__(self, batch: Sequence[ms.Tensor]) -> list[tuple[Any, ...]]:
         """Run each objective on a batch."""
-        return [self.with_fallback(partial(step, *batch)) for step in self.steps.values()]
+        return [self.with_fallback(partial(step.__call__, *batch)) for step in self.steps.values()]
 
     def with_fallback(self, call: Callable[[], T]) -> T:
         """Make a compiled call. If it compiles only without the fast path, the steps go on without that."""

@@ -152,9 +152,10 @@ class Parts:
             raise InputError(f"build_lr: return a rate for each of the {total} steps, some above 0.")
         objectives = hooks.build_objectives(network, loss, float(rates.max()))
         _require_one_order(objectives, loss, loader.batcher.names)
-        memory.require_fit(config, loader.first, network, self.network)
         stride = rate_stride(total) if len(rates) < total else 1
-        return Assembly(network, objectives, rates, config, self.device, stride), loss
+        assembled = Assembly(network, objectives, rates, config, self.device, stride)
+        memory.require_fit(list(assembled.steps.values()), loader.first, config.batch_size, self.device)
+        return assembled, loss
 
     def validator(self, network: nn.Cell, trained_loss: nn.Cell | None = None) -> Validator:
         """`network` is not the one in training: it stays in eval mode and float32, and gets the averaged weights."""
