@@ -1,0 +1,130 @@
+"""What lies under each name that the manual takes a reader to have."""
+
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import mindspore as ms
+import pytest
+import stand_in_data as data
+from commands import ROOT
+from commands import stepcell as cli
+
+import stepcell
+from stepcell.nets.restoration.discriminator import UNetDiscriminator, unet_names
+from stepcell.runtime.state import snapshot, state_of
+from stepcell.runtime.weights.pytorch import write_pytorch
+from stepcell.trainers.weights.catalog import MODELS
+from stepcell.trainers.weights.published import state_dict
+
+
+def seeded(trainer, settings, path):
+    """A small network with random weights, in its authors' file layout."""
+    ms.set_seed(0)
+    config = stepcell.resolve(trainer.config_class(), settings)
+    write_pytorch(path, state_dict(trainer(config).build_network(), config)[1])
+
+
+def _editing(**net):
+    return partial(seeded, stepcell.EditingTrainer, {"channels": 3, "net": {"residual": False, **net}})
+
+
+def _dncnn(channels):
+    net = {"depth": 4, "width": 16, "batch_norm": False}
+    return partial(seeded, stepcell.DenoisingTrainer, {"channels": channels, "net": net})
+
+
+def _hrnet(path):
+    data.coco(labels := path.with_suffix(""), data.COCO_JOINTS)
+    net = {"name": "hrnet", "width": 8, "modules": [1, 1, 1], "blocks": 1}
+    settings = {"data": labels, "net": net, "input_size": [256, 192], "convention": "classic"}
+    seeded(stepcell.PoseTrainer, settings, path)
+
+
+def _unet_discriminator(path):
+    ms.set_seed(0)
+    weights = snapshot(state_of(UNetDiscriminator(3)))
+    write_pytorch(path, {theirs: weights[ours] for ours, theirs in unet_names().items()})
+
+
+def _trained_detector(path):
+    cli("detection", "--steps", 2, "--mode", "pynative", "--out", path.parent)
+
+
+def _black_box(path):
+    """That of a run whose rate makes it overflow."""
+    cli("denoising", "--lr", 1e30, "--max_skips", 1, "--out", "diverged", code=1)
+    shutil.copytree("diverged/blackbox", path)
+
+
+STAND_INS = {
+    # Pictures and video
+    **dict.fromkeys(["photo.jpg", "street.jpg", "kitchen.jpg", "small.png"], data.photo),
+    **dict.fromkeys(["noisy", "Set5"], data.photos),
+    **dict.fromkeys(["photos", "my_sharp_photos", "T91"], partial(data.photos, count=2, side=200)),
+    **dict.fromkeys(["scans", "Train400", "Set12"], data.grey_photos),
+    **dict.fromkeys(["clip.mp4", "street.mp4"], data.clip),
+    "new": partial(data.photos, count=1),
+    "panoramas": data.panoramas,
+    "photos.zip": data.zipped_photos,
+    "videos": data.clips,
+    "shots": data.noisy_and_clean,
+    "GoPro": data.gopro,
+    "REDS": data.reds,
+    "DIV2K": data.div2k,
+    "D": data.class_folders,
+    # Boxes and keypoints
+    **dict.fromkeys(["BCCD", "my_dataset", ("settings.md", "photos")], data.voc),
+    **dict.fromkeys(["my-labels", "my-deeplabcut-project"], data.deeplabcut),
+    "aerial": partial(data.voc, enlarged=4),
+    "coco": data.coco,
+    ("pose.md", "coco"): partial(data.coco, joints=data.COCO_JOINTS),
+    "LSP": data.lsp,
+    # Faces
+    **dict.fromkeys(["holiday", "visitors"], partial(data.photos, count=2, side=160)),
+    **dict.fromkeys(["crops", "lfwcrop_subset"], data.face_crops),
+    "door/0412.jpg": partial(data.photo, side=160),
+    "staff": partial(data.people, identities=2, each=1),
+    "people": data.people,
+    "ms1m": data.face_records,
+    "lfw.bin": data.face_pack,
+    # Models and runs
+    "4x_my_upscaler.pth": _editing(name="srvgg", width=16, depth=2),
+    "RealESRGAN_x4plus.pth": _editing(name="rrdb", width=16, depth=1),
+    "RealESRGAN_x4plus_netD.pth": _unet_discriminator,
+    "pose_hrnet_w32_256x192.pth": _hrnet,
+    "mine.py": partial(shutil.copy, ROOT / "tests/manual/own_backbone.py"),
+    ("onnx_detector.py", "runs/cells/best.safetensors"): _trained_detector,
+    ("reliability.md", "runs/a/blackbox"): _black_box,
+}
+"""By name, or by page and name: a function that writes the file or folder."""
+
+PUBLISHED = {
+    "dncnn-gray": _dncnn(1),
+    "dncnn-color": _dncnn(3),
+    "imdn-x4": _editing(name="imdn"),
+}
+"""For models by name whose files are not at hand. A file that is called as the model is takes its place.
+
+A face model has none: it needs YuNet, which random weights cannot stand in for.
+"""
+
+
+def provide(page, name):
+    """Put the stand-in for `name`, if there is one, into the current folder."""
+    path = Path(name)
+    if name in MODELS:
+        if _is_at_hand(MODELS[name]):
+            return
+        if name not in PUBLISHED:
+            pytest.skip(f"needs {MODELS[name].file} in STEPCELL_MODELS: {name} has no stand-in")
+    make = STAND_INS.get((page.name, name)) or STAND_INS.get(name) or PUBLISHED.get(name)
+    if make and not path.exists():
+        make(path)
+
+
+def _is_at_hand(model):
+    """Tests download from the Hugging Face hub, and from nowhere else."""
+    folder = os.environ.get("STEPCELL_MODELS")
+    return model.url.startswith("hf://") or (folder and Path(folder, model.file).is_file())
