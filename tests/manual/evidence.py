@@ -51,7 +51,9 @@ def _checked(call, printed, written):
 
 
 def _predicted(call, printed, written):
-    """Each input is answered by a picture, a clip with frames, or a file of labels."""
+    """Each input is answered by a picture, a clip with frames, or a file of labels. Something is found."""
+    for listing in [path for path in written if path.suffix == ".json"]:
+        assert json.loads(listing.read_text()), f"{listing} is empty."
     source = Path(call.flag("--input"))
     for given in [source] if source.is_file() else source.rglob("*.*"):
         answers = [path for path in written if path.stem.startswith(given.stem)]

@@ -35,8 +35,9 @@ def run_block(source, line, file):
     before = dict(names)
     exec(compile("\n" * (line - 1) + source, file, "exec"), names)
     for name, value in names.items():
-        if value is not before.get(name) and isinstance(value, Sized):
-            assert len(value), f"`{name}` is empty."
+        contents = getattr(value, "boxes", value)
+        if value is not before.get(name) and isinstance(contents, Sized):
+            assert len(contents), f"`{name}` is empty."
     if takes_network:
         assert is_fast(page.network[0])
         assert np.ptp(page.network(Tensor(_cells(0)[0][None])).asnumpy()) > 0
