@@ -22,7 +22,7 @@ CUTS = {
 }
 
 SMALLER = {
-    r"--preset (detr|realworld)|--weights detr-r50": "--batch_size 1",
+    r"--preset detr|--weights detr-r50": "--batch_size 1",
     # In float16, the first steps would all go on lowering the loss scale.
     r"--preset arcface": "--batch_size 2 --net.width 16 --loss_scale.value 1",
     r"detection .*--config": "--batch_size 1 --image_size 320",
