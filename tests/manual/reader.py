@@ -16,12 +16,11 @@ from pathlib import Path
 import fragments
 import pytest
 import rules
-import s3fs
 import stand_ins
 from commands import ROOT
 from evidence import require_work
-from moto.server import ThreadedMotoServer
 from pages import KINDS, Call, steps_of
+from s3_server import s3_on_loopback
 
 from stepcell import resolve
 from stepcell.runtime.locate import locate
@@ -39,17 +38,17 @@ class Reader(ExitStack):
     def __init__(self, page, folder):
         super().__init__()
         self.page, self.steps, self.passed = page, steps_of(page), set()
-        self.patch = self.enter_context(pytest.MonkeyPatch.context())
-        self.patch.chdir(folder)
+        patch = self.enter_context(pytest.MonkeyPatch.context())
+        patch.chdir(folder)
         for name in CHECKOUT:
             Path(name).symlink_to(ROOT / name)
-        for name in [name for name in os.environ if name.startswith(("AWS_", "S3_", "FSSPEC_", "MLFLOW_"))]:
-            self.patch.delenv(name)
-        self.patch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
-        self.patch.setenv("PYTHONPATH", str(ROOT / "src"))
-        self.patch.setenv("STEPCELL_CACHE", str(folder / ".cache"))
-        self.patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-        self.patch.setenv("WANDB_MODE", "offline")
+        for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+            patch.delenv(name)
+        patch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
+        patch.setenv("PYTHONPATH", str(ROOT / "src"))
+        patch.setenv("STEPCELL_CACHE", str(folder / ".cache"))
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("WANDB_MODE", "offline")
 
     def follow(self, step):
         """Run `step`. Those that it builds on come first, if they were not selected or did not pass."""
@@ -128,21 +127,7 @@ class Reader(ExitStack):
 
     @cached_property
     def _s3(self):
-        """A client of moto's server on loopback, which is the only storage that the environment leads to."""
-        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        self.callback(server.stop)
-        for name, value in {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-            "AWS_ACCESS_KEY_ID": "dummy-id",
-            "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "no_proxy": "127.0.0.1",
-        }.items():
-            self.patch.setenv(name, value)
-        return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        return self.enter_context(s3_on_loopback())
 
     @cached_property
     def _interpreter(self):
