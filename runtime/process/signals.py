@@ -1,19 +1,24 @@
 """Ctrl-C, SIGTERM and SIGHUP: in training, the first asks for a stop after the step; else it ends the process."""
 
+import math
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ECHO_SECONDS = 1.0
+"""A wrapper such as `timeout` passes on a signal that the process has got already. It counts once."""
 
 unfinished: set[Path] = set()
 """The files to delete if a signal ends the process, when no `finally` runs."""
 _pending: list[int] | None = None  # A list while a loop is there to read it.
+_first_at = -math.inf
 _watching = False
 
 
@@ -37,7 +42,7 @@ def watch() -> None:
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Collect the signals in a list. A second Ctrl-C still stops at once."""
+    """Collect the signals in a list. A later second Ctrl-C still stops at once."""
     global _pending
     _pending = []
     handled = _heeded() if not _watching and threading.current_thread() is threading.main_thread() else ()
@@ -56,9 +61,12 @@ def _heeded() -> tuple[int, ...]:
 
 
 def _request(number: int) -> None:
-    # Schedulers repeat SIGTERM, and send it to every process of a job. That must not cut a save short.
-    if _pending is not None and not (_pending and number == signal.SIGINT):
+    global _first_at
+    if _pending == []:
+        _first_at = time.monotonic()
         _pending.append(number)
+    elif time.monotonic() < _first_at + ECHO_SECONDS or (_pending and number != signal.SIGINT):
+        return  # Schedulers repeat SIGTERM for much longer. That must not cut a save short.
     elif _watching:
         if sys.stdout.isatty():
             os.write(sys.stdout.fileno(), b"\x1b[?25h\n")  # The live display hides the cursor.
