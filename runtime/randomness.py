@@ -26,6 +26,7 @@ class Uniform(nn.Cell):
         self.half, self.half_mask = Tensor(16, ms.int32), Tensor(2**16 - 1, ms.int32)
         self.spare, self.fraction_mask = Tensor(9, ms.int32), Tensor(2**23 - 1, ms.int32)
         self.xor, self.both, self.shift = ops.BitwiseXor(), ops.BitwiseAnd(), ops.RightShift()
+        self.to_float(ms.float32)  # Under --amp, uncompiled operators would round the words to infinity.
 
     def fold(self, x: Tensor) -> Tensor:
         return self.xor(x, self.both(self.shift(x, self.half), self.half_mask))
