@@ -11,6 +11,7 @@ if __name__ == "__main__":
     # This folder's bare `datasets` would hide Hugging Face's; src/stepcell holds the import names.
     sys.path[0] = str(Path(__file__).resolve().parent / "src")
 
+from stepcell.runtime.blame import blame
 from stepcell.runtime.errors import InputError, Interrupted, StepcellError, printable
 from stepcell.runtime.locate import locate
 from stepcell.runtime.process import environment, launch, signals, streams
@@ -89,14 +90,23 @@ def main(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit code."""
     try:
         return dispatch(arguments)
-    except StepcellError as error:
-        # Further lines are indented, so that a line break in a name cannot pass for a message of ours.
-        message = str(error) if isinstance(error, Interrupted) else f"error: {error}".replace("\n", "\n  ")
-        print(printable(message), file=sys.stderr)
+    except Interrupted as error:
+        print(printable(str(error)), file=sys.stderr)
         return error.exit_code
-    except Exception:
-        traceback.print_exc()
+    except StepcellError as error:
+        _print_error(str(error))
+        return error.exit_code
+    except Exception as error:
+        if (message := blame(error)) and not os.environ.get("STEPCELL_TRACEBACK"):
+            _print_error(message)
+        else:
+            traceback.print_exc()
         return 1
+
+
+def _print_error(message: str) -> None:
+    """Further lines are indented, so that a line break in a name cannot pass for a message of ours."""
+    print(printable(f"error: {message}".replace("\n", "\n  ")), file=sys.stderr)
 
 
 def run() -> None:

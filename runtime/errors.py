@@ -23,6 +23,12 @@ class RunError(StepcellError):
     """A failure while running, such as a full disk or a loss that stays NaN."""
 
 
+class OtherRankFailed(RunError):
+    """Ends the ranks that were sound. The exit code tells a launcher that the cause is not here."""
+
+    exit_code = 3
+
+
 class Interrupted(StepcellError):
     """A signal ended the run, after it was saved."""
 

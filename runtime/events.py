@@ -146,10 +146,30 @@ class Emitter(logging.Handler):
         self.listeners = list(listeners)
         self._notices: list[Notice] = []
         self._process = os.getpid()
+        self._held: list[Exception] | None = None
 
     def __call__(self, event: Event) -> None:
-        for listener in self.listeners:
-            listener(event)
+        for listener in list(self.listeners):
+            try:
+                listener(event)
+            except Exception as error:
+                if self._held is None:
+                    raise
+                self._held.append(error)
+                self.listeners.remove(listener)
+
+    @contextmanager
+    def holding_errors(self) -> Iterator[None]:
+        """A listener that raises hears no more, and its error waits for `raise_held`, where a run can be saved."""
+        self._held = []
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def raise_held(self) -> None:
+        if self._held:
+            raise self._held[0]
 
     def add(self, listener: Listener) -> None:
         """A late listener still hears the notices so far: the log file is opened after the data is read."""

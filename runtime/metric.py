@@ -1,5 +1,6 @@
 """The contract for scores: one record for each sample, and a summary of all records."""
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,12 +11,26 @@ from stepcell.runtime.pictures import Row
 from stepcell.runtime.samples import Facts, Sample, label_of
 
 
+def _require_numbers(name: str, values: Any) -> None:
+    try:
+        for value in values.values():
+            float(value)
+        sound = all(isinstance(key, str) and not isinstance(value, str) for key, value in values.items())
+    except (AttributeError, TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise TypeError(f"{name} must be a dict of names and numbers, not {reprlib.repr(values)}.")
+
+
 @attrs.frozen
 class Baseline:
     """What the same protocol gives without the model."""
 
     name: str
     metrics: Mapping[str, float]
+
+    def __attrs_post_init__(self) -> None:
+        _require_numbers("Baseline.metrics", self.metrics)
 
 
 @attrs.frozen
@@ -33,6 +48,18 @@ class Scores:
     """What was learnt here and is saved with the weights, such as a threshold."""
     pictures: Sequence[Row] = ()
     """The rows of `samples.png`. Without any, the predictor draws a few validation samples."""
+
+    def __attrs_post_init__(self) -> None:
+        """Checked here, a slip is reported at the line that made it."""
+        _require_numbers("Scores.metrics", self.metrics)
+        if not isinstance(self.details, Mapping):
+            raise TypeError(
+                f"Scores.details must be {{row: {{name: number}}}}, not {reprlib.repr(self.details)}."
+            )
+        for name, row in self.details.items():
+            _require_numbers(f"Scores.details[{name!r}]", row)
+        if not isinstance(self.protocol, str) or not isinstance(self.baseline, Baseline | None):
+            raise TypeError("Scores takes its metrics, a protocol as text, and then a stepcell.Baseline.")
 
 
 @attrs.frozen

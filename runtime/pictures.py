@@ -103,6 +103,18 @@ def save_grid(rows: Sequence[Row], path: Path, title: str = "") -> None:
         figure.savefig(path, dpi=100, format="png")
 
 
+def require_drawable(rows: Sequence[Row]) -> None:
+    """Raise what `save_grid` would, without the time that laying out and rendering take."""
+    if pictures := [picture for row in rows for picture in row]:
+        from matplotlib.figure import Figure
+
+        axes = Figure().subplots()
+        for picture in pictures:
+            if not hasattr(picture, "draw"):
+                raise TypeError(f"A row holds Panel, Plot and Matrix objects, not {type(picture).__name__}.")
+            picture.draw(axes)
+
+
 def _plain_log_ticks(axes: "Axes") -> None:
     """The stock labels of a log axis are TeX, which is off so that a `$` in a user's name stays a `$`."""
     from matplotlib.ticker import LogFormatter

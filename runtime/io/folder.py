@@ -15,11 +15,14 @@ MARKER = ".stepcell"
 """The list of what was written into a folder: see `written.py`."""
 CONFIG, MODEL, BEST, RESULT = "config.yaml", "model.safetensors", "best.safetensors", "result.json"
 CHECKPOINTS, MANIFEST = "checkpoints", "manifest.json"
+VALIDATIONS = "validation.jsonl"
 LOCK, LEASE = ".lock", ".lease"
 RUN_FILES = (
-    *(CONFIG, MODEL, BEST, RESULT, CHECKPOINTS, "train.log", "metrics.jsonl", "validation.jsonl"),
+    *(CONFIG, MODEL, BEST, RESULT, CHECKPOINTS, "train.log", "metrics.jsonl", VALIDATIONS),
     *("samples.png", "curves.png", "details.csv", "tensorboard", "profile", "blackbox"),
 )
+TRAINED = (MODEL, f"{CHECKPOINTS}/step-*", f"{CHECKPOINTS}/damaged-*", f"blackbox/{MODEL}")
+"""The patterns of the files that show a run's progress."""
 
 _held: set[Path] = set()  # A process is never refused its own lock by the system.
 
@@ -36,10 +39,12 @@ def default_folder(task: str) -> Path:
 
 
 def holds_run(path: Path) -> bool:
-    """Whether training here would overwrite something. A start that failed before its first step does not count."""
-    made = any(path.glob(f"{CHECKPOINTS}/*step-*")) or (path / MODEL).exists()
-    logged = (path / "metrics.jsonl").is_file() and (path / "metrics.jsonl").stat().st_size > 0
-    return made or logged
+    """Whether training here would overwrite trained weights. Settings and logs alone do not count."""
+    if any(any(path.glob(pattern)) for pattern in TRAINED):
+        return True
+    # Until a step has been validated, the best weights are those that the run started from.
+    scored = (path / VALIDATIONS).read_bytes().splitlines() if (path / VALIDATIONS).is_file() else []
+    return (path / BEST).exists() and any(not line.startswith(b'{"step": 0,') for line in scored)
 
 
 def make(path: Path) -> None:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import IO
 
+from stepcell.runtime.errors import OtherRankFailed
 from stepcell.runtime.process import signals
 from stepcell.runtime.process.environment import RANK_TABLES, SUPERVISED
 
@@ -65,8 +66,12 @@ def _wait(
         codes = [process.poll() for process in (*ranks, scheduler)]
         if None not in codes[:-1] and len(set(codes[:-1])) == 1:
             return 0, codes[0] or 0
-        if failed := [(index, code) for index, code in enumerate(codes) if code]:
+        if failed := [
+            (n, code) for n, code in enumerate(codes) if code and code != OtherRankFailed.exit_code
+        ]:
             return min(failed, key=lambda entry: entry[1] >= 0)  # A killed rank fails its peers in turn.
+        if None not in codes[:-1]:  # The rank that failed has caught its error.
+            return codes.index(OtherRankFailed.exit_code), 1
         time.sleep(0.05)
 
 

@@ -2,7 +2,8 @@
 
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import attrs
@@ -10,9 +11,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import communication, ops
 
+from stepcell.runtime.blame import describe
+from stepcell.runtime.errors import OtherRankFailed
 from stepcell.runtime.state import is_sharded, restore
 
 T = TypeVar("T")
+_KNOWN_TO_ALL = "_stepcell_known_to_all_ranks"  # a mark on an exception
 
 
 @attrs.frozen
@@ -68,6 +72,27 @@ class Ranks:
             arrays[name] = np.frombuffer(received, array.dtype, array.size, start).reshape(array.shape)
             start += array.nbytes
         restore(state, arrays)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, and they can still talk. It must send no message."""
+        own = None
+        try:
+            yield
+        except Exception as error:
+            if self.all_know(error):
+                raise
+            own = error
+        if self.size > 1 and self.sum(own is not None).asnumpy().any():
+            messages = self.gather(None if own is None else describe(own))
+            rank = next(rank for rank, message in enumerate(messages) if message is not None)
+            shared = OtherRankFailed(f"Rank {rank} failed: {messages[rank]}") if own is None else own
+            vars(shared)[_KNOWN_TO_ALL] = True
+            raise shared
+
+    def all_know(self, error: Exception) -> bool:
+        """Whether every rank is raising at this point. It sends no message."""
+        return self.size == 1 or _KNOWN_TO_ALL in vars(error)
 
     def part(self) -> None:
         """Call last. A rank that exits straight after a message can fail the peer that is still reading it."""

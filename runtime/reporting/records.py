@@ -15,18 +15,19 @@ from tensorboardX.proto import event_pb2
 
 from stepcell.runtime.events import Event, Listener, Logged, Validated
 from stepcell.runtime.io import files
+from stepcell.runtime.io.folder import VALIDATIONS
 from stepcell.runtime.pictures import Plot, save_grid
 from stepcell.runtime.reporting.lines import PlainLog
 
-STEPS, VALIDATIONS, SAMPLES = "metrics.jsonl", "validation.jsonl", "samples.png"
+STEPS, SAMPLES = "metrics.jsonl", "samples.png"
 _NOT_TERMS = ("step", "epoch", "lr", "loss_scale", "skipped")
 
 
 @contextmanager
-def recording(folder: Path, step: int) -> Iterator[Listener]:
+def recording(folder: Path, step: int, validates_again: bool = False) -> Iterator[Listener]:
     """Record a run from `step` on. What an earlier process logged beyond it is dropped: it will happen again."""
-    for name in (STEPS, VALIDATIONS):
-        kept = [line for line in read_lines(folder / name) if step and line["step"] <= step]
+    for name, last in (STEPS, step), (VALIDATIONS, step - validates_again):
+        kept = [line for line in read_lines(folder / name) if step and line["step"] <= last]
         files.write_text(folder / name, "".join(f"{json.dumps(line)}\n" for line in kept))
     with ExitStack() as stack:
         with files.writing(folder):

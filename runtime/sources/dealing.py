@@ -54,7 +54,8 @@ class StreamLoader(Loader):
         with closing(self.samples.read(positions.start // self._readers)) as items:
             for position in positions:
                 if deals:
-                    dealt = [self._next(items, position, rank) for rank in range(ranks.size * ranks.is_main)]
+                    with ranks.together():
+                        dealt = [self._next(items, position, n) for n in range(ranks.size * ranks.is_main)]
                     batch = ranks.share(dealt)[ranks.rank]
                 else:
                     batch = self._next(items, position, ranks.rank)

@@ -69,6 +69,12 @@ class Stream(Samples):
             self._cursor = None
         return item
 
+    def rewind(self) -> None:
+        """End the pass that `sample` has left open."""
+        if self._cursor is not None:
+            self._cursor.close()
+        self._cursor = None
+
     def audit(self) -> Audit:
         with closing(self.one_pass()) as items:
             finite = [is_finite(item) for item in islice(items, self.length or _MOST_AUDITED)]

@@ -1,13 +1,15 @@
 """Callbacks: code of the user's that runs between the steps, on every rank, and may steer the run."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 from mindspore import nn
 
-from stepcell.runtime.errors import RunError
+from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.state import Weights
@@ -15,7 +17,7 @@ from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.step import TrainStep
 
-_WISHES = ("stop", "save", "validate", "fail")
+_WISHES = ("stop", "save", "validate")
 
 
 @attrs.define
@@ -60,7 +62,7 @@ class Control:
     @property
     def loss(self) -> float | None:
         """Of this rank's latest batch. None before this process's first step."""
-        return float(self._outputs[0].asnumpy()) if self._outputs else None
+        return float(self._outputs[0].asnumpy()) if self._outputs else self._progress.loss
 
     def weights(self) -> Weights:
         """A copy of the network's tensors by path, as they would be saved: with `--ema`, the average."""
@@ -102,63 +104,62 @@ class Callback:
 
 
 class Callbacks:
-    """Calls them, and lets the ranks agree on what they asked for. One that raises ends the run after a save."""
+    """Calls them, and lets the ranks agree on what they asked for, and on whether one raised."""
 
     def __init__(self, callbacks: Sequence[Callback], control: Control) -> None:
         self._callbacks, self._control = callbacks, control
-        self._error: Exception | None = None
-        self.agreed: set[str] = set()
-        """What is asked of the current step."""
+
+    def __len__(self) -> int:
+        return len(self._callbacks)
 
     def start(self) -> None:
         self._call(lambda callback: callback.on_start(self._control))
-        self._vote()
-        self._raise_failure()
 
     def before_step(self) -> None:
         self._call(lambda callback: callback.before_step(self._control))
 
-    def after_step(self, outputs: Sequence[Any]) -> None:
+    def stepped(self, outputs: Sequence[Any]) -> None:
         self._control._outputs = outputs
+
+    def after_step(self) -> None:
         self._call(lambda callback: callback.after_step(self._control))
-        self._vote()
 
     def after_validation(self, scores: Scores) -> None:
         self._call(lambda callback: callback.after_validation(self._control, scores))
-        self._vote()
 
     def after_epoch(self) -> None:
         if self._control.ends_epoch:
             self._call(lambda callback: callback.after_epoch(self._control))
-            self._vote()
-
-    def close_step(self) -> None:
-        self._raise_failure()
-        self._control._wishes.clear()
-        self.agreed.clear()
 
     def end(self) -> None:
         self._call(lambda callback: callback.on_end(self._control))
-        self._vote()
-        self._raise_failure()
 
-    def _raise_failure(self) -> None:
-        if "fail" in self.agreed:
-            errors = self._control.ranks.gather(self._error and repr(self._error))
-            self._control.ranks.part()
-            rank = next(rank for rank, error in enumerate(errors) if error)
-            raise self._error or RunError(f"A callback failed on rank {rank}: {errors[rank]}")
+    def keep_loss(self) -> None:
+        """For the calls that a resumed run makes up for."""
+        self._control._progress.loss = self._control.loss
 
     def _call(self, method: Callable[[Callback], None]) -> None:
-        try:
-            for callback in self._callbacks if self._error is None else ():
+        if not self._callbacks:
+            return
+        control, ranks, progress = self._control, self._control.ranks, self._control._progress
+        with ranks.together():
+            for callback in self._callbacks:
                 method(callback)
-        except Exception as error:
-            self._error = error
-            self._control._wishes |= {"save", "fail"}
-
-    def _vote(self) -> None:
-        ranks, votes = self._control.ranks, [wish in self._control._wishes for wish in _WISHES]
-        if self._callbacks and ranks.size > 1:
+                _require_json(control.state, callback)
+        votes = [wish in control._wishes for wish in _WISHES]
+        control._wishes.clear()
+        if ranks.size > 1:
             votes = ranks.sum(votes).asnumpy().tolist()
-        self.agreed |= {wish for wish, count in zip(_WISHES, votes, strict=True) if count}
+        progress.asked = [w for w, count in zip(_WISHES, votes, strict=True) if count or w in progress.asked]
+
+
+def _require_json(state: dict[str, Any], callback: Callback) -> None:
+    """Found out at the next save, it would cost that checkpoint."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            name, kind = type(callback).__name__, type(value).__name__
+            raise InputError(f"The callback {name} put a {kind} into run.state. Keep only JSON values there.")
+        return value.tolist()
+
+    json.dumps(state, default=plain)

@@ -105,7 +105,8 @@ class _Stock(Callback):
         self._call("on_train_step_begin", run)
 
     def after_step(self, run: Control) -> None:
-        self._params["net_outputs"] = ms.Tensor(run.loss, ms.float32)
+        epoch = (run.step - 1) // run.steps_per_epoch + 1  # A resumed run may begin with this call.
+        self._params.update(cur_epoch_num=epoch, net_outputs=ms.Tensor(run.loss, ms.float32))
         self._call("on_train_step_end", run)
         if run.ends_epoch and self._monitor != "loss":
             run.validate()

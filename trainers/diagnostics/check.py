@@ -1,18 +1,13 @@
-"""`check`: what can be known of the data and the gradients without training."""
+"""`check`: what can be known of the data without training."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
-import mindspore as ms
 import numpy as np
-from numpy.typing import NDArray
 
-from stepcell.kernels.fastpath import stock_operators
 from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.events import Listener, Listing
 from stepcell.runtime.io import files
@@ -20,21 +15,13 @@ from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Metric, Scores
 from stepcell.runtime.pictures import Row
 from stepcell.runtime.predictor import Predictor
-from stepcell.runtime.process.device import uncompiled
-from stepcell.runtime.randomness import Uniform
-from stepcell.runtime.samples import Sample, Samples
-from stepcell.runtime.state import cells_of, restore, snapshot
-from stepcell.trainers.diagnostics.diagnosis import check_terms
-from stepcell.trainers.engine.assembly import Assembly
+from stepcell.runtime.samples import Samples
 from stepcell.trainers.engine.validation import validation_sample
-from stepcell.trainers.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 DRAWN = 8
 LEAST_IDEAL_SCORE = 0.9
-# Relative to a gradient's norm. Rounding can flip a ReLU or a sampled box; a faulty operator is off by far more.
-GRADIENT_TOLERANCE = 0.02
 
 
 def refuse(errors: Sequence[str], most: int = 20) -> None:
@@ -88,68 +75,6 @@ def ideal_scores(
         "outside their image or box, labels in other units, or objects too small for the input size. "
         "Look at samples.png."
     ]
-
-
-def gradients(assembly: Assembly, batch: Sample, emit: Listener) -> list[str]:
-    """Take the gradient twice compiled and once not: some of MindSpore's go wrong from the second call on."""
-    tensors, errors, rows = [ms.Tensor(array) for array in batch], [], {}
-    for name, step in assembly.steps.items():
-        with uncompiled():
-            check_terms(step.network, tensors)
-        first, second, plain = _three_gradients(assembly, step, tensors)
-        names = [weight.name for weight in step.weights]
-        # A bias before a norm has only rounding for a gradient.
-        floor = 1e-4 * max(map(_norm, plain))
-        apart = [
-            max(_norm(a - c), _norm(b - c)) / max(_norm(c), floor, 1e-30)
-            for a, b, c in zip(first, second, plain, strict=True)
-        ]
-        ways = "compiled, and uncompiled without the fast path,"
-        rows[name] = f"{len(names)} tensors; {ways} differ by at most {np.max(apart):.1e}"
-        if non_finite := [n for n, grad in zip(names, plain, strict=True) if not np.isfinite(grad).all()]:
-            errors.append(f"build_loss: the first gradient of {listed(non_finite)} is not finite.")
-        elif wrong := [n for n, value in zip(names, apart, strict=True) if not value <= GRADIENT_TOLERANCE]:
-            errors.append(
-                f"The gradient of {listed(wrong[::-1])} differs between two compiled calls and an uncompiled one. "
-                "Suspect the operator just after the first of them. Known causes: constant ops.pad, nn.ZeroPad2d "
-                "and nn.ConstantPad2d (use nn.Pad), and nn.Dropout (use stepcell.Dropout). "
-                "If it passes with --fast_kernels false, train with that."
-            )
-        if zero := [n for n, grad in zip(names, plain, strict=True) if not grad.any()]:
-            log.warning("build_loss: one batch gave no gradient to %s.", listed(zero))
-    emit(Listing("gradients", rows))
-    return errors
-
-
-class _Gradient(ms.nn.Cell):
-    def __init__(self, step: TrainStep) -> None:
-        super().__init__(auto_prefix=False)
-        self.step = step
-
-    @ms.jit
-    def construct(self, *batch: ms.Tensor) -> tuple[ms.Tensor, ...]:
-        return self.step.differentiate(*batch)[1]
-
-
-def _three_gradients(
-    assembly: Assembly, step: TrainStep, batch: Sequence[ms.Tensor]
-) -> Iterator[list[NDArray[Any]]]:
-    # A layer that starts at zero would hide all layers before it.
-    rng = np.random.default_rng(0)
-    start = snapshot(assembly.model)
-    start |= {w.name: rng.normal(0, 0.01, w.shape) for w in step.weights if not start[w.name].any()}
-    keys = {path: cell.key for path, cell in cells_of(step.network) if isinstance(cell, Uniform)}
-    gradient = _Gradient(step)
-    for plain in (False, False, True):
-        restore(assembly.model, start)
-        restore(keys, {path: np.array(number << 32) for number, path in enumerate(keys)})
-        with uncompiled(plain), stock_operators(step.network) if plain else nullcontext():
-            grads = gradient(*batch)
-        yield [grad.asnumpy().astype(np.float64) for grad in grads]
-
-
-def _norm(array: NDArray[Any]) -> float:
-    return float(np.linalg.norm(array))
 
 
 def _duplicates(train: Sequence[Path], val: Sequence[Path]) -> list[str]:

@@ -2,17 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 
 import attrs
 import mindspore as ms
 import numpy as np
 
-from stepcell.runtime.events import Busy, Listener, Stepped
+from stepcell.runtime.events import Busy, Emitter, Stepped
 from stepcell.runtime.loader import Loader
-from stepcell.runtime.metric import Scores
 from stepcell.runtime.process import signals
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.trainers.configs.base import TrainConfig
@@ -20,16 +18,17 @@ from stepcell.trainers.control.callbacks import Callbacks
 from stepcell.trainers.diagnostics.diagnosis import explained
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.monitor import Monitor
-from stepcell.trainers.engine.resuming import Progress
+from stepcell.trainers.engine.rescue import Rescue
+from stepcell.trainers.engine.resuming import AFTER_EPOCH, AFTER_STEP, VALIDATION, Progress
+from stepcell.trainers.engine.run import Run
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 600
 SLOW_TO_COMPILE = 400  # trainable tensors
-_VALIDATING = {"validate", "stop"}
 
 
-@attrs.frozen
+@attrs.define
 class Loop:
     config: TrainConfig
     assembly: Assembly
@@ -37,55 +36,117 @@ class Loop:
     progress: Progress
     total: int
     monitor: Monitor
-    emit: Listener
+    emit: Emitter
     callbacks: Callbacks
+    run: Run
+    _rescue: Rescue = attrs.field(init=False)
+    _unsaved: bool = attrs.field(default=False, init=False)
 
-    def train(self, poll: "Poll", validate: Callable[[], Scores | None], save: Callable[[], None]) -> bool:
+    def __attrs_post_init__(self) -> None:
+        compiled = self.config.mode != "pynative"
+        self._rescue = Rescue(self.assembly, self.progress, self.loader.ranks, compiled, self._save_for_error)
+
+    def train(self, poll: "Poll") -> bool:
         """Step until the run is complete, stopped or out of patience. False if `poll` paused it before that."""
-        config, progress, monitor, callbacks = self.config, self.progress, self.monitor, self.callbacks
-        val_every, asked = config.val_every or self._default_interval(), callbacks.agreed
-        count = (self.total - progress.step) * config.accumulate
-        batches = self.loader.stream(progress.consumed, count, config.workers)
+        progress, ranks = self.progress, self.loader.ranks
+        count = (self.total - progress.step) * self.config.accumulate
+        batches = self.loader.stream(progress.consumed, count, self.config.workers)
         done = progress.step == self.total or self._out_of_patience()
         self.assembly.scale_rates(progress.lr_factor)
-        callbacks.start()
-        with closing(batches):
+        self.callbacks.start()
+        with closing(batches), self.emit.holding_errors():
+            if progress.due:
+                done = self._follow_step(poll)
             self.emit(Busy(self._first_wait()))
             while not done and not poll.stop:
-                callbacks.before_step()
-                callbacks.after_step(self._step(batches))
-                step = progress.step
-                poll.take()
-                validates = step == self.total or step % val_every == 0 or bool(asked & _VALIDATING)
-                if validates:
-                    self._validate(validate)
-                elif step == 1 or step % config.log_every == 0:
-                    monitor.log()
-                callbacks.after_epoch()
-                if not validates and (validates := bool(asked & _VALIDATING)):
-                    self._validate(validate)
-                done = step == self.total or "stop" in asked or self._out_of_patience()
-                saves = done or poll.stop or poll.save or "save" in asked
-                if saves := saves or step % (config.save_every or val_every) == 0:
-                    monitor.read()
-                    save()
-                    poll.saved()
-                if validates or saves:
-                    monitor.start_clock()
-                callbacks.close_step()
-        callbacks.end()
+                self._step(batches, waits=not poll.lags or len(self.callbacks) > 0)
+                done = self._follow_step(poll)
+            with self._rescue.between_steps(), ranks.together():
+                self.emit.raise_held()
+        with self._rescue.between_steps():
+            self.callbacks.end()
         if done and progress.step < self.total:
             stale = f"no new best score in {progress.stale} validations"
             log.info("Stopped early: %s.", stale if self._out_of_patience() else "a callback asked for it")
         if done:
-            monitor.conclude()
+            self.monitor.conclude()
         return done
 
-    def _validate(self, validate: Callable[[], Scores | None]) -> None:
-        self.monitor.log()
-        if (scores := validate()) is not None:
+    def _step(self, stream: Iterator[list[ms.Tensor]], waits: bool) -> None:
+        """All its batches are read first, and if the ranks may wait for each other, they tell of any failure."""
+        progress = self.progress
+        with self._rescue.between_steps():
+            self.callbacks.before_step()
+            began = time.perf_counter()
+            with self.loader.ranks.together() if waits else nullcontext():
+                self.emit.raise_held()
+                batches = [next(stream) for _ in range(self.config.accumulate)]
+        waited, outputs = time.perf_counter() - began, []
+        with self._rescue.in_step(batches):
+            for batch in batches:
+                with explained(self.assembly, batch):
+                    outputs.append(self.assembly(batch))
+        progress.step += 1
+        progress.due, self._unsaved = [AFTER_STEP, VALIDATION, AFTER_EPOCH, VALIDATION], True
+        self.monitor.add(progress.step, progress.consumed, outputs)
+        progress.consumed += self.loader.stride * len(outputs)
+        self.emit(Stepped(progress.step, self.total, self.monitor.epoch, time.perf_counter() - began, waited))
+        self.callbacks.stepped(outputs[-1][0])
+
+    def _follow_step(self, poll: "Poll") -> bool:
+        """Do what is due after a step, and save if it is time. True if the run is done."""
+        config, progress, step, validated = self.config, self.progress, self.progress.step, False
+        while progress.due:
+            task = progress.due[0]
+            if task == VALIDATION:
+                self._log_if_due()
+            with self._rescue.between_steps():
+                if task == AFTER_STEP:
+                    self.callbacks.after_step()
+                elif task == AFTER_EPOCH:
+                    self.callbacks.after_epoch()
+                elif validated := self._validates():
+                    self._validate()
+            progress.due = [later for later in progress.due[1:] if not (validated and later == VALIDATION)]
+            self._unsaved = True
+        poll.take()
+        asked, progress.asked, progress.loss = progress.asked, [], None
+        done = step == self.total or "stop" in asked or self._out_of_patience()
+        saves = done or poll.stop or poll.save or "save" in asked
+        if saves := saves or step % (config.save_every or self._val_every()) == 0:
+            self._save()
+            poll.saved()
+        if validated or saves:
+            self.monitor.start_clock()
+        return done
+
+    def _validates(self) -> bool:
+        step, asked = self.progress.step, self.progress.asked
+        return step == self.total or step % self._val_every() == 0 or "validate" in asked or "stop" in asked
+
+    def _log_if_due(self) -> None:
+        step = self.progress.step
+        if step == 1 or step % self.config.log_every == 0 or self._validates():
+            self.monitor.log()
+
+    def _validate(self) -> None:
+        if (scores := self.run.validate()) is not None:
             self._reduce_on_plateau()
             self.callbacks.after_validation(scores)
+
+    def _save(self) -> None:
+        self.monitor.read()
+        self.run.save()
+        self._unsaved = False
+
+    def _save_for_error(self) -> None:
+        if self.progress.due:
+            self._log_if_due()  # A resumed run no longer has the step's numbers.
+            self.callbacks.keep_loss()
+        if self._unsaved:
+            self._save()
+        if self.progress.step:
+            self.run.tell_of_rescue(self.total)
 
     def _reduce_on_plateau(self) -> None:
         schedule, progress = self.config.schedule, self.progress
@@ -97,21 +158,6 @@ class Loop:
             message = "No new best score in %d validations: the learning rate falls to %.3g times --lr."
             log.info(message, progress.stale, factor)
 
-    def _step(self, batches: Iterator[list[ms.Tensor]]) -> tuple[Any, ...]:
-        """Returns what the first objective gave for the last batch."""
-        progress, began, waited, outputs = self.progress, time.perf_counter(), 0.0, []
-        for _ in range(self.config.accumulate):
-            asked = time.perf_counter()
-            batch = next(batches)
-            waited += time.perf_counter() - asked
-            with explained(self.assembly, batch):
-                outputs.append(self.assembly(batch))
-        progress.step += 1
-        self.monitor.add(progress.step, progress.consumed, outputs)
-        progress.consumed += self.loader.stride * len(outputs)
-        self.emit(Stepped(progress.step, self.total, self.monitor.epoch, time.perf_counter() - began, waited))
-        return outputs[-1][0]
-
     def _first_wait(self) -> str:
         if self.config.mode == "pynative":
             return "Starting"
@@ -121,7 +167,9 @@ class Loop:
             )
         return "Compiling the train step"
 
-    def _default_interval(self) -> int:
+    def _val_every(self) -> int:
+        if self.config.val_every:
+            return self.config.val_every
         if self.config.epochs is not None:
             return self.loader.steps_per_epoch(self.config.accumulate, self.total)
         return max(50, -(-self.total // (20 if self.config.schedule.name == "plateau" else 4)))

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.events import Finished, Listener, Result
 from stepcell.runtime.io import files, folder
 from stepcell.runtime.io.mirror import Mirror
-from stepcell.runtime.io.remote import is_local, redact
+from stepcell.runtime.io.remote import as_input_error, is_local, list_files, open_url, redact
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.pictures import save_grid
@@ -62,7 +63,7 @@ class Output:
         fix = "Pick another" + (", or go on with that run by --resume." if self._verb == "train" else ".")
         if out is not None and folder.holds_run(out):
             raise InputError(f"--out {out}: holds another run. {fix}")
-        if url and (folder.holds_run(_local(url)) if is_local(url) else Mirror(url, Path()).holds_run()):
+        if url and (folder.holds_run(_local(url)) if is_local(url) else _holds_remote_run(url)):
             raise InputError(f"--train_url {redact(url)}: holds another run. {fix}")
 
     def reserve(self, names: Sequence[str]) -> None:
@@ -163,6 +164,16 @@ class Output:
         if self._mirror and self._config.resume and self._verb == "train":
             self._mirror.pull()
         return out
+
+
+def _holds_remote_run(url: str) -> bool:
+    """The settings and logs of a run that saved nothing may be replaced."""
+    if not Mirror(url, Path()).holds_run():
+        return False
+    with as_input_error(url, "cannot be reached"):
+        names = list_files(*open_url(url))
+    kept = (*folder.TRAINED, folder.BEST)
+    return folder.CONFIG not in names or any(fnmatch(name, pattern) for name in names for pattern in kept)
 
 
 def _remove_if_unused(out: Path) -> None:

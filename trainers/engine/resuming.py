@@ -29,6 +29,7 @@ _HARMLESS = {
     "sink",
 }
 _PER_HOST = {"threads", "workers", "device_id", "ranks", "fast_kernels"}
+AFTER_STEP, VALIDATION, AFTER_EPOCH = "after_step", "validation", "after_epoch"
 
 
 @attrs.define
@@ -54,6 +55,12 @@ class Progress:
     """Their own state."""
     record: str | None = None
     """The run's key in the `--logger`."""
+    due: list[str] = attrs.field(factory=list)
+    """What is still to be done after the step, such as "validation". Only a failure saves before that."""
+    asked: list[str] = attrs.field(factory=list)
+    """What callbacks have asked of the step, while anything is due."""
+    loss: float | None = None
+    """The step's, for the callbacks that are due."""
 
     def total_steps(self, config: TrainConfig, epoch: int, per_step: int) -> int:
         """The run's length, for `epoch` samples in an epoch and `per_step` in a step."""

@@ -30,7 +30,7 @@ from stepcell.trainers.configs.layers import dotted, dump, storable
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.best import Best
 from stepcell.trainers.engine.output import Output
-from stepcell.trainers.engine.resuming import Progress, check_agreement, check_fit
+from stepcell.trainers.engine.resuming import VALIDATION, Progress, check_agreement, check_fit
 from stepcell.trainers.engine.validation import Validator, warn_if_beaten
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,8 @@ class Run:
                 (out / name).unlink(missing_ok=True)  # They tell of a shorter run.
             output.written += [files.write_text(out / CONFIG, dump(config))]
             output.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
-            self._emit.add(output.stack.enter_context(records.recording(out, self._progress.step)))
+            logs = records.recording(out, self._progress.step, VALIDATION in self._progress.due)
+            self._emit.add(output.stack.enter_context(logs))
             if config.logger:
                 self._emit.add(output.stack.enter_context(trackers.tracking(config.logger, self._tracked())))
             if config.profile:
@@ -115,7 +116,8 @@ class Run:
         if self._validator is None:
             return None
         self._score(self._validator)
-        self._record(self._validator)
+        with self._output.ranks.together():
+            self._record(self._validator)
         return self._scores
 
     def save(self) -> None:
@@ -149,7 +151,7 @@ class Run:
 
     def pause(self, number: int | None, total: int) -> Result:
         """Leave a saved run, for the signal `number` or else for `--max_time`."""
-        command = self.command("--resume", "--out", self._output.path)
+        command = self._resuming()
         saved = f"Saved at step {self._progress.step} of {total}."
         if number is not None:
             raise Interrupted(
@@ -157,6 +159,10 @@ class Run:
             )
         log.warning("--max_time is up. %s To go on:\n%s", saved, command)
         return self._result(_UNSCORED, complete=False)
+
+    def tell_of_rescue(self, total: int) -> None:
+        message = "Saved at step %d of %d, before the error. After fixing it, go on with:\n%s"
+        log.warning(message, self._progress.step, total, self._resuming())
 
     def model(self) -> ModelFile:
         """What a model file of this step says, with what the last validation learnt."""
@@ -168,6 +174,9 @@ class Run:
         built_in = self._model.trainer.startswith("stepcell.")
         words = [self._model.task if built_in else self._model.trainer, *map(str, arguments)]
         return f"{environment.program()} {shlex.join(words)}"
+
+    def _resuming(self) -> str:
+        return self.command("--resume", "--out", self._output.path)
 
     def _score(self, validator: Validator) -> bool:
         """Validate, and tell whether that is another validation than the checkpoint's best score came from."""

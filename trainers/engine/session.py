@@ -9,6 +9,7 @@ import attrs
 
 from stepcell.runtime.errors import InputError, Interrupted
 from stepcell.runtime.events import Emitter, Listener
+from stepcell.runtime.internals import abandon_gradient
 from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.process import device, environment
 from stepcell.runtime.reporting.display import display
@@ -66,7 +67,9 @@ def open_session(
             if started.ranks.is_main:
                 output.refuse_overwriting()
             yield Session(started, emit, output, config.input)
-    except Interrupted:
-        started.ranks.part()
+    except Exception as error:
+        abandon_gradient()  # The caller may catch the error, fix its loss, and train again in this process.
+        if isinstance(error, Interrupted) or started.ranks.all_know(error):
+            started.ranks.part()
         raise
     started.ranks.part()

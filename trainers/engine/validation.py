@@ -2,7 +2,8 @@
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
+from stepcell.runtime.blame import definition
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Breakdown, Metric, Scores
 from stepcell.runtime.pictures import Row
@@ -43,10 +45,13 @@ class Validator:
     digest: int = attrs.field(default=0, init=False)
     """A checksum of the samples that were scored last."""
 
-    def score(self, weights: Weights) -> Scores:
+    def load(self, weights: Weights) -> None:
         if self.trained_loss is not None:
             load_state(self.predictor.network, snapshot(state_of(self.trained_loss)))
         load_state(self.network, weights)
+
+    def score(self, weights: Weights) -> Scores:
+        self.load(weights)
         scores, _, self.digest = _scored(self.predictor, self.metric, self.samples, self.ranks)
         return scores
 
@@ -90,25 +95,42 @@ def _scored(
     indices = range(count * share.rank // share.size, count * (share.rank + 1) // share.size)
     drawn = set(np.linspace(0, count - 1, DRAWN).astype(int).tolist())
     records, rows, digest = [], [], 0
-    predictions = predictor.infer(validation_sample(samples, index) for index in indices)
-    for index, (sample, prediction) in zip(indices, predictions, strict=True):
-        records.append(metric.record(index, sample, prediction))
-        digest += sum(zlib.crc32(np.asarray(array).tobytes(), index) for array in sample)
-        if index in drawn and (row := predictor.draw(sample, prediction) or samples.draw(sample)):
-            rows.append(row)
+    in_step = isinstance(metric, MeanLoss) and ranks.size > 1
+    read = _read_in_step(samples, predictor.batch_size, ranks) if in_step else None
+    with nullcontext() if in_step else ranks.together():
+        predictions = predictor.infer(read or (validation_sample(samples, index) for index in indices))
+        for index, (sample, prediction) in zip(indices, predictions, strict=True):
+            records.append(metric.record(index, sample, prediction))
+            digest += sum(zlib.crc32(np.asarray(array).tobytes(), index) for array in sample)
+            if index in drawn and (row := predictor.draw(sample, prediction) or samples.draw(sample)):
+                rows.append(row)
     gathered = share.gather((records, rows, digest))
     scores, records = Scores({}), [record for records, _, _ in gathered for record in records]
-    if ranks.is_main:
-        scores = metric.summarise(records)
-        if metric.main not in scores.metrics:
-            raise InputError(
-                f"build_metric: the main score {metric.main} is not among {list(scores.metrics)}."
-            )
-        rows = list(scores.pictures) or [row for _, rows, _ in gathered for row in rows]
-        metrics = {name: float(value) for name, value in scores.metrics.items()}
-        scores = attrs.evolve(scores, metrics=metrics, pictures=())
+    with ranks.together():
+        if ranks.is_main:
+            scores = summary(metric, records)
+            rows = list(scores.pictures) or [row for _, rows, _ in gathered for row in rows]
+            scores = attrs.evolve(scores, pictures=())
     scores = attrs.evolve(ranks.share(scores), pictures=rows if ranks.is_main else ())
     return scores, records, sum(own for _, _, own in gathered)
+
+
+def _read_in_step(samples: Samples, size: int, ranks: Ranks) -> Iterator[Sample]:
+    """A rank that cannot read a batch must say so before the others enter a loss's collective operators."""
+    for start in range(0, len(samples), size):
+        with ranks.together():
+            batch = [validation_sample(samples, index) for index in range(len(samples))[start : start + size]]
+        yield from batch
+
+
+def summary(metric: Metric, records: Sequence[Any]) -> Scores:
+    scores = metric.summarise(records)
+    if not isinstance(scores, Scores):
+        kind = type(scores).__name__
+        raise InputError(f"{definition(metric.summarise)} returned a {kind}. Return stepcell.Scores.")
+    if metric.main not in scores.metrics:
+        raise InputError(f"build_metric: the main score {metric.main} is not among {list(scores.metrics)}.")
+    return attrs.evolve(scores, metrics={name: float(value) for name, value in scores.metrics.items()})
 
 
 def beats(metric: Metric, value: float, other: float | None) -> bool:

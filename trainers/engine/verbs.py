@@ -1,5 +1,6 @@
 """What each verb does, from top to bottom."""
 
+import math
 import time
 import typing
 from collections.abc import Mapping, Sequence
@@ -32,11 +33,13 @@ from stepcell.trainers.control.callbacks import Callbacks, Control
 from stepcell.trainers.control.stock import as_callbacks
 from stepcell.trainers.diagnostics import blackbox
 from stepcell.trainers.diagnostics import check as checks
+from stepcell.trainers.diagnostics.gradients import check_gradients
 from stepcell.trainers.engine import validation
 from stepcell.trainers.engine.assembly import uses_fast_path
 from stepcell.trainers.engine.loop import Loop, Poll
 from stepcell.trainers.engine.monitor import Monitor
 from stepcell.trainers.engine.parts import Fitted, Parts
+from stepcell.trainers.engine.rehearsal import rehearse
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.run import Run, find_checkpoint, header
 from stepcell.trainers.engine.session import Session
@@ -67,6 +70,8 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
     output.upload()
     if config.weights and checkpoint is None:
         run.validate()  # The start is the score to beat.
+    elif validator is not None and progress.step < hooks.total_steps:
+        rehearse(parts, validator, assembly.weights(), loader)
     box = blackbox.BlackBox(assembly, loader, output, run.keep_apart, run.command)
     monitor = Monitor(config, loader, hooks.total_steps, emit, box)
     epoch = loader.steps_per_epoch(config.accumulate, hooks.total_steps)
@@ -74,11 +79,19 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
         assembly, progress, output.ranks, output.path, hooks.total_steps, epoch, val is not None
     )
     loop = Loop(
-        config, assembly, loader, progress, hooks.total_steps, monitor, emit, Callbacks(steering, control)
+        config,
+        assembly,
+        loader,
+        progress,
+        hooks.total_steps,
+        monitor,
+        emit,
+        Callbacks(steering, control),
+        run,
     )
     with signals.deferred() as stops:
         poll = Poll(config, output.ranks, stops, began)
-        complete = loop.train(poll, run.validate, run.save)
+        complete = loop.train(poll)
         result = run.finish() if complete else run.pause(poll.signal, loop.total)
     return result, Fitted(config, run.model(), assembly.weights(), output.path)
 
@@ -151,9 +164,12 @@ def check(parts: Parts, session: Session) -> Result:
     loader, metric = parts.loader(), parts.metric() if "val" in splits else None
     predictor = parts.hooks.build_predictor(parts.network())
     scores, errors = checks.ideal_scores(predictor, metric, parts.singly(splits["val"]) if metric else None)
+    assembly, loss = parts.assemble(loader, Progress(), fresh=True)
+    if "val" in splits:
+        session.emit(Busy("Trying the validation"))
+        rehearse(parts, parts.validator(parts.network(), loss), assembly.weights(), loader, seconds=math.inf)
     session.emit(Busy("Taking gradients"))
-    assembly, _ = parts.assemble(loader, Progress(), fresh=True)
-    errors += checks.gradients(assembly, loader.batch(0), session.emit)
+    errors += check_gradients(assembly, loader.batch(0), parts.hooks.config, session.emit)
     scores = attrs.evolve(scores, pictures=checks.augmented(loader))
     return session.output.report(scores, 0, "training samples, as the network gets them", errors)
 

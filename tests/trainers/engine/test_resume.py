@@ -29,8 +29,8 @@ def quick(monkeypatch):
     without_curves(monkeypatch)
 
 
-class Crash(Exception):
-    pass
+class Crash(BaseException):
+    """Like a kill, it saves nothing."""
 
 
 def crash_at(step):
@@ -163,7 +163,10 @@ def test_max_time_pauses_and_the_run_goes_on_exactly(whole, tmp_path):
 
 def test_patience_stops_after_validations_without_a_gain(tmp_path):
     class Scripted(stepcell.Metric):
-        main, values = "score", iter([1, 3, 2, 4, 4, 1, 9])
+        main = "score"
+
+        def __init__(self):
+            self.values = iter([1, 3, 2, 4, 4, 1, 9])
 
         def record(self, index, sample, prediction):
             return None
