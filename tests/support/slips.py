@@ -90,7 +90,7 @@ class Diary(stepcell.Callback):
         self.note(run, "after_step", run.loss)
 
     def after_validation(self, run, scores):
-        self.note(run, "after_validation", scores.metrics["score"])
+        self.note(run, "after_validation", *scores.metrics.values())
 
     def after_epoch(self, run):
         self.note(run, "after_epoch")
@@ -125,3 +125,8 @@ class Slippery(Toy):
 class Streaming(Slippery):
     def build_dataset(self, split):
         return stream(self.config) if split == "train" else super().build_dataset(split)
+
+
+class WithoutMetric(Slippery):
+    def build_metric(self):
+        return None

@@ -1,6 +1,5 @@
 """A task small enough to train in a moment, with faults to order."""
 
-import itertools
 import time
 import zlib
 
@@ -90,19 +89,14 @@ class FailsOnRankOne(Toy):
 
 
 class HangsInSecondStep(Toy):
-    def build_sampler(self, samples):
-        """An epoch is one batch, and the second epoch's order never comes."""
-        size, asked = self.config.batch_size, itertools.count()
+    def build_callbacks(self):
+        class Hanging(stepcell.Callback):
+            def before_step(self, run):
+                if run.step == 1:
+                    print("step 2/ never ends", flush=True)
+                    time.sleep(3600)
 
-        class OneEpoch(stepcell.Sampler):
-            def __len__(self):
-                return size
-
-            def order(self, rng):
-                time.sleep(3600 * next(asked))
-                return np.arange(size)
-
-        return OneEpoch()
+        return [Hanging()]
 
 
 class SecondStepOverflows(Loss):

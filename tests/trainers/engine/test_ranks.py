@@ -109,7 +109,7 @@ def test_ctrl_c_saves_and_a_second_process_is_refused(tmp_path):
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     """The second step never ends, so the first Ctrl-C alone would wait for ever."""
-    process, _ = training(tmp_path, task="HangsInSecondStep", steps=1)
+    process, _ = training(tmp_path, task="HangsInSecondStep")
     try:
         process.send_signal(signal.SIGINT)
         with pytest.raises(subprocess.TimeoutExpired):

@@ -169,7 +169,11 @@ def test_best_weights_without_a_checkpoint_are_progress(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "failures"),
-    [("Slippery", ["after_step@1", "decode@1", "summarise@0"]), ("Streaming", ["listener@0", "stream@0"])],
+    [
+        ("Slippery", ["after_step@1", "decode@1", "summarise@0"]),
+        ("Streaming", ["listener@0", "stream@0"]),
+        ("WithoutMetric", ["val sample@1"]),
+    ],
 )
 def test_two_ranks_save_together_whichever_fails(tmp_path, task, failures):
     """Each resumed run gets a little further in step 4."""
