@@ -149,14 +149,14 @@ class Emitter(logging.Handler):
         self._held: list[Exception] | None = None
 
     def __call__(self, event: Event) -> None:
-        for listener in list(self.listeners):
+        for listener in self.listeners:
             try:
                 listener(event)
             except Exception as error:
                 if self._held is None:
                     raise
                 self._held.append(error)
-                self.listeners.remove(listener)
+                self.listeners = [other for other in self.listeners if other is not listener]
 
     @contextmanager
     def holding_errors(self) -> Iterator[None]:

@@ -69,12 +69,6 @@ class Stream(Samples):
             self._cursor = None
         return item
 
-    def rewind(self) -> None:
-        """End the pass that `sample` has left open."""
-        if self._cursor is not None:
-            self._cursor.close()
-        self._cursor = None
-
     def audit(self) -> Audit:
         with closing(self.one_pass()) as items:
             finite = [is_finite(item) for item in islice(items, self.length or _MOST_AUDITED)]
@@ -111,3 +105,10 @@ class Stream(Samples):
         if hasattr(self.items, "set_epoch"):  # Hugging Face's streams reshuffle by it.
             self.items.set_epoch(epoch)
         return iter(self.items)
+
+
+def rewind(stream: Stream) -> None:
+    """End the pass that `sample` has left open."""
+    if stream._cursor is not None:
+        stream._cursor.close()
+    stream._cursor = None

@@ -107,7 +107,7 @@ class OneArgument(Loss):
 @pytest.mark.parametrize(
     ("hooks", "settings", "message"),
     [
-        ({}, {"fault": "vector", "mode": "graph"}, r"build_loss: the term 'fit' has the shape \(\d, 1\)"),
+        ({}, {"fault": "vector", "mode": "graph"}, r"build_loss: the term 'fit' has the shape \(4, 1\)"),
         ({"build_loss": lambda s, net: OneArgument(net, "")}, {}, "build_loss: .* cannot take the 2 arrays"),
         ({"build_loss": lambda s, net: nn.MSELoss()}, {}, "build_loss: .* no trainable parameter"),
         ({"build_network": lambda s: nn.Dense}, {}, "build_network: returned a"),

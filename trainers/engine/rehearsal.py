@@ -6,8 +6,9 @@ import logging
 import random
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import attrs
@@ -25,7 +26,7 @@ from stepcell.runtime.pictures import require_drawable
 from stepcell.runtime.randomness import Uniform
 from stepcell.runtime.reporting.lines import PlainLog
 from stepcell.runtime.samples import narrowed, stack
-from stepcell.runtime.sources.streams import Stream
+from stepcell.runtime.sources.streams import Stream, rewind
 from stepcell.runtime.state import Weights, cells_of, restore, snapshot
 from stepcell.trainers.diagnostics.diagnosis import check_terms
 from stepcell.trainers.engine.parts import Parts
@@ -45,9 +46,11 @@ def rehearse(
 ) -> None:
     """Raise now what the first validation would. Nothing is written or emitted, and the run stays as it is."""
     with _leaving_no_trace(parts, validator.predictor.network):
-        stand_in = _stand_in(parts, validator)
+        validator.load(weights)
         try:
-            doubt = _try(stand_in, weights, seconds) if stand_in else None
+            doubt = _try(partial(_stand_in, parts, validator), seconds)
+        except _NoStandIn:
+            return
         except Exception:
             loader.batch(0)  # If the training data has the same fault, its message says more.
             raise
@@ -55,8 +58,12 @@ def rehearse(
         log.warning("%s", doubt)
 
 
-def _stand_in(parts: Parts, validator: Validator) -> Validator | None:
-    """With a predictor and a metric of its own, since they may keep state. None if there can be no such."""
+class _NoStandIn(Exception):
+    """A hook always returns the same object, which cannot be copied."""
+
+
+def _stand_in(parts: Parts, validator: Validator) -> Validator:
+    """With a predictor and a metric of its own, since they may keep state."""
     if isinstance(validator.metric, MeanLoss):
         return validator
     second = parts.validator(validator.network)
@@ -64,23 +71,15 @@ def _stand_in(parts: Parts, validator: Validator) -> Validator | None:
         if (kept := getattr(second, name)) is getattr(validator, name):
             try:
                 setattr(second, name, copy.deepcopy(kept, {id(second.network): second.network}))
-            except TypeError:  # It holds an open file or the like.
-                return None
+            except TypeError as error:  # It holds an open file or the like.
+                raise _NoStandIn from error
     return second
 
 
-def _try(validator: Validator, weights: Weights, seconds: float) -> str | None:
+def _try(stand_in: Callable[[], Validator], seconds: float) -> str | None:
     """Returns a warning if the metric failed, but the samples or the weights may be the reason."""
-    samples, count = validator.samples, len(validator.samples)
-    validator.load(weights)
-    # Data is often sorted by class.
-    indices = sorted({0, min(1, count - 1) if samples.sequential else count - 1})
-    if sum(map(np.size, validation_sample(samples, 0))) > _LARGE:
-        indices = [0]
-    if isinstance(validator.metric, MeanLoss):
-        first = validation_sample(samples, 0)
-        check_terms(validator.predictor.network, [ms.Tensor(narrowed(x)) for x in stack([first] * 2)])
-    records = _records(validator, indices, draws=True)
+    validator = stand_in()
+    count, (indices, records) = len(validator.samples), _first_records(validator)
     if not validator.ranks.is_main or (error := _failure(validator, records)) is None:
         return None
     if not isinstance(error, StepcellError) and not blame(error):
@@ -95,11 +94,29 @@ def _try(validator: Validator, weights: Weights, seconds: float) -> str | None:
                 f"The metric could not be tried on {len(indices)} samples, which may be too few for it. "
                 f"`check` tries it on all. {_one_line(error)}"
             )
+        validator = stand_in()
         if (error := _failure(validator, _records(validator, range(count)))) is None:
             return None
     if _may_be_the_weights(error):
         return f"The metric fails on the starting weights, and will unless training changes that. {_one_line(error)}"
     raise error
+
+
+def _first_records(validator: Validator) -> tuple[Sequence[int], list[Any]]:
+    """Of two samples or, as a network may be built for one batch size, of a whole batch."""
+    samples, count, size = validator.samples, len(validator.samples), validator.predictor.batch_size
+    first = validation_sample(samples, 0)
+    other = min(1, count - 1) if samples.sequential else count - 1  # Data is often sorted by class.
+    few = [0] if sum(map(np.size, first)) > _LARGE else sorted({0, other})
+    with suppress(Exception):
+        return few, _records(validator, few, draws=True)
+    batch = range(min(count, size))
+    if isinstance(validator.metric, MeanLoss):
+        check_terms(
+            validator.predictor.network, [ms.Tensor(narrowed(x)) for x in stack([first] * len(batch))]
+        )
+    indices = few if len(batch) <= len(few) else [*batch[:-1], max(batch[-1], few[-1])]
+    return indices, _records(validator, indices, draws=True)
 
 
 def _records(validator: Validator, indices: Sequence[int], draws: bool = False) -> list[Any]:
@@ -174,7 +191,7 @@ def _leaving_no_trace(parts: Parts, network: nn.Cell) -> Iterator[None]:
     finally:
         logging.disable(level)
         if isinstance(stream := parts.split("val"), Stream):
-            stream.rewind()
+            rewind(stream)
         restore(keys, draws)
         random.setstate(python)
         np.random.set_state(numpy)

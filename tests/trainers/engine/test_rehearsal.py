@@ -96,6 +96,29 @@ def test_a_metric_that_needs_more_samples_raises_no_alarm(tmp_path):
     assert not notices(events)
 
 
+def test_nor_does_a_network_for_one_batch_size_or_a_metric_that_counts_its_records(tmp_path):
+    class InFours(nn.Dense):
+        def construct(self, x):
+            return super().construct(x.reshape(4, 3))
+
+    class Complete(stepcell.Metric):
+        main, seen = "score", 0
+
+        def record(self, index, sample, prediction):
+            self.seen += 1
+
+        def summarise(self, records):
+            assert self.seen == 8
+            return Scores(ONE)
+
+    task = variant(
+        build_dataset=lambda self, split: Points(self.config, 8),
+        build_network=lambda self: InFours(3, 1),
+        build_metric=lambda self: Complete(),
+    )
+    assert not notices(fit(tmp_path, trainer=task, steps=1)[1])
+
+
 class Started(BaseException):
     pass
 
