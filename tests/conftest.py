@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,18 @@ def data():
     if not os.environ.get("STEPCELL_DATA"):
         pytest.skip("needs real data: set STEPCELL_DATA")
     return Path(os.environ["STEPCELL_DATA"]).resolve()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Ends the report with how much of the manual ran."""
+    commands, blocks = Counter(), defaultdict(set)
+    for outcome in ("passed", "skipped", "failed"):
+        for report in terminalreporter.stats.get(outcome, []):
+            if step := dict(getattr(report, "user_properties", ())).get("manual"):
+                commands[outcome] += step["kind"] == "sh"
+                blocks[step["block"]].add(outcome)
+    if blocks:
+        whole = Counter(" and ".join(sorted(outcomes)) for outcomes in blocks.values())
+        terminalreporter.section("the manual")
+        for title, counts in (("blocks and examples", whole), ("shell commands", commands)):
+            terminalreporter.line(f"{title}: " + ", ".join(f"{n} {name}" for name, n in counts.most_common()))

@@ -1,38 +1,20 @@
 """What lies under each name that the manual takes a reader to have."""
 
-import os
 import shutil
 from functools import partial
 from pathlib import Path
 
 import mindspore as ms
-import pytest
 import stand_in_data as data
 from commands import ROOT
 from commands import stepcell as cli
+from published_stand_ins import provide_model, seeded, upscaler
 
 import stepcell
 from stepcell.nets.restoration.discriminator import UNetDiscriminator, unet_names
 from stepcell.runtime.state import snapshot, state_of
 from stepcell.runtime.weights.pytorch import write_pytorch
 from stepcell.trainers.weights.catalog import MODELS
-from stepcell.trainers.weights.published import state_dict
-
-
-def seeded(trainer, settings, path):
-    """A small network with random weights, in its authors' file layout."""
-    ms.set_seed(0)
-    config = stepcell.resolve(trainer.config_class(), settings)
-    write_pytorch(path, state_dict(trainer(config).build_network(), config)[1])
-
-
-def _editing(**net):
-    return partial(seeded, stepcell.EditingTrainer, {"channels": 3, "net": {"residual": False, **net}})
-
-
-def _dncnn(channels):
-    net = {"depth": 4, "width": 16, "batch_norm": False}
-    return partial(seeded, stepcell.DenoisingTrainer, {"channels": channels, "net": net})
 
 
 def _hrnet(path):
@@ -90,8 +72,8 @@ STAND_INS = {
     "ms1m": data.face_records,
     "lfw.bin": data.face_pack,
     # Models and runs
-    "4x_my_upscaler.pth": _editing(name="srvgg", width=16, depth=2),
-    "RealESRGAN_x4plus.pth": _editing(name="rrdb", width=16, depth=1),
+    "4x_my_upscaler.pth": upscaler(name="srvgg", width=16, depth=2),
+    "RealESRGAN_x4plus.pth": upscaler(name="rrdb", width=16, depth=1),
     "RealESRGAN_x4plus_netD.pth": _unet_discriminator,
     "pose_hrnet_w32_256x192.pth": _hrnet,
     "mine.py": partial(shutil.copy, ROOT / "tests/manual/own_backbone.py"),
@@ -100,31 +82,10 @@ STAND_INS = {
 }
 """By name, or by page and name: a function that writes the file or folder."""
 
-PUBLISHED = {
-    "dncnn-gray": _dncnn(1),
-    "dncnn-color": _dncnn(3),
-    "imdn-x4": _editing(name="imdn"),
-}
-"""For models by name whose files are not at hand. A file that is called as the model is takes its place.
-
-A face model has none: it needs YuNet, which random weights cannot stand in for.
-"""
-
 
 def provide(page, name):
     """Put the stand-in for `name`, if there is one, into the current folder."""
-    path = Path(name)
     if name in MODELS:
-        if _is_at_hand(MODELS[name]):
-            return
-        if name not in PUBLISHED:
-            pytest.skip(f"needs {MODELS[name].file} in STEPCELL_MODELS: {name} has no stand-in")
-    make = STAND_INS.get((page.name, name)) or STAND_INS.get(name) or PUBLISHED.get(name)
-    if make and not path.exists():
-        make(path)
-
-
-def _is_at_hand(model):
-    """Tests download from the Hugging Face hub, and from nowhere else."""
-    folder = os.environ.get("STEPCELL_MODELS")
-    return model.url.startswith("hf://") or (folder and Path(folder, model.file).is_file())
+        provide_model(name)
+    elif (make := STAND_INS.get((page.name, name)) or STAND_INS.get(name)) and not Path(name).exists():
+        make(Path(name))

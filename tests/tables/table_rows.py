@@ -1,0 +1,46 @@
+"""A run for each row of the tables of presets, architectures and published models."""
+
+from typing import NamedTuple
+
+import stepcell
+from stepcell.nets.architectures import ARCHITECTURES
+from stepcell.runtime.locate import locate
+from stepcell.trainers.tasks import TASKS, config_spec
+from stepcell.trainers.weights.catalog import MODELS
+
+
+class Row(NamedTuple):
+    task: str
+    settings: dict
+
+    def config(self, **more):
+        return stepcell.resolve(locate(config_spec(self.task)), self.settings | more)
+
+
+def presets():
+    """Each one's demo, as it is."""
+    return {
+        f"{task}-{preset}": Row(task, {"preset": preset})
+        for task in TASKS
+        for preset in locate(config_spec(task)).PRESETS
+    }
+
+
+def architectures():
+    """Those that no demo has. A backbone runs under the pose task."""
+    configs = [row.config() for row in presets().values()]
+    run = {config.net.name for config in configs} | {c.backbone.name for c in configs if c.TASK == "pose"}
+    rows = {}
+    for name in [name for name in ARCHITECTURES if name not in run]:
+        task = ARCHITECTURES[name].task
+        row = Row("pose", {"backbone.name": name}) if task == "backbone" else Row(task, {"net.name": name})
+        rows[name] = Row(row.task, row.settings | {"batch_size": 4} | SMALL.get(row.task, {}))
+    return rows
+
+
+def models():
+    """Each one's fine-tuning, on demo data."""
+    return {name: Row(model.task, {"weights": name}) for name, model in MODELS.items() if model.task in TASKS}
+
+
+SMALL = {"editing": {"net.width": 8, "net.depth": 2}, "face": {"net.width": 4, "batch_size": 16}}
