@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import table_rows
 import twin_runs
+from commands import ROOT
 from published_stand_ins import provide_model
 
 from stepcell.trainers.tasks import TASKS, trainer_spec
@@ -25,6 +26,7 @@ def each(rows):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))  # The server would preload any installed stepcell.
     with ProcessPoolExecutor(1, FORKS) as pool:
         yield lambda row: pool.submit(twin_runs.run, row, tmp_path).result()
     shutil.rmtree(tmp_path)
