@@ -1,10 +1,12 @@
-"""Tiny runs of the five tasks, and the tensors of the other networks, as the release 4671972 stored them.
+"""Tiny runs of the five tasks, and the tensors of the other networks, as each release stored them.
 
-Run against that release, this file writes `stored/` and `tensors.txt` beside it. Never run it against later code.
+Run against a release, with its name as the argument, this file writes `stored/<name>/`. The first release also wrote
+`tensors.txt`.
 """
 
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -15,6 +17,7 @@ import stepcell
 from stepcell.runtime.state import state_of
 
 HERE = Path(__file__).parent
+FORMATS = {"4671972": 1, "781ce0f": 2}
 STOPPED = "checkpoints/step-00000028"
 # The floor keeps the last two steps large enough to compare.
 SHARED = {"steps": 30, "save_every": 28, "val_every": 28, "batch_size": 4, "schedule.floor": 0.5}
@@ -76,7 +79,9 @@ def tensors(name):
     """A line for each part of a network and of its loss, with the tensors that the part stores."""
     task, settings = NETWORKS[name]
     trainer = trainer_of(task, settings)
-    facts = json.loads((HERE / "stored" / task / STOPPED / "manifest.json").read_text())["notes"]["facts"]
+    facts = json.loads((HERE / "stored/4671972" / task / STOPPED / "manifest.json").read_text())["notes"][
+        "facts"
+    ]
     with mock.patch.object(type(trainer), "facts", facts):  # spares drawing the demo data
         loss = trainer.build_loss(trainer.build_network())
     parts = {}
@@ -86,9 +91,9 @@ def tensors(name):
     return sorted(f"{part} {' '.join(sorted(own))}" for part, own in parts.items())
 
 
-def record():
+def record(release):
     for task, settings in RUNS.items():
-        kept = HERE / "stored" / task
+        kept = HERE / "stored" / release / task
         shutil.rmtree(kept, ignore_errors=True)
         with tempfile.TemporaryDirectory() as out:
             run = trainer_of(task, {**SHARED, **settings, "mode": "pynative", "out": out}).fit().out
@@ -96,9 +101,7 @@ def record():
             for name in ("config.yaml", "model.safetensors"):
                 shutil.copyfile(run / name, kept / name)
         np.savez_compressed(kept / "outputs.npz", **outputs(task, kept / "model.safetensors"))
-    sections = ["\n".join([f"# {name}", *tensors(name)]) for name in NETWORKS]
-    (HERE / "tensors.txt").write_text("\n\n".join(sections) + "\n")
 
 
 if __name__ == "__main__":
-    record()
+    record(sys.argv[1])

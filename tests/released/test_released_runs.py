@@ -1,6 +1,6 @@
-"""Model files, checkpoints and configs of the release 4671972 open whole, compute the same, and resume.
+"""Model files, checkpoints and configs of every release open whole, compute the same, and resume.
 
-`released_runs.py` made `stored/` and `tensors.txt` with that release. No byte of them may change.
+`released_runs.py` made `stored/` and `tensors.txt` with those releases. No byte of them may change.
 """
 
 import json
@@ -10,13 +10,18 @@ from functools import reduce
 import numpy as np
 import pytest
 import yaml
-from released_runs import HERE, NETWORKS, RUNS, STOPPED, outputs, tensors, trainer_of
+from released_runs import FORMATS, HERE, NETWORKS, RUNS, STOPPED, outputs, tensors, trainer_of
 from safetensors.numpy import load_file
 
 import stepcell
 
 SECTIONS = [section.splitlines() for section in (HERE / "tensors.txt").read_text().split("\n\n")]
 TENSORS = {title.removeprefix("# "): lines for title, *lines in SECTIONS}
+
+
+@pytest.fixture(params=FORMATS)
+def stored(request):
+    return HERE / "stored" / request.param
 
 
 def leaves(settings, path=()):
@@ -28,19 +33,19 @@ def leaves(settings, path=()):
 
 
 @pytest.mark.parametrize("task", RUNS)
-def test_a_config_keeps_every_setting(task):
-    file = HERE / "stored" / task / "config.yaml"
-    stored = yaml.safe_load(file.read_text())
-    assert stored.pop("format_version") == 1
+def test_a_config_keeps_every_setting(task, stored):
+    file = stored / task / "config.yaml"
+    settings = yaml.safe_load(file.read_text())
+    assert settings.pop("format_version") == FORMATS[stored.name]
     config = trainer_of(task, {"config": str(file)}).config
-    for path, value in leaves(stored):
+    for path, value in leaves(settings):
         assert json.loads(json.dumps(reduce(getattr, path, config))) == value, path
 
 
 @pytest.mark.parametrize("task", RUNS)
-def test_a_model_gives_the_recorded_outputs(task):
-    found = outputs(task, HERE / "stored" / task / "model.safetensors")
-    with np.load(HERE / "stored" / task / "outputs.npz") as recorded:
+def test_a_model_gives_the_recorded_outputs(task, stored):
+    found = outputs(task, stored / task / "model.safetensors")
+    with np.load(stored / task / "outputs.npz") as recorded:
         assert set(found) == set(recorded)
         for name, expected in recorded.items():
             slack = 1 if expected.dtype == np.uint8 else 1e-3 * expected.std()
@@ -48,8 +53,8 @@ def test_a_model_gives_the_recorded_outputs(task):
 
 
 @pytest.mark.parametrize("task", RUNS)
-def test_a_stopped_run_resumes_to_the_recorded_weights(task, tmp_path):
-    released, events = HERE / "stored" / task, []
+def test_a_stopped_run_resumes_to_the_recorded_weights(task, stored, tmp_path):
+    released, events = stored / task, []
     shutil.copytree(released / STOPPED, tmp_path / STOPPED)
     shutil.copy(released / "config.yaml", tmp_path)
     trainer = trainer_of(task, {"out": str(tmp_path), "resume": True}, [events.append])

@@ -6,7 +6,7 @@ from pathlib import Path
 import stepcell
 from stepcell.runtime.weights.model_file import ModelFile, read_weights
 
-STORED = Path(__file__).parents[1] / "released/stored"
+STORED = Path(__file__).parents[1] / "released/stored/4671972"
 
 
 @functools.cache

@@ -30,7 +30,7 @@ TINY = {
     "sigma": 1.0,
     "batch_size": 8,
 }
-DETECTOR = Path(__file__).parents[2] / "released/stored/detection/model.safetensors"
+DETECTOR = Path(__file__).parents[2] / "released/stored/4671972/detection/model.safetensors"
 
 
 def trainer(out, verb="train", **settings):

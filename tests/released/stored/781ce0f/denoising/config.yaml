@@ -1,0 +1,93 @@
+format_version: 2
+data: null
+val_data: null
+train_split: null
+val_split: null
+data_format: null
+bit_depth: null
+skip_bad: false
+out: null
+weights: null
+input: null
+format: mindir
+dynamic: false
+preset: quick
+epochs: null
+accumulate: 1
+optimizer:
+  name: adam
+  momentum: 0.9
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  decay_all: false
+  frozen: []
+  rates: {}
+  thaw: {}
+clip_norm: null
+ema: null
+amp: O0
+amp_dtype: float16
+loss_scale:
+  name: auto
+  value: 65536.0
+  factor: 2.0
+  window: 2000
+  floor: 1.0
+seed: 0
+deterministic: false
+mode: pynative
+jit_level: O0
+resume: false
+save_every: 28
+keep: 3
+val_every: 28
+log_every: 10
+patience: null
+max_time: null
+max_skips: 30
+ranks: 1
+workers: 1
+threads: null
+fast_kernels: true
+profile: false
+device_target: CPU
+device_id: null
+sink: false
+data_url: null
+train_url: null
+logger: null
+sigma: 25.0
+blind: false
+max_sigma: 55.0
+channels: 1
+patch: 16
+stride: 40
+tile: 512
+input_dir: null
+target_dir: null
+strength: 1.0
+net:
+  options: {}
+  name: dncnn
+  depth: 3
+  width: 4
+  batch_norm: true
+  first_bias: false
+  levels: null
+  residual: true
+steps: 30
+batch_size: 4
+lr: 0.004
+schedule:
+  name: cosine
+  warmup: 0.02
+  warmup_from: 0.0
+  milestones:
+  - 0.6
+  - 0.85
+  gamma: 0.1
+  power: 2.0
+  floor: 0.5
+  patience: 2

@@ -1,0 +1,125 @@
+format_version: 2
+data: null
+val_data: null
+train_split: null
+val_split: null
+data_format: null
+bit_depth: null
+skip_bad: false
+out: null
+weights: null
+input: null
+format: mindir
+dynamic: false
+preset: quick
+epochs: null
+accumulate: 1
+ema: null
+amp: O0
+amp_dtype: float16
+loss_scale:
+  name: auto
+  value: 65536.0
+  factor: 2.0
+  window: 2000
+  floor: 1.0
+seed: 0
+deterministic: false
+mode: pynative
+jit_level: O0
+resume: false
+save_every: 28
+keep: 3
+val_every: 28
+log_every: 10
+patience: null
+max_time: null
+max_skips: 30
+ranks: 1
+workers: 1
+threads: null
+fast_kernels: true
+profile: false
+device_target: CPU
+device_id: null
+sink: false
+data_url: null
+train_url: null
+logger: null
+steps: 30
+batch_size: 4
+lr: 0.002
+optimizer:
+  name: adamw
+  momentum: 0.9
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.01
+  decay_all: false
+  frozen: []
+  rates: {}
+  thaw: {}
+schedule:
+  name: cosine
+  warmup: 0.07
+  warmup_from: 0.0
+  milestones:
+  - 0.6
+  - 0.85
+  gamma: 0.1
+  power: 2.0
+  floor: 0.5
+  patience: 2
+clip_norm: 10.0
+backbone:
+  options: {}
+  name: resnet
+  depth: 18
+  width: 1
+  pretrained: none
+  frozen_norm: false
+  frozen_stages: 0
+net:
+  options: {}
+  name: fasterrcnn
+  pyramid: 4
+  head: 8
+  anchor_scale: 4.0
+  anchor_ratios:
+  - 0.5
+  - 1.0
+  - 2.0
+  bins: 2
+  bin_samples: 1
+  candidates: 8
+  proposals: 6
+  torchvision: false
+targets:
+  anchors: 16
+  rescue: 0.0
+  inside_only: false
+  proposals: 8
+  rois: 8
+  positive_rois: 0.4
+  beta: 0.1
+  auxiliary: true
+  class_weight: 1.0
+augment:
+  flip: 0.5
+  flip_vertical: 0.0
+  shrink: 0.3
+  max_shrink: 1.3
+image_size: 64
+aspect: null
+short_side: null
+tile: null
+classes: null
+mindrecord_dir: null
+two_view: false
+two_view_weight: 0.1
+min_score: 0.05
+draw_score: 0.5
+nms_iou: 0.5
+max_detections: 100
+export_nms: false

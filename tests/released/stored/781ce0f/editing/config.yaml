@@ -1,0 +1,128 @@
+format_version: 2
+data: null
+val_data: null
+train_split: null
+val_split: null
+data_format: null
+bit_depth: null
+skip_bad: false
+out: null
+weights: null
+input: null
+format: mindir
+dynamic: false
+preset: quick
+epochs: null
+batch_size: 4
+accumulate: 1
+optimizer:
+  name: adam
+  momentum: 0.9
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  decay_all: false
+  frozen: []
+  rates: {}
+  thaw: {}
+clip_norm: null
+ema: null
+amp: O0
+amp_dtype: float16
+loss_scale:
+  name: auto
+  value: 65536.0
+  factor: 2.0
+  window: 2000
+  floor: 1.0
+seed: 0
+deterministic: false
+mode: pynative
+jit_level: O0
+resume: false
+save_every: 28
+keep: 3
+val_every: 28
+log_every: 10
+patience: null
+max_time: null
+max_skips: 30
+ranks: 1
+workers: 1
+threads: null
+fast_kernels: true
+profile: false
+device_target: CPU
+device_id: null
+sink: false
+data_url: null
+train_url: null
+logger: null
+backbone:
+  options: {}
+  name: resnet
+  depth: 18
+  width: 64
+  pretrained: imagenet
+  frozen_norm: false
+  frozen_stages: 0
+steps: 30
+lr: 0.004
+schedule:
+  name: cosine
+  warmup: 0.03
+  warmup_from: 0.0
+  milestones:
+  - 0.6
+  - 0.85
+  gamma: 0.1
+  power: 2.0
+  floor: 0.5
+  patience: 2
+job: sr
+scale: 2
+channels: null
+net:
+  options: {}
+  name: fsrcnn
+  width: 4
+  depth: 1
+  levels: null
+  flow_width: null
+  residual: true
+loss:
+  name: mse
+  l1: null
+  mse: null
+  charbonnier: null
+  psnr: null
+  frequency: null
+  census: null
+  perceptual: null
+  adversarial: 0.001
+  stages: 2
+adversarial: false
+discriminator:
+  name: patch
+  width: 32
+  lr: 0.0001
+discriminator_weights: null
+flow_weights: null
+patch: 8
+frames: 5
+stills: false
+motion: 16.0
+factor: 2
+input_dir: null
+target_dir: null
+blur: 1.6
+degrade: []
+masks: null
+hole_share: 0.15
+hole_width: 8
+holes: null
+score_on: null
+border: null
+tile: 256
+tile_frames: 12

@@ -1,0 +1,110 @@
+format_version: 2
+data: null
+val_data: null
+train_split: null
+val_split: null
+data_format: null
+bit_depth: null
+skip_bad: false
+out: null
+weights: null
+input: null
+format: mindir
+dynamic: false
+preset: quick
+epochs: null
+accumulate: 1
+clip_norm: null
+ema: null
+amp: O0
+amp_dtype: float16
+loss_scale:
+  name: auto
+  value: 65536.0
+  factor: 2.0
+  window: 2000
+  floor: 1.0
+seed: 0
+deterministic: false
+mode: pynative
+jit_level: O0
+resume: false
+save_every: 28
+keep: 3
+val_every: 28
+log_every: 10
+patience: null
+max_time: null
+max_skips: 30
+ranks: 1
+workers: 1
+threads: null
+fast_kernels: true
+profile: false
+device_target: CPU
+device_id: null
+sink: false
+data_url: null
+train_url: null
+logger: null
+steps: 30
+batch_size: 4
+lr: 0.01
+optimizer:
+  name: adamw
+  momentum: 0.9
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.2
+  decay_all: false
+  frozen: []
+  rates: {}
+  thaw: {}
+schedule:
+  name: cosine
+  warmup: 0.1
+  warmup_from: 0.0
+  milestones:
+  - 0.6
+  - 0.85
+  gamma: 0.1
+  power: 2.0
+  floor: 0.5
+  patience: 2
+net:
+  options: {}
+  name: ir9
+  width: 1
+  embedding: 4
+  se: null
+  pre_bn: null
+  prelu: null
+  dropout: 0.2
+margin:
+  name: cosface
+  a: null
+  m: null
+  b: null
+  scale: 16.0
+augment:
+  mirror: true
+  shift: 0.0
+  zoom: 0.0
+  rotation: 0.0
+  light: 0.0
+  erase: 0.0
+stage: base
+beta_rate: 1.0
+input_size:
+- 16
+- 16
+input_std: 127.5
+detector: null
+frozen_statistics: false
+model_parallel: false
+sample_rate: 1.0
+per_identity: null
+flip_test: true
+gallery: null
+threshold: null

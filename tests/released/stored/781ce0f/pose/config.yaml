@@ -1,0 +1,117 @@
+format_version: 2
+data: null
+val_data: null
+train_split: null
+val_split: null
+data_format: null
+bit_depth: null
+skip_bad: false
+out: null
+weights: null
+input: null
+format: mindir
+dynamic: false
+preset: quick
+epochs: null
+batch_size: 4
+accumulate: 1
+optimizer:
+  name: adam
+  momentum: 0.9
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  decay_all: false
+  frozen: []
+  rates: {}
+  thaw: {}
+clip_norm: null
+ema: null
+amp: O0
+amp_dtype: float16
+loss_scale:
+  name: auto
+  value: 65536.0
+  factor: 2.0
+  window: 2000
+  floor: 1.0
+seed: 0
+deterministic: false
+mode: pynative
+jit_level: O0
+resume: false
+save_every: 28
+keep: 3
+val_every: 28
+log_every: 10
+patience: null
+max_time: null
+max_skips: 30
+ranks: 1
+workers: 1
+threads: null
+fast_kernels: true
+profile: false
+device_target: CPU
+device_id: null
+sink: false
+data_url: null
+train_url: null
+logger: null
+backbone:
+  options: {}
+  name: resnet
+  depth: 18
+  width: 2
+  pretrained: none
+  frozen_norm: false
+  frozen_stages: 0
+steps: 30
+lr: 0.004
+schedule:
+  name: cosine
+  warmup: 0.05
+  warmup_from: 0.0
+  milestones:
+  - 0.6
+  - 0.85
+  gamma: 0.1
+  power: 2.0
+  floor: 0.5
+  patience: 2
+net:
+  options: {}
+  name: poseresnet
+  width: 4
+  stages: 2
+  stem_width: 64
+  modules:
+  - 1
+  - 4
+  - 3
+  blocks: 4
+  separable: false
+augment:
+  half_body: 0.0
+  scale: 0.15
+  rotation: 20.0
+  rotation_chance: 0.6
+  flip: true
+input_size:
+- 32
+- 32
+padding: 1.25
+sigma: 1.0
+bgr: false
+convention: unbiased
+flip_test: true
+flip_pairs: null
+oks_sigmas: null
+upper_joints: null
+detector: null
+detector_classes: null
+boxes: null
+box_threshold: 0.0
+joint_threshold: 0.2
+nms_threshold: 0.9
