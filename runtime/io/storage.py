@@ -16,8 +16,9 @@ from fsspec.callbacks import Callback
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.archives import inside, is_archive_name, unpack
+from stepcell.runtime.io.downloads import http_cause, into_cache, is_web_page, retried
 from stepcell.runtime.io.folder import LEASE, LOCK, MARKER, RUN_FILES
-from stepcell.runtime.io.remote import Listing, as_input_error, is_local, list_files, open_url, redact, retry
+from stepcell.runtime.io.remote import Listing, as_input_error, is_local, list_files, open_url, redact
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +38,16 @@ def fetch(url: str) -> Path:
         if not (is_archive_name(local.name) and local.is_file()):
             return local
     filesystem, path = open_url(url)
-    with as_input_error(url, "cannot be fetched"):
-        info = filesystem.info(path)
-        files = _without_runs(list_files(filesystem, path)) if info["type"] == "directory" else {"": info}
+    with as_input_error(url, "cannot be fetched"), _naming_the_status(url):
+        info = retried(filesystem.info, path)
+        is_folder = info["type"] == "directory"
+        files = _without_runs(retried(list_files, filesystem, path)) if is_folder else {"": info}
         if not files:
             raise InputError(f"{redact(url)}: holds no files. Check the URL.")
         versions = [(name, [str(entry.get(key)) for key in _VERSION_KEYS]) for name, entry in files.items()]
-        key = (filesystem.protocol, path, versions)
-        target = cached(
-            key, url, lambda content: _fill(content, filesystem, path, files, url), "" not in files
-        )
+        # An HTTP path is the whole URL, with its query. That of FTP, SFTP and their like lacks the host.
+        key = (filesystem.protocol, f"{getattr(filesystem, 'host', '')}{path}", versions)
+        target = cached(key, url, lambda content: _fill(content, filesystem, path, files, url), is_folder)
     entries = [entry for entry in target.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
     lone = len(entries) == 1 and (entries[0].is_dir() or entries[0].name == _file_name(url))
     return entries[0] if lone else target
@@ -58,7 +59,7 @@ def cached(key: object, name: str, fill: Callable[[Path], None], resumes: bool =
     With `resumes`, `fill` finds what an earlier attempt has left.
     """
     target = _cache() / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
-    with _locked(target, name):
+    with into_cache(name, _cache()), _locked(target, name):
         if not target.exists():
             # Renamed at the end, so that a killed attempt never passes for a finished one.
             scratch = target.with_suffix(".partial")
@@ -98,6 +99,18 @@ def _cache() -> Path:
 
 
 @contextmanager
+def _naming_the_status(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if cause := http_cause(error):
+            raise InputError(
+                f"{redact(url)}: cannot be fetched: {cause}. Check the URL and credentials, or try again later."
+            ) from None
+        raise
+
+
+@contextmanager
 def _locked(target: Path, url: str) -> Iterator[None]:
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(target.with_suffix(".lock"))
@@ -120,10 +133,19 @@ def _fill(content: Path, filesystem: Any, path: str, files: Listing, url: str) -
         copies = {f"{path}/{file}": inside(content, file, redact(url)) for file in files}
         _get_files(filesystem, copies, _Progress("Fetching", url))
     elif is_archive_name(name) or "." not in name:  # download links often have no suffix
-        retry(filesystem.get_file, path, str(archive), callback=_Progress("Fetching", url))
+        _get_file(filesystem, path, archive, url)
         unpack(archive, content, redact(url), _Progress("Unpacking", url).show)
     else:
-        retry(filesystem.get_file, path, str(content / name), callback=_Progress("Fetching", url))
+        _get_file(filesystem, path, content / name, url)
+
+
+def _get_file(filesystem: Any, path: str, copy: Path, url: str) -> None:
+    retried(filesystem.get_file, path, str(copy), callback=_Progress("Fetching", url))
+    if is_web_page(copy):
+        raise InputError(
+            f"{redact(url)}: is a web page, such as a login, and not data. "
+            "Give the link to the file itself, or download it in a browser."
+        )
 
 
 def _get_files(filesystem: Any, copies: dict[str, Path], progress: _Progress) -> None:
@@ -133,7 +155,7 @@ def _get_files(filesystem: Any, copies: dict[str, Path], progress: _Progress) ->
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             partial = copy.with_name(f"{copy.name}.partial")
-            retry(filesystem.get_file, source, str(partial))
+            retried(filesystem.get_file, source, str(partial))
             partial.replace(copy)
 
     with ThreadPoolExecutor(16) as pool:

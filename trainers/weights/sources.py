@@ -8,15 +8,18 @@ import re
 import sys
 from pathlib import Path
 
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, StepcellError
+from stepcell.runtime.io.downloads import http_cause, into_cache, retried
 from stepcell.runtime.io.files import sha256
 from stepcell.runtime.io.remote import explain, is_local, redact
 from stepcell.runtime.io.storage import fetch
+from stepcell.runtime.weights.foreign import read_foreign
 from stepcell.trainers.weights.catalog import MODELS, Model
 
 log = logging.getLogger(__name__)
 
 _HUB_URL = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+_ONNX = b"\x08"  # the tag of its first field, the version
 
 
 def is_name(spec: str) -> bool:
@@ -33,7 +36,8 @@ def find(spec: str) -> Path:
     if is_name(spec):
         return _named(spec, MODELS[spec])
     if spec.startswith(("hf://", "http://", "https://")):
-        folder = cache() / hashlib.sha256(redact(spec).encode()).hexdigest()[:16]
+        # The query may choose the file, and may be a secret: only its hash is stored.
+        folder = cache() / hashlib.sha256(spec.encode()).hexdigest()[:24]
         return _download(
             spec, folder / (redact(spec).rpartition("/")[2] or "weights"), None, "Check the address."
         )
@@ -82,24 +86,49 @@ def _download(url: str, target: Path, checksum: str | None, fix: str) -> Path:
         raise InputError(f"{url}: name a file, as hf://owner/repository/file.")
     try:
         if hub and not target.is_file():
-            from huggingface_hub import hf_hub_download  # slow to import, and most commands do without
-
-            return Path(hf_hub_download(hub["repo"], hub["file"], revision=hub["revision"]))
-        import pooch
-
-        def download(url: str, partial: str, owner: object) -> None:
-            log.warning("Downloading %s", redact(url))
-            pooch.HTTPDownloader(progressbar=sys.stderr.isatty())(url, partial, owner)
-
-        pooch.get_logger().setLevel(logging.WARNING)  # It would print a signed URL whole.
-        return Path(pooch.retrieve(url, checksum, target.name, target.parent, downloader=download))
+            return _from_hub(hub)
+        with into_cache(url, cache()):
+            return _from_web(url, target, checksum)
+    except StepcellError:
+        raise
     except Exception as error:  # both let their HTTP library's own errors through
-        cause = "its SHA-256 is not the published one" if "SHA256" in str(error) else _cause(error, url)
-        raise InputError(f"{address(url)} cannot be downloaded ({cause}). {fix}") from None
+        raise InputError(f"{address(url)} cannot be downloaded ({_cause(error, url)}). {fix}") from None
+
+
+def _from_hub(hub: re.Match[str]) -> Path:
+    from huggingface_hub import constants, hf_hub_download  # slow to import, and most commands do without
+
+    with into_cache(address(hub[0]), Path(constants.HF_HUB_CACHE), "HF_HOME"):
+        return Path(retried(hf_hub_download, hub["repo"], hub["file"], revision=hub["revision"]))
+
+
+def _from_web(url: str, target: Path, checksum: str | None) -> Path:
+    import pooch
+
+    def download(url: str, partial: str, owner: object) -> None:
+        log.warning("Downloading %s", redact(url))
+        retried(pooch.HTTPDownloader(progressbar=sys.stderr.isatty()), url, partial, owner)
+        if not checksum:
+            _require_model(Path(partial), url)
+
+    pooch.get_logger().setLevel(logging.WARNING)  # It would print a signed URL whole.
+    return Path(pooch.retrieve(url, checksum, target.name, target.parent, downloader=download))
+
+
+def _require_model(download: Path, url: str) -> None:
+    """Servers answer with a login page and status 200. Whatever passes here stays in the cache for good."""
+    with download.open("rb") as file:
+        is_onnx = file.read(1) == _ONNX
+    try:
+        read_foreign(download)
+    except InputError as error:
+        if not is_onnx:
+            raise InputError(str(error).replace(str(download), redact(url))) from None
 
 
 def _cause(error: Exception, url: str) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status:
-        return f"HTTP {status}"
-    return explain(error, url) if getattr(error, "filename", None) else type(error).__name__
+    if "SHA256" in str(error):
+        return "its SHA-256 is not the published one"
+    return http_cause(error) or (
+        explain(error, url) if getattr(error, "filename", None) else type(error).__name__
+    )
