@@ -5,8 +5,10 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import RunError
 from stepcell.runtime.process import signals
+
+# Where a spreadsheet would start a formula. In many locales a semicolon, a tab or a new line starts a cell.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[-+=@])""")
 
 
 @contextmanager
@@ -62,12 +67,12 @@ def write_text(path: Path, text: str) -> Path:
 
 
 def write_table(path: Path, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-    """Named rows as CSV, in the UTF-8 that spreadsheets recognise."""
-    table = [{"name": name, **_plain(row)} for name, row in rows]
+    """Named rows as CSV, in the UTF-8 that spreadsheets recognise. A text never becomes a formula there."""
+    table = [(name, _plain(row)) for name, row in rows]
+    columns = list(dict.fromkeys(column for _, row in table for column in row))
+    lines = [["name", *columns], *([name, *map(row.get, columns)] for name, row in table)]
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(column for row in table for column in row)))
-        writer.writeheader()
-        writer.writerows(table)
+        csv.writer(file).writerows(map(_cell, line) for line in lines)
 
 
 def write_tensors(
@@ -93,6 +98,10 @@ def sha256(path: Path) -> str:
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which NumPy's numbers are plain ones, and NaN and infinity are null."""
     return json.dumps(_plain(value), indent=indent)
+
+
+def _cell(value: Any) -> Any:
+    return value if value is None or isinstance(value, Real) else _FORMULA.sub("'", str(value))
 
 
 def _with_sorted_header(content: bytes) -> bytes:
