@@ -82,6 +82,10 @@ class Published:
     """Rearranges the file's tensors, by the file's names, into the network's layout."""
     exported: Callable[[Arrays, Any], Arrays] = unchanged
     """The inverse of `imported`."""
+    look_alike: str = ""
+    """How MindSpore code with these very names computes something else, and what to do: its files are refused."""
+    inexact: str = ""
+    """How the code base's own network differs from ours, so that its weights would predict something else here."""
 
 
 @attrs.frozen(kw_only=True)

@@ -156,4 +156,8 @@ MODEL_ZOO = Published(
     name=_zoo_name,
     defaults={**_ANCHORS, **_TEST_TIME, "image_size": 1280, "aspect": 1280 / 768},
     imported=lambda arrays, network: from_model_zoo(arrays),
+    inexact=(
+        "The zoo pools and places boxes up to half a cell differently, and its resnet_v1_50 strides in other "
+        "layers than resnet_v1.5_50, which a file does not show."
+    ),
 )

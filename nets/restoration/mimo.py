@@ -142,6 +142,7 @@ _AUTHORS = Published(
             r"heads\.(\d)": lambda level: f"ConvsOut.{2 - level}.main.0",
         }
     ),
+    look_alike="MindEditing's and the model zoo's resize bilinearly, which is not built in. Take the authors' file.",
 )
 
 ARCHITECTURE = Architecture(

@@ -166,6 +166,12 @@ def _published(base: str, branch: str) -> Published:
         name=by_rules(rules),
         ignored=r"^spynet\.(mean|std)$",
         exported=with_statistics,
+        look_alike=(
+            "MindEditing's has SPyNet's mean and deviation in reverse order, which is not built in. "
+            "Take the file of MMEditing or BasicSR."
+        )
+        if base == "MMEditing"
+        else "",
     )
 
 

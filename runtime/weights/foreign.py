@@ -1,7 +1,5 @@
 """Weights from elsewhere. A file's content chooses its reader, and nothing in a file is ever executed."""
 
-import io
-import math
 import re
 import zipfile
 import zlib
@@ -15,8 +13,9 @@ import safetensors
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.weights import pytorch
 from stepcell.runtime.weights.matconvnet import read_matconvnet
+from stepcell.runtime.weights.npz import open_zip, read_npz
 from stepcell.runtime.weights.pytorch import write_pytorch
-from stepcell.runtime.weights.raw import Arrays, numbers, require_plausible
+from stepcell.runtime.weights.raw import Arrays, SavedByMindSpore, numbers
 
 __all__ = ["Arrays", "read_foreign", "write_pytorch"]
 
@@ -59,10 +58,11 @@ def read_foreign(path: Path) -> Arrays:
     names = [name.replace("_orig_mod.", "") for name in arrays]
     while all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
-    return {
+    tensors = {
         name: np.require(array, np.float32 if array.dtype == np.float16 else array.dtype, ["C", "W"])
         for name, array in zip(names, arrays.values(), strict=True)
     }
+    return SavedByMindSpore(tensors) if isinstance(arrays, SavedByMindSpore) else tensors
 
 
 def _reader(head: bytes) -> Callable[[Path], Arrays]:
@@ -88,39 +88,20 @@ def _reader(head: bytes) -> Callable[[Path], Arrays]:
 def _read_zip(path: Path) -> Arrays:
     if not zipfile.is_zipfile(path):
         raise EOFError("the end of the archive is missing")
-    with zipfile.ZipFile(path) as archive:
-        require_plausible(sum(member.file_size for member in archive.infolist()), path)
+    with open_zip(path) as archive:
         names = archive.namelist()
-        if any(name.partition("/")[2] == "data.pkl" for name in names):
-            return pytorch.read_zip(path)
-        if not all(name.endswith(".npy") for name in names):
-            raise InputError("is a zip archive. Unpack it, and name the file of weights inside.")
-        return {name.removesuffix(".npy"): _read_npy(name, archive.read(name)) for name in names}
-
-
-def _read_npy(name: str, data: bytes) -> np.ndarray:
-    """`np.load` would allocate whatever shape the header claims."""
-    stream, formats = io.BytesIO(data), np.lib.format
-    header = (
-        formats.read_array_header_1_0
-        if formats.read_magic(stream) == (1, 0)
-        else formats.read_array_header_2_0
-    )
-    shape, column_major, kind = header(stream)
-    if kind.hasobject:
-        raise InputError(
-            f"{name} holds pickled objects, which are not read. Save plain arrays, one for each name."
-        )
-    if math.prod(shape) * kind.itemsize > len(data):
-        raise InputError(f"claims more data for {name} than it holds, so it is damaged. Get another copy.")
-    return np.frombuffer(data, kind, offset=stream.tell()).reshape(shape, order="F" if column_major else "C")
+    if any(name.partition("/")[2] == "data.pkl" for name in names):
+        return pytorch.read_zip(path)
+    if not all(name.endswith(".npy") for name in names):
+        raise InputError("is a zip archive. Unpack it, and name the file of weights inside.")
+    return read_npz(path)
 
 
 def _read_safetensors(path: Path) -> Arrays:
     tensors = dict(safetensors.deserialize(path.read_bytes()))
     with safetensors.safe_open(path, "numpy") as file:
-        order = file.offset_keys()
-    arrays = {}
+        order, metadata = file.offset_keys(), file.metadata() or {}
+    arrays: Arrays = SavedByMindSpore() if metadata.get("format") == "ms" else {}
     for name in order:
         kind = re.fullmatch(r"(B?F|I|U|BOOL)(\d*)", tensors[name]["dtype"])
         if kind is None:
@@ -145,7 +126,7 @@ def _read_ckpt(path: Path) -> Arrays:
     for entry in checkpoint_message().FromString(data).value:
         if entry.HasField("tensor") and entry.tensor.tensor_type != "str":
             slices[entry.tag].append(entry.tensor)
-    arrays = {}
+    arrays = SavedByMindSpore()
     for name, parts in slices.items():
         flat = numbers(b"".join(part.tensor_content for part in parts), parts[0].tensor_type.lower())
         shape = tuple(parts[0].dims)

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io import files
+from stepcell.runtime.weights.npz import open_zip, read_member
 from stepcell.runtime.weights.pickles import Record, Unpickler
 from stepcell.runtime.weights.raw import Arrays, item_size, numbers, require_plausible
 
@@ -59,17 +60,17 @@ Storages = Callable[[str], bytes]
 
 def read_zip(path: Path) -> Arrays:
     """The format since PyTorch 1.6."""
-    with zipfile.ZipFile(path) as archive:
+    with open_zip(path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if "constants.pkl" in members:
             raise InputError(
                 "is a TorchScript archive, which is a program. "
                 "Run torch.save(torch.jit.load(ARCHIVE).state_dict(), FILE), and use that file."
             )
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+        if "byteorder" in members and read_member(archive, members["byteorder"]) != b"little":
             raise InputError("was saved on a big-endian machine. Load and save it with PyTorch on this one.")
-        root = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
-        return _arrays(root, lambda key: archive.read(members[f"data/{key}"]), path)
+        root = _Unpickler(io.BytesIO(read_member(archive, members["data.pkl"]))).load()
+        return _arrays(root, lambda key: read_member(archive, members[f"data/{key}"]), path)
 
 
 def read_legacy(path: Path) -> Arrays:

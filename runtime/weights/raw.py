@@ -11,6 +11,10 @@ from stepcell.runtime.errors import InputError
 Arrays = dict[str, NDArray[Any]]
 
 
+class SavedByMindSpore(dict[str, NDArray[Any]]):
+    """Arrays from MindSpore's `save_checkpoint`: those of a port, if they bear the names of PyTorch code."""
+
+
 def numbers(data: bytes | memoryview, kind: str) -> NDArray[Any]:
     """Little-endian `data` as a flat array. `kind` is a NumPy type's name, or `bfloat16`."""
     if kind == "bfloat16":  # NumPy has none; it is the upper half of a float32

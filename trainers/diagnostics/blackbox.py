@@ -10,7 +10,7 @@ import attrs
 import mindspore as ms
 import numpy as np
 
-from stepcell.runtime.errors import InputError, RunError, listed
+from stepcell.runtime.errors import InputError, RunError, about, listed
 from stepcell.runtime.io import files
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.process.device import uncompiled
@@ -18,6 +18,7 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import cells_of, restore
 from stepcell.runtime.weights.checkpoints import Checkpoints
+from stepcell.runtime.weights.npz import read_npz
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.step import Report, TrainStep
@@ -104,9 +105,11 @@ def replay(assembly: Assembly, box: Path, ranks: Ranks) -> dict[str, str]:
     restore(assembly.state, {f"{name}/steps": np.array(facts["step"] - 1)})
     restore(assembly.state, {f"{name}/scale": np.array(facts["loss_scale"])})
     non_finite: list[str] = []
-    with np.load(box / "batch.npz") as arrays, uncompiled(), _watching(step.network, non_finite):
+    with about(f"--input {box}: its batch.npz"):
+        arrays = read_npz(box / "batch.npz")
+    with uncompiled(), _watching(step.network, non_finite):
         prefixes = [f"{ranks.rank}/{number}/" for number in range(step.accumulate)]
-        batches = [[ms.Tensor(arrays[key]) for key in arrays if key.startswith(p)] for p in prefixes]
+        batches = [[ms.Tensor(arrays[key].copy()) for key in arrays if key.startswith(p)] for p in prefixes]
         reports = [Report.read(step(*batch)) for batch in batches]
     first = next((path for paths in ranks.gather(non_finite[:1]) for path in paths), "none")
     outcome = "the step was finite this time" if reports[-1].applied else _cause(step, reports, ranks)

@@ -1,6 +1,5 @@
 """Known people: the embeddings of their photographs, and the file that keeps those."""
 
-import zipfile
 from functools import cached_property
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from stepcell.metrics.verification import Floats
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.weights.npz import read_npz
 from stepcell.trainers.face.result import UNKNOWN, Match
 
 SUFFIX = ".npz"
@@ -46,25 +46,27 @@ class Gallery:
     def read(cls, path: Path, signature: Floats) -> "Gallery":
         """The gallery in a file, if the model of that `signature` made it."""
         try:
-            with np.load(path) as saved:
-                gallery = cls(
-                    saved["embeddings"], saved["names"].tolist(), saved["files"].tolist(), saved["signature"]
-                )
-            rows = {len(gallery.embeddings), len(gallery.names), len(gallery.files)}
-            if len(rows) != 1 or 0 in rows or gallery.embeddings.shape[1:] != gallery.signature.shape:
+            saved = read_npz(path)
+            embeddings, names, files, made_by = (saved[field.name] for field in attrs.fields(cls))
+            rows = (len(embeddings),)
+            if (
+                [array.dtype.kind for array in (embeddings, names, files, made_by)] != list("fUUf")
+                or not rows == names.shape == files.shape != (0,)
+                or embeddings.shape[1:] != made_by.shape
+            ):
                 raise ValueError
         except OSError as error:
             raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        except Exception:  # Each of zipfile, zlib and NumPy's parser has its own kinds.
             raise InputError(
                 f"{path}: is damaged, or no gallery that `predict` wrote. Give the folder of photographs."
             ) from None
-        if gallery.signature.shape != signature.shape or np.abs(gallery.signature - signature).max() > 1e-3:
+        if made_by.shape != signature.shape or not np.abs(made_by - signature).max() <= 1e-3:
             raise InputError(
                 f"{path}: was made with other weights or settings, whose embeddings do not compare. "
                 "Give the folder of photographs."
             )
-        return gallery
+        return cls(embeddings, names.tolist(), files.tolist(), made_by)
 
 
 def person_of(place: Path) -> str:

@@ -14,6 +14,7 @@ from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, arch
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, snapshot, state_of
 from stepcell.runtime.weights.matching import is_training_state
+from stepcell.runtime.weights.raw import SavedByMindSpore
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.weights.recognition import Recognised
 
@@ -48,6 +49,14 @@ def their_names(published: Published, network: nn.Cell) -> dict[str, str]:
 
 def translated(found: Recognised, arrays: Weights, network: nn.Cell) -> Translated:
     published, prefix = found.published, found.prefix
+    if published.look_alike and isinstance(arrays, SavedByMindSpore):
+        raise InputError(
+            f"--weights: is a MindSpore checkpoint with the names of {published.title}. {published.look_alike}"
+        )
+    if published.inexact:
+        raise InputError(
+            f"--weights: is {published.title}, and would give other results here. {published.inexact}"
+        )
     arrays = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
     arrays, names = published.imported(arrays, network), their_names(published, network)
     known = set(names.values())
