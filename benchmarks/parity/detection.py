@@ -112,11 +112,11 @@ def reference_output(case: str, network: Any) -> Any:
     return np.dstack([centres - sides / 2, centres + sides / 2, chances.max(2), chances.argmax(2)])
 
 
-def own_output(case: str, file: Path) -> tuple[Any, Any]:
+def own_output(case: str, file: Path, **settings: Any) -> tuple[Any, Any]:
     """The model as a user opens it, and the same rows."""
     import stepcell
 
-    model = stepcell.load(file, **SIDES, min_score=0.02)
+    model = stepcell.load(file, **SIDES, min_score=0.02, **settings)
     ids = np.array(model.class_ids)
     if case.startswith("fasterrcnn"):
         found = model(picture())

@@ -40,7 +40,7 @@ class DETR(nn.Cell):
         backbone: Images -> stages, with their `channels`. The last stage is used.
         classes: Kinds of object.
         width: Channels of the transformer.
-        heads: Attention heads.
+        heads: Attention heads, by default 8.
         hidden: Units in each feed-forward block.
         encoders: Encoder layers.
         decoders: Decoder layers.
@@ -56,7 +56,7 @@ class DETR(nn.Cell):
         backbone: nn.Cell,
         classes: int,
         width: int = 256,
-        heads: int = 8,
+        heads: int | None = None,
         hidden: int = 2048,
         encoders: int = 6,
         decoders: int = 6,
@@ -65,6 +65,7 @@ class DETR(nn.Cell):
         temperature: float = 10_000.0,
     ) -> None:
         super().__init__()
+        self.heads_assumed, heads = heads is None, heads or 8
         if width % heads or width % 4:
             raise InputError(f"DETR's width, {width}, must be a multiple of 4 and of its {heads} heads.")
         self.backbone, self.classes = backbone, classes

@@ -1,6 +1,6 @@
 """DETR as transformers and as its authors save it."""
 
-import logging
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,14 +10,19 @@ import numpy as np
 from stepcell.nets.architectures import Arrays, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.backbones.resnet import resnet_settings, torchvision_name
 from stepcell.nets.detection.coco import class_facts
-
-log = logging.getLogger(__name__)
+from stepcell.runtime.errors import InputError
 
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
 _JOINED = re.compile(r"(.*)\.in_proj_(weight|bias)")
 
 
-def _form(title: str, parts: Mapping[str, str], layer: Mapping[str, str], **rest: Any) -> Published:
+def _form(
+    title: str,
+    parts: Mapping[str, str],
+    layer: Mapping[str, str],
+    rearranged: Callable[[Arrays], Arrays] = dict,
+    **rest: Any,
+) -> Published:
     """`parts` are the other code's names for the network's parts, and `layer` for those in each layer."""
     whole, within = by_rules(parts), by_rules(layer)
 
@@ -39,6 +44,15 @@ def _form(title: str, parts: Mapping[str, str], layer: Mapping[str, str], **rest
         backbone = {"backbone.name": "resnet", **resnet_settings(shapes, f"{parts['backbone']}.")}
         return {"net.options": sizes, **backbone, "backbone.options": {"stages": 4}}
 
+    def imported(arrays: Arrays, network: Any) -> Arrays:
+        if network.heads_assumed and network.queries.shape[1] != 256:
+            options = detect({name: array.shape for name, array in arrays.items()})["net.options"]
+            raise InputError(
+                "--weights: is a DETR of another width than the published one, and shapes do not tell its attention "
+                f"heads. Give their number, as in --net.options '{json.dumps({'heads': 8, **options})}'."
+            )
+        return rearranged(arrays)
+
     logits = f"{parts['head.logits']}.bias"
     return Published(
         title=title,
@@ -47,18 +61,9 @@ def _form(title: str, parts: Mapping[str, str], layer: Mapping[str, str], **rest
         name=name,
         defaults={"short_side": 800, "image_size": 1333, "nms_iou": 1.0, "min_score": 0.0},
         facts=lambda shapes: class_facts(shapes[logits][0] - 1, first_id=0),
+        imported=imported,
         **rest,
     )
-
-
-def _noting_heads(then: Callable[[Arrays], Arrays]) -> Callable[[Arrays, Any], Arrays]:
-    def imported(arrays: Arrays, network: Any) -> Arrays:
-        if network.queries.shape[1] != 256:
-            heads = network.decoder[0].attention.heads
-            log.warning("Shapes do not tell a DETR's attention heads. Taking this one to have %d.", heads)
-        return then(arrays)
-
-    return imported
 
 
 def _split_projections(arrays: Arrays) -> Arrays:
@@ -94,9 +99,7 @@ _HUB_LAYER = {
     "feed.2": "fc2",
     "feed_norm": "final_layer_norm",
 }
-HUB = _form(
-    "DETR (transformers)", _HUB_PARTS, _HUB_LAYER, imported=_noting_heads(dict), exported=_without_counters
-)
+HUB = _form("DETR (transformers)", _HUB_PARTS, _HUB_LAYER, exported=_without_counters)
 # Version 5 still reads and writes the names above, but its `state_dict()` has others.
 TRANSFORMERS_5 = _form(
     "DETR (transformers 5)",
@@ -104,7 +107,6 @@ TRANSFORMERS_5 = _form(
     {"attention.out_proj": "self_attn.o_proj", "cross.out_proj": "encoder_attn.o_proj"}
     | _HUB_LAYER
     | {"feed.0": "mlp.fc1", "feed.2": "mlp.fc2"},
-    imported=_noting_heads(dict),
 )
 AUTHORS = _form(
     "DETR (its authors')",
@@ -128,5 +130,5 @@ AUTHORS = _form(
         "encoder.feed_norm": "norm2",
         "decoder.feed_norm": "norm3",
     },
-    imported=_noting_heads(_split_projections),
+    rearranged=_split_projections,
 )

@@ -23,6 +23,9 @@ from stepcell.trainers.weights.published import state_dict
 
 parity = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/parity/detection.py")))
 RECORDED = np.load(ROOT / "tests/formats/detection.npz")
+NARROW_DETR = {
+    "net.options": {"heads": 8, "width": 32, "hidden": 48, "queries": 6, "encoders": 1, "decoders": 2}
+}
 
 
 def weights_of(case):
@@ -76,7 +79,7 @@ def as_its_authors_save_it(weights):
 def test_a_published_file_gives_its_references_boxes(case, saved, exported, tmp_path):
     weights = weights_of(case)
     write_pytorch(tmp_path / "model.pth", saved(weights))
-    model, rows = parity.own_output(case, tmp_path / "model.pth")
+    model, rows = parity.own_output(case, tmp_path / "model.pth", **NARROW_DETR if case == "detr" else {})
     assert parity.difference(rows, RECORDED[f"{case}/output"]) < 1e-4
     assert dict(zip(model.class_ids, model.classes, strict=True))[90] == "toothbrush"
     if exported:
@@ -85,6 +88,12 @@ def test_a_published_file_gives_its_references_boxes(case, saved, exported, tmp_
         for name, array in exported(weights).items():
             used = slice(4 if "bbox_pred." in name else 0, None)
             np.testing.assert_array_equal(back[name][used], array[used])
+
+
+def test_the_heads_of_a_detr_of_another_width_are_not_guessed(tmp_path):
+    write_pytorch(tmp_path / "model.pth", weights_of("detr"))
+    with pytest.raises(InputError, match=r"attention heads.*--net\.options '.\"heads\": 8, \"width\": 32"):
+        parity.own_output("detr", tmp_path / "model.pth")
 
 
 def test_our_own_conventions_are_not_exported_as_torchvisions():
@@ -133,7 +142,12 @@ def test_a_coco_model_is_scored_on_data_with_some_of_its_classes(tmp_path):
     write_pytorch(tmp_path / "model.pth", weights_of("detr"))
     for file in write_voc(tmp_path / "voc").glob("*/*.xml"):
         file.write_text(re.sub("<name>.*?</name>", "<name>hair drier</name>", file.read_text()))
-    settings = {"weights": str(tmp_path / "model.pth"), "data": str(tmp_path / "voc"), "short_side": 64}
+    settings = {
+        "weights": str(tmp_path / "model.pth"),
+        "data": str(tmp_path / "voc"),
+        "short_side": 64,
+        **NARROW_DETR,
+    }
     result = DetectionTrainer(
         resolve(DetectionConfig, settings | {"out": str(tmp_path / "out")}, "eval"), quiet=True
     ).evaluate()
@@ -153,7 +167,7 @@ def test_a_coco_model_is_scored_on_data_with_some_of_its_classes(tmp_path):
 
 def test_a_coco_model_exports_without_data_and_is_not_scored_on_the_demo(tmp_path):
     write_pytorch(tmp_path / "model.pth", weights_of("detr"))
-    settings = {"weights": str(tmp_path / "model.pth"), "short_side": 48, "image_size": 64}
+    settings = {"weights": str(tmp_path / "model.pth"), "short_side": 48, "image_size": 64, **NARROW_DETR}
     given = settings | {"format": "onnx", "export_nms": True, "out": str(tmp_path / "out")}
     trainer = DetectionTrainer(resolve(DetectionConfig, given, "export"), quiet=True)
     model, _ = trainer.export()
