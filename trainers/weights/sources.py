@@ -38,9 +38,8 @@ def find(spec: str) -> Path:
     if spec.startswith(("hf://", "http://", "https://")):
         # The query may choose the file, and may be a secret: only its hash is stored.
         folder = cache() / hashlib.sha256(spec.encode()).hexdigest()[:24]
-        return _download(
-            spec, folder / (redact(spec).rpartition("/")[2] or "weights"), None, "Check the address."
-        )
+        name = redact(spec).rpartition("/")[2] or "weights"
+        return _download(spec, folder / name, None, "Check the address, or try again later.")
     path = Path(spec.removeprefix("file://")).expanduser() if is_local(spec) else fetch(spec)
     if path.is_dir():
         raise InputError(f"{spec}: is not a file. Name a file in it, such as {path / 'best.safetensors'}.")
