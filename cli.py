@@ -15,6 +15,7 @@ from stepcell.runtime.blame import blame
 from stepcell.runtime.errors import InputError, Interrupted, StepcellError, printable
 from stepcell.runtime.locate import locate
 from stepcell.runtime.process import environment, launch, signals, streams
+from stepcell.runtime.redaction import redact
 from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
 
 COMMANDS = {
@@ -100,7 +101,7 @@ def main(arguments: Sequence[str]) -> int:
         if (message := blame(error)) and not os.environ.get("STEPCELL_TRACEBACK"):
             _print_error(message)
         else:
-            traceback.print_exc()
+            print(redact(traceback.format_exc()), end="", file=sys.stderr)
         return 1
 
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from stepcell.runtime.redaction import redact
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -11,6 +13,9 @@ class StepcellError(Exception):
     """A failure whose message is all that the user needs: it is shown without a traceback."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(StepcellError):
@@ -52,5 +57,5 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 
 
 def printable(text: str) -> str:
-    """File and class names may hold escape codes, which must not reach a terminal as such."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Every line for a terminal or a log. Names may hold escape codes, and URLs credentials."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(text))

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from stepcell.runtime.metric import Baseline, Scores
+from stepcell.runtime.redaction import redact, redacted
 
 
 @attrs.frozen
@@ -35,7 +36,7 @@ class Result:
         baseline = {"name": self.baseline.name, **self.baseline.metrics} if self.baseline else None
         head = {"task": self.task, "steps": self.steps, "metrics": self.metrics, "baseline": baseline}
         extras = {name: value for name in ("best", "details") if (value := getattr(self, name))}
-        return {**head, "protocol": self.protocol, **extras}
+        return redacted({**head, "protocol": self.protocol, **extras})
 
     @classmethod
     def of(cls, task: str, steps: int, scores: Scores, out: Path, **more: Any) -> "Result":
@@ -59,7 +60,7 @@ class Listing(Event):
     """Labelled facts, such as the header of a run."""
 
     title: str
-    rows: Mapping[str, str]
+    rows: Mapping[str, str] = attrs.field(converter=redacted)
 
 
 @attrs.frozen
@@ -183,7 +184,8 @@ class Emitter(logging.Handler):
             text %= tuple(one_line(str(part)) if "\n" in str(part) else part for part in record.args)
         else:
             text = one_line(record.getMessage())
-        notice = Notice(text, record.levelno >= logging.WARNING)
+        record.msg, record.args = redact(text), ()  # The program's own handlers get it after this one.
+        notice = Notice(record.msg, record.levelno >= logging.WARNING)
         if os.getpid() == self._process and notice not in self._notices:  # Hooks may run more than once.
             self._notices.append(notice)
             self(notice)

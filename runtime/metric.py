@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from stepcell.runtime.pictures import Row
+from stepcell.runtime.redaction import redact
 from stepcell.runtime.samples import Facts, Sample, label_of
 
 
@@ -60,6 +61,7 @@ class Scores:
             _require_numbers(f"Scores.details[{name!r}]", row)
         if not isinstance(self.protocol, str) or not isinstance(self.baseline, Baseline | None):
             raise TypeError("Scores takes its metrics, a protocol as text, and then a stepcell.Baseline.")
+        object.__setattr__(self, "protocol", redact(self.protocol))
 
 
 @attrs.frozen

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,17 +11,13 @@ from urllib.parse import unquote
 import fsspec
 
 from stepcell.runtime.errors import InputError, StepcellError
+from stepcell.runtime.redaction import BUCKET_LOGIN, LOGIN, redact
 
 log = logging.getLogger(__name__)
 
 RETRY_WAITS = (1.0, 4.0)  # seconds
 Listing = dict[str, dict[str, Any]]  # fsspec's description of each file, by relative path
 
-# A secret key may hold a slash, which a URL parser would take for the start of the path. So a colon
-# starts a secret, unless it is that of a port; and a bucket has no port.
-_LOGIN = re.compile(r"(?<=://)([^/:@\s]+)(?::(?!\d+/)([^@\s]*(?:@[^/@\s]*)*))?@")
-_BUCKET_LOGIN = re.compile(r"(?:(?<=s3://)|(?<=obs://))([^/:@\s]+):([^@\s]*(?:@[^/@\s]*)*)@")
-_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
 _ENDPOINTS = {
     "obs": ("OBS_ENDPOINT", "S3_ENDPOINT", "AWS_ENDPOINT_URL"),
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT"),  # ModelArts scripts write OBS as s3://
@@ -30,15 +25,10 @@ _ENDPOINTS = {
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-def redact(text: str) -> str:
-    """A URL, or a text with URLs, without logins and queries, which sign a URL. A local path stays."""
-    return _QUERY.sub(r"\1", _LOGIN.sub("", _BUCKET_LOGIN.sub("", text)))
-
-
 def explain(error: BaseException, url: str) -> str:
     """A storage failure in a line that may be logged."""
     text = redact(str(error).strip().partition("\n")[0]) or type(error).__name__
-    login = _BUCKET_LOGIN.search(url) or _LOGIN.search(url)
+    login = BUCKET_LOGIN.search(url) or LOGIN.search(url)
     for secret in (*(login.groups() if login else ()), url.partition("?")[2], *map(os.environ.get, _SECRETS)):
         if secret and len(secret) > 3:
             text = text.replace(secret, "***").replace(unquote(secret), "***")
@@ -98,7 +88,7 @@ def list_files(filesystem: Any, root: str) -> Listing:
 def _open_bucket(url: str, scheme: str) -> tuple[Any, str]:
     # Other hosts write to the bucket, so no listing may be remembered.
     options: dict[str, Any] = {"use_listings_cache": False, "config_kwargs": {"retries": {"max_attempts": 1}}}
-    if login := _BUCKET_LOGIN.search(url):
+    if login := BUCKET_LOGIN.search(url):
         options.update(key=unquote(login[1]), secret=unquote(login[2]))
     endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS[scheme])), None)
     if endpoint is None and scheme == "obs":  # or the request, and its key, would go to Amazon
@@ -115,4 +105,4 @@ def _open_bucket(url: str, scheme: str) -> tuple[Any, str]:
             options["config_kwargs"]["request_checksum_calculation"] = "when_required"
         if "://obs." in options["endpoint_url"]:
             options["config_kwargs"]["s3"] = {"addressing_style": "virtual"}
-    return fsspec.filesystem("s3", **options), _BUCKET_LOGIN.sub("", url).partition("://")[2].rstrip("/")
+    return fsspec.filesystem("s3", **options), BUCKET_LOGIN.sub("", url).partition("://")[2].rstrip("/")

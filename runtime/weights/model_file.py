@@ -8,29 +8,51 @@ from typing import Any
 
 import attrs
 import safetensors
+from attrs.validators import deep_iterable, deep_mapping, instance_of, optional
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.files import to_json, write_tensors
+from stepcell.runtime.redaction import anonymous
 
 FORMAT = 2
-_KEY = "stepcell"
+_KEY, _PROVENANCE = "stepcell", "provenance"
+_TEXT, _TABLE = instance_of(str), instance_of(dict)
+
+
+@attrs.frozen
+class Provenance:
+    """How a model came about, without saying where."""
+
+    withheld: list[str] = attrs.field(factory=list, validator=deep_iterable(_TEXT))
+    """The settings that named a place. The run's `config.yaml` has them."""
+    code: dict[str, str] = attrs.field(factory=dict, validator=deep_mapping(_TEXT, _TEXT, _TABLE))
+    """The SHA-256 of the file of each class that it names."""
+    opens_as: str | None = attrs.field(default=None, validator=optional(_TEXT))
+    """The built-in task, if the trainer is a subclass that changed only training."""
+    fine_tuned: bool = False
+    """Whether it descends from a published model."""
 
 
 @attrs.frozen
 class ModelFile:
     """What a model file says beside its tensors."""
 
-    task: str
-    trainer: str
+    task: str = attrs.field(validator=_TEXT)
+    trainer: str = attrs.field(validator=_TEXT)
     """The class, as `module:Class` or `file.py:Class`."""
-    settings: dict[str, Any]
-    facts: dict[str, Any]
+    settings: dict[str, Any] = attrs.field(validator=_TABLE)
+    facts: dict[str, Any] = attrs.field(converter=dict)
     step: int
+    provenance: Provenance = attrs.field(factory=Provenance)
 
     def write(self, path: Path, weights: Mapping[str, NDArray[Any]]) -> Path:
-        header = to_json({"format": FORMAT, **attrs.asdict(self)})
-        write_tensors(path, weights, {_KEY: header, "sha256": _checksum(header, weights)})
+        fields = attrs.asdict(self)
+        provenance = to_json(fields.pop("provenance"))
+        facts = anonymous(fields["facts"])
+        header = to_json({"format": FORMAT, **fields, "facts": facts})
+        metadata = {_KEY: header, _PROVENANCE: provenance, "sha256": _checksum(header, weights)}
+        write_tensors(path, weights, metadata)
         return path
 
     @classmethod
@@ -43,16 +65,17 @@ class ModelFile:
                 else "Check the path"
             )
             raise InputError(f"{path}: is not a file. {hint}.")
-        if path.suffix.lower() != ".safetensors":
-            return None
         try:
+            with path.open("rb") as stream:
+                if stream.read(10)[8:] != b'{"':  # what follows the header's length in safetensors
+                    return None
             with safetensors.safe_open(path, "numpy") as file:
-                header = (file.metadata() or {}).get(_KEY)
-            if header is None:
+                metadata = file.metadata() or {}
+            if _KEY not in metadata:
                 return None
-            fields = json.loads(header)
+            fields = json.loads(metadata[_KEY])
             check_format(path, fields.pop("format"), FORMAT)
-            return cls(**fields)
+            return cls(**fields, provenance=Provenance(**json.loads(metadata.get(_PROVENANCE, "{}"))))
         except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path}: is damaged or cut short ({error}). Copy it again.") from error
 

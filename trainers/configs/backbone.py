@@ -28,7 +28,7 @@ class BackboneConfig(NamedNetwork):
     name: str = field(default="resnet", metadata=CODE)
     depth: Literal[18, 34, 50, 101, 152] = 18
     width: int = field(default=64, validator=validators.ge(1))
-    pretrained: str = field(default="imagenet", metadata=PATH)
+    pretrained: str = field(default="imagenet", metadata=PATH | {"words": ("imagenet", "none", "false")})
     frozen_norm: bool = False
     frozen_stages: int = field(default=0, validator=[validators.ge(0), validators.le(5)])
 

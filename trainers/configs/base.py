@@ -14,10 +14,25 @@ Settings = Mapping[str, Any]
 SOURCES = ("data", "data_url", "val_data")
 RUN_ONLY = {"run_only": True}
 """Metadata for a task's field that belongs to one command, so that a model file does not bring it along."""
-PATH = {"path": True}
-"""Metadata for a field that may name a file or a folder, which is then stored as an absolute path."""
+PATH: dict[str, Any] = {"path": True}
+"""Metadata for a field that may name a file or a folder, which is then stored as an absolute path.
+
+A model file holds and brings such a value only if it is one of the metadata's `words`, and else its `stand_in`.
+"""
 CODE = {"code": True}
 """Metadata for a field that may name a class, as `module:Class` or `file.py:Class`."""
+
+
+class Fetched(str):
+    """The path of a local copy. It is stored as the URL that it stands for."""
+
+    url: str
+
+    @classmethod
+    def of(cls, url: str, path: str) -> "Fetched":
+        copy = cls(path)
+        copy.url = url
+        return copy
 
 
 @attrs.frozen(kw_only=True)

@@ -181,7 +181,7 @@ class FaceConfig(TrainConfig):
     beta_rate: float = field(default=1.0, validator=gt(0), metadata=RUN_ONLY)
     input_size: tuple[int, int] = field(default=(40, 40), converter=tuple)
     input_std: float = field(default=127.5, validator=gt(0))
-    detector: str | None = field(default=None, metadata=PATH)
+    detector: str | None = field(default=None, metadata=PATH | {"stand_in": "yunet"})
     frozen_statistics: bool = field(default=False, metadata=RUN_ONLY)
     model_parallel: bool = field(default=False, metadata=RUN_ONLY)
     sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=RUN_ONLY)

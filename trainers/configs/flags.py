@@ -43,9 +43,8 @@ def flags_of(cls: type, defaults: Any = None, prefix: str = "") -> Iterator[Flag
         if attrs.has(kinds[field.name]):
             yield from flags_of(kinds[field.name], default, f"{prefix}{field.name}.")
         else:
-            yield Flag(
-                prefix + field.name, kinds[field.name], default, docs.get(field.name, ""), field.metadata
-            )
+            about_it = docs.get(field.name, ""), _metadata(cls, field.name)
+            yield Flag(prefix + field.name, kinds[field.name], default, *about_it)
 
 
 class Flags:
@@ -199,6 +198,12 @@ def _spell(value: Any) -> str:
     if isinstance(value, Mapping | list | tuple | bool | None):
         return json.dumps(value, default=str)
     return str(value)
+
+
+def _metadata(cls: type, name: str) -> dict[str, Any]:
+    """A field that names code or a place still does in a subclass that restates its default."""
+    owners = [attrs.fields_dict(owner) for owner in reversed(cls.__mro__) if attrs.has(owner)]
+    return {key: value for own in owners if name in own for key, value in own[name].metadata.items()}
 
 
 def _default(field: "attrs.Attribute[Any]") -> Any:

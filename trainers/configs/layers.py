@@ -11,7 +11,8 @@ import yaml
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import CONFIG
 from stepcell.runtime.io.yamlfile import read_yaml
-from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig, renamed
+from stepcell.runtime.redaction import redacted
+from stepcell.trainers.configs.base import SOURCES, Fetched, Settings, TrainConfig, renamed
 from stepcell.trainers.configs.flags import Flags, build, flags_of
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -48,26 +49,36 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
 
 def storable(config: TrainConfig) -> dict[str, Any]:
     """All settings, such that they mean the same from any folder and hold no credentials."""
-    from stepcell.runtime.io.remote import is_local, redact  # fsspec would slow down --help.
+    from stepcell.runtime.io.remote import is_local  # fsspec would slow down --help.
     from stepcell.trainers.weights.sources import is_name
 
-    settings: dict[str, Any] = attrs.asdict(config, filter=lambda own, _: "now" not in own.metadata)
+    settings: dict[str, Any] = attrs.asdict(
+        config,
+        filter=lambda own, _: "now" not in own.metadata,
+        value_serializer=lambda _, __, value: value.url if isinstance(value, Fetched) else value,
+    )
     settings |= {"out": None, "resume": False, "input": None}
     for name in (*SOURCES, "weights", "train_url"):
         if (value := settings[name]) and not (name == "weights" and is_name(value)):
             local = is_local(value) and not value.startswith("file://")
-            settings[name] = str(Path(value).expanduser().absolute()) if local else redact(value)
+            settings[name] = str(Path(value).expanduser().absolute()) if local else value
     for flag in flags_of(type(config)):
         *groups, name = flag.name.split(".")
         if flag.metadata.keys() & {"path", "code"} and (group := reduce(getitem, groups, settings))[name]:
             group[name] = _anchored(group[name], "code" in flag.metadata)
-    return settings | ({"steps": None} if config.epochs else {})
+    return redacted(settings) | ({"steps": None} if config.epochs else {})
+
+
+def places(config: TrainConfig) -> dict[str, Any]:
+    """The settings that name something to read, by dotted name, with their credentials."""
+    names = [flag.name for flag in flags_of(type(config)) if "path" in flag.metadata]
+    return {name: reduce(getattr, name.split("."), config) for name in (*SOURCES, "weights", *names)}
 
 
 def upgraded(config: TrainConfig, stored: Settings) -> dict[str, Any]:
     """Settings that any release stored, by today's dotted names. Those it did not have take their defaults."""
     defaults = {flag.name: flag.default for flag in flags_of(type(config))}
-    return dotted(defaults) | dotted(renamed(type(config), stored))
+    return dotted(redacted(defaults)) | dotted(redacted(renamed(type(config), stored)))
 
 
 def dump(config: TrainConfig) -> str:
@@ -152,7 +163,9 @@ def _stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
         return {}
     out, url = given.get("out"), given.get("train_url")
     if out and (path := Path(out, CONFIG).expanduser()).is_file():
-        return _read(flags, path)
+        from stepcell.trainers.weights.trust import with_copies
+
+        return with_copies(path, _read(flags, path))
     if not url:
         if not out:
             raise InputError("--resume needs --out, the folder of the run to go on with.")

@@ -104,7 +104,7 @@ class Parts:
         config, origin = self.hooks.config, self.hooks.origin
         if not (config.weights or self.fitted):
             raise InputError(f"{verb} needs --weights, such as a run's best.safetensors.")
-        if origin and origin.task != self.task:
+        if origin and self.task not in (origin.task, origin.provenance.opens_as):
             raise InputError(f"--weights {config.weights}: is a {origin.task} model. Run that task.")
         network = self.network()
         if self.fitted:

@@ -8,6 +8,7 @@ import attrs
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io import files
 from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.redaction import redacted
 from stepcell.runtime.samples import Facts
 from stepcell.runtime.state import State
 from stepcell.runtime.weights.checkpoints import Checkpoint
@@ -61,6 +62,8 @@ class Progress:
     """What callbacks have asked of the step, while anything is due."""
     loss: float | None = None
     """The step's, for the callbacks that are due."""
+    fine_tuned: bool = False
+    """Whether the run descends from a published model."""
 
     def total_steps(self, config: TrainConfig, epoch: int, per_step: int) -> int:
         """The run's length, for `epoch` samples in an epoch and `per_step` in a step."""
@@ -105,7 +108,7 @@ def check_fit(checkpoint: Checkpoint, state: State, config: TrainConfig, facts: 
         f"the data's {name} are not those that it was trained on"
         for name, stored in notes["facts"].items()
         if isinstance(stored, list) and any(isinstance(item, str) for item in stored)
-        if files.to_json(stored) != files.to_json(facts.get(name))
+        if files.to_json(redacted(stored)) != files.to_json(redacted(facts.get(name)))
     ]
     if misfits:
         raise InputError(

@@ -15,9 +15,11 @@ from stepcell.runtime.io import files
 from stepcell.runtime.io.folder import BEST, CHECKPOINTS, CONFIG, MODEL, RESULT, RUN_FILES
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.loader import Loader
+from stepcell.runtime.locate import spec_of
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.device import Device
+from stepcell.runtime.redaction import redacted
 from stepcell.runtime.reporting import records, trackers
 from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.profile import profiling
@@ -26,12 +28,13 @@ from stepcell.runtime.state import is_sharded
 from stepcell.runtime.weights.checkpoints import Checkpoint, Checkpoints
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.layers import dotted, dump, storable
+from stepcell.trainers.configs.layers import dotted, dump, places, storable
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.best import Best
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.engine.resuming import VALIDATION, Progress, check_agreement, check_fit
 from stepcell.trainers.engine.validation import Validator, warn_if_beaten
+from stepcell.trainers.weights import sharing, trust
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +81,7 @@ class Run:
     _emit: Emitter
     _assembly: Assembly
     _validator: Validator | None
+    _trainer: type
     _model: ModelFile
     """What the model files say, but for their step."""
     _progress: Progress
@@ -104,6 +108,9 @@ class Run:
             for name in (RESULT, DETAILS) if self._progress.step < total else ():
                 (out / name).unlink(missing_ok=True)  # They tell of a shorter run.
             output.written += [files.write_text(out / CONFIG, dump(config))]
+            trust.record_run(out / CONFIG, places(config))
+            for file in sharing.code_of(self._trainer, config).values():
+                trust.record(file)
             output.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]
             logs = records.recording(out, self._progress.step, VALIDATION in self._progress.due)
             self._emit.add(output.stack.enter_context(logs))
@@ -171,8 +178,8 @@ class Run:
 
     def command(self, *arguments: str | Path) -> str:
         """A command line for this task."""
-        built_in = self._model.trainer.startswith("stepcell.")
-        words = [self._model.task if built_in else self._model.trainer, *map(str, arguments)]
+        spec = spec_of(self._trainer)
+        words = [self._model.task if spec.startswith("stepcell.") else spec, *map(str, arguments)]
         return f"{environment.program()} {shlex.join(words)}"
 
     def _resuming(self) -> str:
@@ -183,7 +190,7 @@ class Run:
         progress, first = self._progress, self._scores is _UNSCORED
         self._emit(Busy("Validating"))
         self._scores = validator.score(self._assembly.weights())
-        settings = self._model.settings
+        settings = storable(self._config)
         data = f"{validator.digest} {settings['data'] or settings['data_url']} {settings['val_data']}"
         changed = first and (progress.protocol, progress.val_data) != (self._scores.protocol, data)
         progress.protocol, progress.val_data = self._scores.protocol, data
@@ -195,7 +202,7 @@ class Run:
         self._emit(Validated(self._progress.step, self._scores, best))
 
     def _tracked(self) -> trackers.Record:
-        progress, settings = self._progress, dotted(dict(self._model.settings))
+        progress, settings = self._progress, dotted(storable(self._config))
         progress.record = progress.record or secrets.token_hex(8)
         folder = self._output.path.resolve()
         return trackers.Record(progress.record, self._model.task, folder, settings, progress.step)
@@ -206,7 +213,7 @@ class Run:
     def _notes(self) -> dict[str, Any]:
         """What a checkpoint stores beside its tensors."""
         head = {"task": self._model.task, "settings": storable(self._config), "facts": self._model.facts}
-        return head | {"epoch": self._epoch, "progress": attrs.asdict(self._progress)}
+        return redacted(head | {"epoch": self._epoch, "progress": attrs.asdict(self._progress)})
 
     def _result(self, scores: Scores, complete: bool) -> Result:
         output, progress, out = self._output, self._progress, self._output.path

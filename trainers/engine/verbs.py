@@ -17,17 +17,15 @@ from stepcell.runtime.events import Busy, Listing, Result, Validated
 from stepcell.runtime.export.formats import FORMATS, export_model
 from stepcell.runtime.io.files import to_json, write_text
 from stepcell.runtime.io.folder import RESULT, RUN_FILES
-from stepcell.runtime.locate import spec_of
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process import signals
+from stepcell.runtime.redaction import anonymous
 from stepcell.runtime.reporting import trackers
 from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.runtime.samples import Split
-from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.runtime.weights.pytorch import write_pytorch
-from stepcell.trainers.configs.layers import storable
 from stepcell.trainers.control import lr_search
 from stepcell.trainers.control.callbacks import Callbacks, Control
 from stepcell.trainers.control.stock import as_callbacks
@@ -43,6 +41,7 @@ from stepcell.trainers.engine.rehearsal import rehearse
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.run import Run, find_checkpoint, header
 from stepcell.trainers.engine.session import Session
+from stepcell.trainers.weights import sharing, starting
 from stepcell.trainers.weights.published import state_dict
 
 
@@ -59,11 +58,12 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
         raise InputError("--schedule.name plateau: follows the validation, and this task has none.")
     checkpoint = find_checkpoint(output) if config.resume else None
     progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
+    progress.fine_tuned |= checkpoint is None and starting.is_fine_tuning(config)
     assembly, loss = parts.assemble(loader, progress, fresh=checkpoint is None)
     validator = None if val is None else parts.validator(parts.network(), loss)
     steering = as_callbacks([*hooks.build_callbacks(), *callbacks], output.stack)
-    model = ModelFile(parts.task, spec_of(type(hooks)), storable(config), hooks.facts, 0)
-    run = Run(config, output, emit, assembly, validator, model, progress, len(loader.sampler))
+    model = sharing.describe(parts.task, type(hooks), config, hooks.facts, progress.fine_tuned)
+    run = Run(config, output, emit, assembly, validator, type(hooks), model, progress, len(loader.sampler))
     run.begin(checkpoint, hooks.total_steps)
     rows = header(config, parts.device, assembly, loader, val, hooks.total_steps)
     emit(Listing(parts.task, rows | {"out": str(output.path)}))
@@ -119,7 +119,7 @@ def export(parts: Parts, session: Session) -> list[Path]:
     network = parts.trained("export")
     output.reserve([f"model.{config.format}", "model.json"])
     predictor = hooks.build_predictor(network)
-    description = {"task": parts.task, **hooks.facts, **predictor.describe()}
+    description = anonymous({"task": parts.task, **hooks.facts, **predictor.describe()})
     session.emit(Busy("Exporting"))
     with output.staging() as folder:
         if config.format == "pth":

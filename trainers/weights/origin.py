@@ -1,8 +1,6 @@
 """What `--weights` says of itself. A published file, once recognised, says it as one of our model files would."""
 
 import json
-import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -10,20 +8,18 @@ from typing import Any
 
 import attrs
 
-from stepcell.nets.architectures import architecture
+from stepcell.nets.architectures import ARCHITECTURES, architecture
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.files import sha256
-from stepcell.runtime.io.remote import redact
 from stepcell.runtime.locate import locate
+from stepcell.runtime.redaction import redact
 from stepcell.runtime.weights.foreign import read_foreign
 from stepcell.runtime.weights.model_file import ModelFile, read_weights
 from stepcell.runtime.weights.raw import Arrays
 from stepcell.trainers.tasks import trainer_spec
-from stepcell.trainers.weights import sources
+from stepcell.trainers.weights import sources, trust
 from stepcell.trainers.weights.catalog import MODELS
 from stepcell.trainers.weights.recognition import Recognised, recognise
-
-log = logging.getLogger(__name__)
 
 
 @attrs.frozen(eq=False)
@@ -42,8 +38,17 @@ class Origin:
             return read_weights(self.path) if self.model and not self.recognised else read_foreign(self.path)
 
     @property
+    def architecture(self) -> str | None:
+        """That of a published model, or of one of ours that descends from one."""
+        if self.recognised or not self.model:
+            return self.recognised.name if self.recognised else None
+        net = self.model.settings.get("net")
+        name = str(net.get("name")) if isinstance(net, dict) else None
+        return name if self.model.provenance.fine_tuned and name in ARCHITECTURES else None
+
+    @property
     def fine_tuning(self) -> dict[str, Any]:
-        return dict(architecture(self.recognised.name).fine_tuning) if self.recognised else {}
+        return dict(architecture(self.architecture).fine_tuning) if self.architecture else {}
 
     def for_task(self, task: str | None) -> "Origin":
         """A published network that restores an image at its own size serves denoising as well."""
@@ -60,17 +65,16 @@ class Origin:
             self, model=attrs.evolve(self.model, task=task, trainer=trainer_spec(task), settings=settings)
         )
 
-    def imported(self, spec: str, bases: Iterable[str], fix: str) -> Any:
-        """The class that the file names. A file is data until its owner has put it on this machine."""
-        if self.downloaded:
-            raise InputError(
-                f"--weights {self.label}: names the code {spec}, and a download never imports any. {fix}"
-            )
-        log.warning("%s names code: importing %s.", self.label, spec)
-        found = locate(spec, f"--weights {self.label}: its class")
-        if not (isinstance(found, type) and issubclass(found, tuple(map(locate, bases)))):
-            raise InputError(f"--weights {self.label}: names {spec}, which is no cell or trainer. {fix}")
-        return found
+    def code(self, spec: str, base: str, fix: str) -> type:
+        """The subclass of `base` that the file names, if the user has imported it or trained with its file here."""
+        assert self.model is not None
+        wanted = spec, self.model.provenance.code.get(spec), locate(base)
+        if found := trust.imported_class(*wanted) or trust.recorded_class(*wanted):
+            return found
+        raise InputError(
+            f"--weights {self.label}: names the code {spec}, which a model file cannot have run "
+            f"unless this machine trained with that very file. {fix}"
+        )
 
 
 def open_weights(spec: str, flag: str = "--weights") -> Origin:

@@ -15,7 +15,6 @@ from stepcell.runtime.state import Weights, restore, state_of
 from stepcell.runtime.weights.matching import Match, is_training_state, match_weights
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.weights import sources
 from stepcell.trainers.weights.origin import Origin, open_weights
 from stepcell.trainers.weights.published import disagreements, translated
 from stepcell.trainers.weights.recognition import nearest
@@ -29,12 +28,18 @@ def origin_of(config: TrainConfig) -> ModelFile | None:
     """What `--weights` says of itself. Published architectures mean nothing to a task that builds none."""
     if not config.weights:
         return None
-    if config.resume and not (
-        sources.is_downloaded(config.weights) or Path(config.weights).expanduser().exists()
-    ):
-        return None  # A checkpoint does not need the run's first weights.
-    origin = open_weights(config.weights).for_task(config.TASK)
+    try:
+        origin = open_weights(config.weights).for_task(config.TASK)
+    except InputError:
+        if config.resume:
+            return None  # A checkpoint does not need the run's first weights.
+        raise
     return origin.model if config.TASK or not origin.recognised else None
+
+
+def is_fine_tuning(config: TrainConfig) -> bool:
+    """Whether `--weights` is a published model, or descends from one."""
+    return bool(config.weights and config.TASK and open_weights(config.weights).architecture)
 
 
 def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> None:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import http.server
-import logging
 import threading
 
 import attrs
@@ -26,9 +25,6 @@ pathlib.Path(__file__).with_name("imported").touch()
 class Net(nn.Conv2d):
     def __init__(self, channels):
         super().__init__(channels, channels, 1)
-
-def factory(channels):
-    raise AssertionError
 """
 
 
@@ -111,18 +107,11 @@ def test_a_downloaded_model_never_imports_code(server, tmp_path, role):
 
 def test_a_downloaded_model_brings_no_data(server):
     folder, url = server
-    local = model_file(folder / "m.safetensors")
-    assert resolve(DenoisingConfig, {"weights": local}, "eval").data == "/their/photos"
-    assert resolve(DenoisingConfig, {"weights": f"{url}/m.safetensors"}, "eval").data is None
+    model_file(folder / "m.safetensors")
+    with pytest.raises(InputError, match="Give --data"):
+        resolve(DenoisingConfig, {"weights": f"{url}/m.safetensors"}, "eval")
 
 
-def test_a_local_model_says_what_it_imports_and_calls_only_cells(tmp_path, caplog):
-    (tmp_path / "code.py").write_text(CODE)
-    (run := tmp_path / "runs" / "one").mkdir(parents=True)
-    with caplog.at_level(logging.WARNING):  # Its path is from the folder that the run was started in.
-        halve = stepcell.load(model_file(run / "m.safetensors", "code.py:Net"))
-    assert f"importing {tmp_path}/code.py:Net" in caplog.text
-    np.testing.assert_allclose(halve(np.ones((4, 4), "f")), 0.5)
-    for spec in (f"{tmp_path}/code.py:factory", "builtins:exit"):
-        with pytest.raises(InputError, match="is no cell or trainer"):
-            stepcell.load(model_file(run / "m.safetensors", spec))
+def test_a_model_file_has_only_cells_called(tmp_path):
+    with pytest.raises(InputError, match="names the code builtins:exit"):
+        stepcell.load(model_file(tmp_path / "m.safetensors", "builtins:exit"))
