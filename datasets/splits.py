@@ -1,12 +1,11 @@
 """Which part of the data trains and which validates."""
 
 import logging
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.accounting import Account, Files, used
 from stepcell.datasets.imaging.images import is_image_name
+from stepcell.datasets.related import families, related
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
 
@@ -37,7 +37,7 @@ class Splits(ABC, Generic[Part, Items]):
     """A task's `train` and `val` items, as the data flags choose them. Each is read when first needed.
 
     Validation is `--val_data`, else the layout's own split, else a seeded hold-out. Whichever it is, its
-    files do not train. A subclass says how its layouts are found and read.
+    files do not train, nor do those `related` to them. A subclass says how its layouts are found and read.
     """
 
     what = "images"  # the items, for messages
@@ -73,6 +73,10 @@ class Splits(ABC, Generic[Part, Items]):
         """The items that are worth holding out."""
         return np.arange(len(items))
 
+    def scored_files(self, items: Items) -> Iterable[str | Path]:
+        """Every file that validating on the items scores, where an item has several."""
+        return self.files(items)
+
     def files_of(self, part: Part) -> Files:
         """The files of a split that is not used. Override it where that is cheaper than reading the split."""
         return self.files(self.read(part, "val"))
@@ -81,36 +85,32 @@ class Splits(ABC, Generic[Part, Items]):
     def train(self) -> Items:
         if self.source.data is None:
             return self.demo("train")
-        items = self._training_part
-        taken = set(_identities(self.files(self.val) if self.val_name else ()))
+        items, held_out = self._training_part, self.val_name is None
         self._report(self.source.data, "--data")
-        if self.val_name is None:
+        if held_out:
             return self.subset(items, np.setdiff1d(np.arange(len(items)), self._held_out))
-        kept = np.flatnonzero([file not in taken for file in _identities(self.files(items))])
-        if len(kept) == len(items):
+        if self._repeats_training or not self._also_validates.any():
             return items
-        if not len(kept):  # as when one checks that a network can learn a set by heart
-            log.warning("All training %s also validate: the score says nothing about new ones.", self.what)
-            return items
-        log.info("Not training on %d %s that also validate.", len(items) - len(kept), self.what)
-        return self.subset(items, kept)
+        message = "Not training on %d of %d %s: they, or copies or crops of them, validate."
+        log.info(message, self._also_validates.sum(), len(items), self.what)
+        return self.subset(items, np.flatnonzero(~self._also_validates))
 
     @cached_property
     def val(self) -> Items:
-        if self.val_name is not None:
-            items = self._read(self._val_parts[self.val_name], "val")
-            if (path := self.source.val_data) and not overlap(path, self.source.data):
-                self._report(path, "--val_data")
-            return items
-        return self.subset(self._training_part, self._held_out) if self.source.data else self.demo("val")
+        if self.val_name is None:
+            return self.subset(self._training_part, self._held_out) if self.source.data else self.demo("val")
+        if not self._repeats_training:
+            return self._given_val
+        log.info("Validating on the %d %s that do not train.", len(self._unseen), self.what)
+        return self.subset(self._given_val, self._unseen)
 
     @cached_property
     def val_name(self) -> str | None:
         """The split that validates. None for a hold-out and for the demo."""
-        if (path := self.source.val_data) is None:
-            return self._chosen[1]
-        train, val = choose_splits(path, self._val_parts, None, self.source.val_split)
-        return val or train
+        if self._given_name is None or not self._repeats_training or _enough(self._unseen, self._given_val):
+            return self._given_name
+        log.info("The validation %s are the training ones, or copies or crops of them.", self.what)
+        return None
 
     @property
     def origin(self) -> str:
@@ -119,6 +119,42 @@ class Splits(ABC, Generic[Part, Items]):
             return f"held out with seed {self.source.seed}" if self.source.data else self.demo_origin
         place = (self.source.val_data or self.source.data or Path()).resolve().name
         return place if self.val_name == WHOLE else f"{place}, {describe_split(self.val_name)}"
+
+    @cached_property
+    def _given_name(self) -> str | None:
+        """The split that the flags or the layout give for validation."""
+        if (path := self.source.val_data) is None:
+            return self._chosen[1]
+        train, val = choose_splits(path, self._val_parts, None, self.source.val_split)
+        return val or train
+
+    @cached_property
+    def _given_val(self) -> Items:
+        assert self._given_name is not None
+        items = self._read(self._val_parts[self._given_name], "val")
+        if (path := self.source.val_data) and not overlap(path, self.source.data):
+            self._report(path, "--val_data")
+        return items
+
+    @cached_property
+    def _also_validates(self) -> NDArray[np.bool_]:
+        """The mask of the training items that the given validation shows too."""
+        return related(self.files(self._training_part), self.scored_files(self._given_val))[0]
+
+    @cached_property
+    def _repeats_training(self) -> bool:
+        """Whether the given validation would leave next to nothing to train on, and must give way itself."""
+        try:
+            items = self._training_part
+        except InputError:  # Scoring needs no training data, and `train` names the fault.
+            return False
+        return not _enough(np.flatnonzero(~self._also_validates), items)
+
+    @cached_property
+    def _unseen(self) -> Indices:
+        """The given validation items that training does not show."""
+        seen, _ = related(self.files(self._given_val), self.scored_files(self._training_part))
+        return np.flatnonzero(~seen)
 
     @cached_property
     def _parts(self) -> Mapping[str, Part]:
@@ -147,20 +183,21 @@ class Splits(ABC, Generic[Part, Items]):
     @cached_property
     def _held_out(self) -> Indices:
         scorable = self.scorable(self._training_part)
-        # Items of one file, such as a stack's pages or one target's inputs, are too alike to be parted.
+        files, seed = list(self.files(self._training_part)), self.source.seed
+        if len({files[index] for index in scorable}) == 1:
+            return scorable[hold_out(len(scorable), seed, what=self.what, most=self.most_held_out)[1]]
+        # A stack's pages, one target's inputs and a photograph's copies or crops are too alike to be parted.
         numbers: dict[str | Path, int] = {}
-        groups = np.array(
-            [numbers.setdefault(file, len(numbers)) for file in self.files(self._training_part)]
-        )
+        by_file = np.array([numbers.setdefault(file, len(numbers)) for file in files], np.int64)
+        by_family = families(numbers)[by_file]
+        # A stray copy only follows its original, so that it does not change which other files are drawn.
+        few_copies = len(np.unique(by_family[scorable])) > 0.9 * len(np.unique(by_file[scorable]))
+        groups = by_file if few_copies else by_family
         choices = np.unique(groups[scorable])
-        if len(choices) in (1, len(scorable)):
-            return scorable[
-                hold_out(len(scorable), self.source.seed, what=self.what, most=self.most_held_out)[1]
-            ]
-        most = max(1, self.most_held_out * len(choices) // len(scorable))
-        what = f"files, each with all its {self.what}"
-        held = choices[hold_out(len(choices), self.source.seed, what=what, most=most)[1]]
-        return np.flatnonzero(np.isin(groups, held))
+        most = max(1, self.most_held_out * len(choices) // max(len(scorable), 1))
+        what = self.what if len(choices) == len(scorable) else f"groups of related {self.what}"
+        held = choices[hold_out(len(choices), seed, what=what, most=most)[1]]
+        return np.flatnonzero(np.isin(by_family, by_family[np.isin(groups, held)]))
 
     def _read(self, part: Part, split: Split) -> Items:
         with self._account.recording():
@@ -174,9 +211,9 @@ class Splits(ABC, Generic[Part, Items]):
             return
         source, trains = self.source, flag == "--data"
         parts = self._parts if trains else self._val_parts
-        taken = self._chosen[0] if trains else None, None if trains and source.val_data else self.val_name
+        taken = self._chosen[0] if trains else None, None if trains and source.val_data else self._given_name
         spare = {name: part for name, part in parts.items() if name not in (*taken, WHOLE)}
-        roles = {*map(role, spare), *(["test"] if self.val_name else [])} - {role(t) for t in taken if t}
+        roles = {*map(role, spare), *(["test"] if self._given_name else [])} - {role(t) for t in taken if t}
 
         def expected(file: Path) -> bool:
             return named_role(file) in roles
@@ -310,7 +347,6 @@ def _without_year(name: str) -> str:
     return (name[:-4].rstrip("_- ") if dated else name).casefold()
 
 
-def _identities(files: Iterable[str | Path]) -> Iterator[tuple[str, str]]:
-    """Folders are resolved once each: resolving 100,000 files takes seconds."""
-    resolved = cache(os.path.realpath)
-    return ((resolved(folder), name) for folder, name in map(os.path.split, files))
+def _enough(kept: Indices, items: Sized) -> bool:
+    """Whether a split is still of use with only these of its items."""
+    return 10 * len(kept) >= len(items)

@@ -68,6 +68,9 @@ class PairSplits(Splits[Part, list[Clip]]):
     def files(self, items: list[Clip]) -> list[Path]:
         return [file_of(clip.targets[0]) for clip in items]
 
+    def scored_files(self, items: list[Clip]) -> list[Path]:
+        return [*dict.fromkeys(file_of(frame) for clip in items for frame in clip.targets)]
+
     def demo(self, split: Split) -> list[Clip]:
         files = train_photos() if split == "train" else held_out_photos()
         return sound_clips([Clip((file,)) for file in files], self.layout.scale, skip_bad=False)

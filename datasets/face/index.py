@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.accounting import set_aside
 from stepcell.datasets.imaging.images import list_folders, list_images, read_image, verify_images
+from stepcell.datasets.related import related
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -93,16 +94,8 @@ class ImageFiles(Images):
         return verify_images(self.files(rows), skip_bad, bit_depth=self.bit_depth)
 
     def also_in(self, paths: Iterable[Path]) -> NDArray[np.bool_]:
-        """The mask of the files that are among `paths`. Only likely ones are resolved, which is slow."""
-        real = {path.resolve(): os.fsencode(path).split(b"/")[-2:] for path in paths}
-        tails = {tuple(tail) for tail in real.values()}
-        if not tails:
-            return np.zeros(len(self), bool)
-        text = bytes(self.text)
-        likely = (tuple(text[start:end].rsplit(b"/", 2)[-2:]) in tails for start, end in pairwise(self.ends))
-        mask = np.fromiter(likely, bool, len(self))
-        mask[mask] = [Path(self.source(row)).resolve() in real for row in np.flatnonzero(mask)]
-        return mask
+        """The mask of the files that are among `paths`, or are links to, or copies of, those."""
+        return related(self, paths, by_folder=True)[0]
 
 
 @attrs.frozen

@@ -63,7 +63,7 @@ class FaceSplits:
         if self.source.data is None:
             return demo_faces()
         trial = self.trial
-        faces = _without(self._faces, trial) if self._trial_path else self._held_out[0]
+        faces = _without(self._faces if self._trial_path else self._held_out[0], trial)
         self._report(self.source.data, "--data")
         if len(faces.names) < 2:
             raise InputError(
@@ -221,11 +221,11 @@ def _read_faces(path: Path) -> Faces:
 
 
 def _without(faces: Faces, trial: Trial) -> Faces:
-    """The identities that have no image in the trial."""
+    """The identities that have no image, nor a copy of one, in the trial."""
     if isinstance(faces.images, ImageFiles):
         tried = faces.images.also_in(trial.images.files(trial.rows))[faces.rows]
         if len(tested := np.unique(faces.labels[tried])):
-            log.info("Not training on %d identities, whose images are in %s.", len(tested), trial.origin)
+            log.info("Not training on %d identities, whose pictures are in %s.", len(tested), trial.origin)
             faces = faces.keep(~np.isin(faces.labels, tested))
     # Numbers are left alone: many sets count their identities from 0 in each split.
     if shared := [name for name in faces.names if name in trial.names and not str(name).isdecimal()]:

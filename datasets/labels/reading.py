@@ -44,7 +44,7 @@ class Format:
     kind_of: str | None = None  # a format with the same label files, for which this one stands in
 
 
-# Where a folder holds several, the first is read.
+# Where a folder holds several, the first is read, unless only a later one is split.
 FORMATS = {
     "coco": Format("COCO JSON", coco.find, (".json",), keypoints=True),
     "yolo": Format("YOLO text", yolo.find, (".txt", ".yaml", ".yml", ".names"), keypoints=True),
@@ -64,7 +64,7 @@ FORMATS = {
 def find_labels(
     search: Search, flag: str, wanted: str | None = None, formats: Mapping[str, Format] = FORMATS
 ) -> dict[str, Reader]:
-    """A reader for each split of the `wanted` format, or else of the first that has a split to train on."""
+    """A reader for each split of the `wanted` format, or else of the first that is split best."""
     if not search.source.exists():
         raise InputError(f"{flag} {search.source}: no such file or folder. Check the path.")
     formats = {
@@ -82,6 +82,10 @@ def find_labels(
     if flag != "--data" and wanted not in found:  # validation data may come from another tool
         wanted = None
     ranked = sorted(found, key=lambda name: flag == "--data" and found[name].only_scores)
+    if found[
+        ranked[0]
+    ].lacks_validation:  # Read so, the pictures that their author kept for testing would train.
+        ranked.sort(key=lambda name: not found[name].is_split)
     chosen = choose_format(search.source, ranked, wanted)
     others = {suffix for name in found for suffix in formats[name].suffixes} - set(formats[chosen].suffixes)
     set_aside(search.files(*others))
@@ -109,6 +113,15 @@ class _Finding:
     def only_scores(self) -> bool:
         """As the COCO file does that is kept beside YOLO labels, for the official score."""
         return bool(self.splits) and all(role(name) in ("val", "test") for name in self.splits)
+
+    @property
+    def lacks_validation(self) -> bool:
+        return bool(self.splits) and not any(role(name) in ("val", "test") for name in self.splits)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it has both something to train on and something to score."""
+        return bool(self.splits) and not self.lacks_validation and not self.only_scores
 
     def take(self) -> dict[str, Reader]:
         if self.error:
@@ -159,8 +172,8 @@ class LabelSplits(Splits[Reader, Annotations]):
         name, found = self._chosen[0], {}
         if name is not None:
             found[name] = self._training_part
-        if self.val_name is not None:
-            found["val" if self.source.val_data else self.val_name] = self.val
+        if self._given_name is not None:
+            found["val" if self.source.val_data else self._given_name] = self._given_val
         if self.source.data:
             self._report(self.source.data, "--data")
         for name, part in self._parts.items():

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from distinct import distinct
 from PIL import Image
 
 from stepcell.datasets.accounting import Account, choose_format, set_aside, used
@@ -16,6 +17,7 @@ def touch(root, *names):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".png"):
             Image.fromarray(np.zeros((8, 8), np.uint8)).save(root / name)
+            distinct(root / name)
         else:
             (root / name).write_text("x")
     return [root / name for name in names]

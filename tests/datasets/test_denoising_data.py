@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from distinct import distinct
 from PIL import Image
 
 from stepcell.datasets.denoising import samples as denoising
@@ -18,6 +19,7 @@ def save(folder, *names, pixels=None):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.zeros((16, 16), np.uint8) if pixels is None else pixels).save(folder / name)
+        distinct(folder / name)
     return [folder / name for name in names]
 
 

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from distinct import distinct
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -37,7 +38,7 @@ def noise(*shape, seed=0):
 def make(root, files):
     """Square images by relative path and side."""
     for name, side in files.items():
-        save(root / name, noise(side, side, 3))
+        distinct(save(root / name, noise(side, side, 3)))
 
 
 def splits(layout, **flags):

@@ -66,7 +66,7 @@ def test_identities_in_the_pairs_are_not_trained_on(tmp_path, folder):
 
 def test_split_folders_and_a_warning_of_people_in_both(tmp_path, caplog):
     write_people(tmp_path / "train", PEOPLE[:4])
-    write_people(tmp_path / "val", PEOPLE[3:], first=3)
+    write_people(tmp_path / "val", PEOPLE[3:], first=10)
     write_people(tmp_path / "test", ["Gil", "Hal"], first=6)
     source = splits_of(tmp_path)
     assert source.training().names.tolist() == PEOPLE[:4]

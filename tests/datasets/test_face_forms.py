@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 import pytest
+from distinct import distinct
 from face_files import splits_of, which, write_people
 from PIL import Image
 
@@ -159,6 +160,7 @@ def test_a_stray_is_named(root, listed, stray, caplog):
 def test_the_bit_depth_sets_white(tmp_path):
     for path in write_people(tmp_path, NAMES).glob("*/*"):
         Image.fromarray(np.full((8, 8), 4095, np.uint16)).save(path)
+        distinct(path)
     found = splits_of(tmp_path, bit_depth=12)
     assert (found.training().images.read(0).min(), found.trial.images.read(0).min()) == (255, 255)
 

@@ -48,7 +48,9 @@ def test_a_few_labels_in_one_format_do_not_hide_many_in_another(tmp_path):
     for name in "xy":
         write(tmp_path / f"labels/train/{name}.txt", "")
     images = [{"id": i, "file_name": f"{name}.png"} for i, name in enumerate("xy")]
-    write(tmp_path / "sample.json", json.dumps({"images": images, "annotations": [], "categories": []}))
+    for split, image in zip(("train", "val"), images, strict=True):
+        document = {"images": [image], "annotations": [], "categories": []}
+        write(tmp_path / f"sample_{split}.json", json.dumps(document))
     with pytest.raises(InputError, match=r"images with label files were left.*--data_format"):
         read(tmp_path)
     assert read(tmp_path, data_format="yolo")["val"].keys() == data["val"].keys()

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import tifffile
+from distinct import distinct
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -28,6 +29,7 @@ def make(root, *forms, pixels=PHOTO):
     for name in {form.format(number) for form in forms for number in (1, 2, 3)}:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / name, "PNG")
+        distinct(root / name)
 
 
 def named(root, items):
@@ -239,6 +241,7 @@ def test_stacks_pair_page_by_page_and_are_held_out_whole(tmp_path):
         (f"{number}_{side}.tif", offset) for number in (1, 2) for side, offset in (("gt", 0), ("noisy", 819))
     ):
         tifffile.imwrite(tmp_path / name, np.full((5, 16, 16), 3276 + offset, np.uint16))
+        distinct(tmp_path / name)
     source = Source(data=tmp_path, bit_depth=12)
     stills, video = (PairSplits(source, Layout(video=video)) for video in (False, True))
     assert [len(clip.targets) for clip in stills.train + video.val] == [1] * 5 + [5]

@@ -3,6 +3,7 @@
 import av
 import numpy as np
 import pytest
+from distinct import distinct
 from video_files import save_video
 
 from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
@@ -18,7 +19,7 @@ VIDEO = Layout(video=True, scale=2)
 
 def counting(path, count, side=32):
     """Frame `t` is a grey of 3t."""
-    return save_video(path, [np.full((side, side, 3), 3 * t % 256, np.uint8) for t in range(count)])
+    return distinct(save_video(path, [np.full((side, side, 3), 3 * t % 256, np.uint8) for t in range(count)]))
 
 
 def numbers(frames):

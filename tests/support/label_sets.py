@@ -9,6 +9,7 @@ from xml.sax.saxutils import escape, quoteattr
 import numpy as np
 import scipy.io
 from box_formats import write
+from distinct import distinct
 from PIL import Image
 
 CLASSES = ["cat", "no", "007", 'road, "sign" & <post>', "猫 é"]
@@ -53,6 +54,7 @@ def images(folder, names):
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         Image.new("RGB", SIZE).save(folder / f"{name}.png")
+        distinct(folder / f"{name}.png")
 
 
 def table(rows):
