@@ -115,9 +115,14 @@ class Curve:
                 scores[labels == label],
                 matches[labels == label],
             )
+        return cls.ranked(scores, matches >= 0, len(true_labels))
+
+    @classmethod
+    def ranked(cls, scores: Floats, right: NDArray[np.bool_], total: int) -> "Curve":
+        """Of answers with these `scores`, of which some are `right`, where `total` things are to be found."""
         order = np.argsort(-scores, kind="stable")
-        hits, ends = np.cumsum(matches[order] >= 0), np.flatnonzero(np.diff(scores[order], append=-1))
-        return cls(scores[order][ends], hits[ends] / (ends + 1), hits[ends] / max(len(true_labels), 1))
+        hits, ends = np.cumsum(right[order]), np.flatnonzero(np.diff(scores[order], append=-1))
+        return cls(scores[order][ends], hits[ends] / (ends + 1), hits[ends] / max(total, 1))
 
     @property
     def f1(self) -> Floats:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 
+from stepcell.metrics.box_errors import Curve
 from stepcell.metrics.coco import Objects, coco_ap
 from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
@@ -80,6 +81,8 @@ class PoseMetric(Metric):
     mean_pose: Array  # (K, 2) as shares of a box's width and height
     ranking: Ranking
     protocol: str
+    tunes: bool = False
+    """Rank by the joint threshold with the best F1, and have it stored with the model."""
 
     def record(self, index: int, sample: Sample, prediction: Array) -> Array:
         return prediction
@@ -93,8 +96,12 @@ class PoseMetric(Metric):
             for name, hit, count in zip(self.joints, hits.tolist(), counts.tolist(), strict=True)
             if count
         }
-        baseline = Baseline("mean pose", self._scores(self._mean_poses()))
-        return Scores(self._scores(poses), self.protocol, baseline, table)
+        baseline = Baseline("mean pose", self._scores(self._mean_poses(), self.ranking))
+        if not self.tunes:
+            return Scores(self._scores(poses, self.ranking), self.protocol, baseline, table)
+        ranking = evolve(self.ranking, joint_threshold=self._best_threshold(poses[: len(self.keypoints)]))
+        facts = {"settings": {"joint_threshold": ranking.joint_threshold}}
+        return Scores(self._scores(poses, ranking), self.protocol, baseline, table, facts)
 
     def breakdown(self, records: Sequence[Array]) -> Breakdown:
         """Detected boxes have no labels of their own, and so no score."""
@@ -107,15 +114,27 @@ class PoseMetric(Metric):
             {name: [*(v.sum(axis=1) / labelled.sum(axis=1)).tolist(), *blank] for name, v in sums.items()}
         )
 
-    def _scores(self, poses: Array) -> dict[str, float]:
+    def _best_threshold(self, poses: Array) -> float:
+        """The confidence with the best F1. A joint that is shown is right if PCK counts it."""
+        scores, usual = poses[..., 2].ravel(), self.ranking.joint_threshold
+        right, seen = correct_joints(poses, self.keypoints, self.labelled.boxes).ravel(), scores > 0
+        curve = Curve.ranked(scores[seen], right[seen], int((self.keypoints[..., 2] > 0).sum()))
+        best = curve.best_threshold()
+        if best is None or best >= 1:  # A heat map's peak is no probability, and can pass 1.
+            return usual
+        return best if (scores <= best).any() else min(best, usual)  # Nothing here speaks for hiding more.
+
+    def _scores(self, poses: Array, ranking: Ranking) -> dict[str, float]:
         count = len(self.keypoints)
         hits = correct_joints(poses[:count], self.keypoints, self.labelled.boxes)
-        found = self._found(self.detected or self.labelled, poses[count:] if self.detected else poses)
+        found = self._found(
+            self.detected or self.labelled, poses[count:] if self.detected else poses, ranking
+        )
         precision = coco_ap(self.truth, found, self.classes, sigmas=self.ranking.sigmas).overall
         return {"pck": float(hits.sum() / (self.keypoints[..., 2] > 0).sum()), **precision}
 
-    def _found(self, candidates: Candidates, poses: Array) -> list[Objects]:
-        rows, scores = self.ranking(candidates, poses)
+    def _found(self, candidates: Candidates, poses: Array, ranking: Ranking) -> list[Objects]:
+        rows, scores = ranking(candidates, poses)
         starts = np.searchsorted(candidates.owners[rows], np.arange(1, len(self.truth)))
         return [
             Objects(candidates.labels[mine], scores=their_scores, keypoints=poses[mine])

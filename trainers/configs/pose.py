@@ -108,7 +108,8 @@ class PoseConfig(WithBackbone):
         detector_classes: Which of its classes to take, as `[dog, cat]`. By default, those named as the model's.
         boxes: In place of `--detector`: a detector's COCO results, or a COCO annotation file.
         box_threshold: Leave out boxes with a lower score. At 0, `predict` takes the threshold of `--detector`.
-        joint_threshold: The confidence above which a joint counts in its pose's score, and is drawn.
+        joint_threshold: The confidence above which a joint counts in its pose's score, and is drawn. A
+            trained model brings the one with its best F1.
         nms_threshold: Of two poses with a higher similarity (OKS), only the better stays.
     """
 

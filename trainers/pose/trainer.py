@@ -26,6 +26,7 @@ from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pipelines.objects import ObjectFinder, open_finder
 from stepcell.trainers.pose.networks import make_network, pretrained_weights, with_new_joints
 from stepcell.trainers.pose.predictor import PosePredictor, candidates
+from stepcell.trainers.prediction.finding import tuned
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class PoseTrainer(Trainer):
         if not isinstance(samples, ValidationPoses):
             raise InputError("--val_data: give data with the model's joints. The demo figures have others.")
         found, skeleton, framing = samples.annotations, samples.skeleton, samples.framing
+        usual = attrs.fields(type(self.config)).joint_threshold.default
         return PoseMetric(
             main="ap" if skeleton.sigma_source != DEFAULT_SOURCE else "pck",
             truth=[_objects(found, found.objects(image)) for image in range(len(found))],
@@ -89,15 +91,21 @@ class PoseTrainer(Trainer):
             classes=found.classes,
             joints=skeleton.joints,
             mean_pose=np.array(self.facts.get("mean_pose") or samples.facts()["mean_pose"]),
-            ranking=Ranking(skeleton.sigmas, self.config.joint_threshold, self.config.nms_threshold),
+            ranking=Ranking(skeleton.sigmas, self._tuned.joint_threshold, self.config.nms_threshold),
             protocol=self._protocol(samples),
+            tunes=self.training and self.config.joint_threshold == usual,
         )
 
     def build_predictor(self, network: nn.Cell) -> PosePredictor:
         skeleton = self._model_skeleton()
         if self.config.flip_test:
             _say_flips(skeleton)
-        return PosePredictor(network, self.config, self.facts, skeleton, self._framing(), self._finder)
+        return PosePredictor(network, self._tuned, self.facts, skeleton, self._framing(), self._finder)
+
+    @property
+    def _tuned(self) -> PoseConfig:
+        """After `fit`, the settings with the threshold that it chose, as its model file would give them."""
+        return tuned(self.config, self.facts) if self._fitted and not self.training else self.config
 
     @cached_property
     def _finder(self) -> ObjectFinder | None:

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
+import attrs
 import numpy as np
 
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.inputs import FLOAT_LIMIT, ImageLike
 from stepcell.datasets.imaging.outputs import without_suffix
 from stepcell.runtime.io.written import OutputFolder
-from stepcell.runtime.samples import Sample
+from stepcell.runtime.samples import Facts, Sample
+from stepcell.trainers.configs.layers import Config
 from stepcell.trainers.prediction.base import PicturePredictor
 from stepcell.trainers.prediction.items import Input, Item
 from stepcell.trainers.prediction.results import Found
@@ -68,6 +70,15 @@ class FindingPredictor(PicturePredictor):
                 yield group
                 group, count, pixels = [], 0, 0
         yield group
+
+
+def tuned(config: Config, facts: Facts) -> Config:
+    """`config` with the thresholds that validation chose, in place of their defaults."""
+    fields = attrs.fields_dict(type(config))
+    chosen = facts.get("settings", {}).items()
+    return attrs.evolve(
+        config, **{n: value for n, value in chosen if getattr(config, n) == fields[n].default}
+    )
 
 
 def write_records(out: OutputFolder, name: str, records: Iterable[dict[str, Any]]) -> None:

@@ -15,8 +15,10 @@ from pycocotools.cocoeval import COCOeval
 from safetensors.numpy import load_file
 
 from stepcell import load
+from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.pose.demo import figures
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.weights.model_file import ModelFile, read_weights
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pose.trainer import PoseTrainer
@@ -80,6 +82,27 @@ def test_a_small_network_beats_the_mean_pose(run):
     assert "default sigma" in result.protocol
 
 
+def test_a_short_run_brings_a_threshold_that_shows_its_right_joints(run, tmp_path):
+    data, model = run[0], tmp_path / "run/model.safetensors"
+    # Heat maps that peak in the right places but low, as a short run on photographs leaves them.
+    dimmed = {
+        name: array / 4 if name.startswith("maps.") else array for name, array in read_weights(run[1]).items()
+    }
+    start = ModelFile.read(run[1]).write(tmp_path / "start.safetensors", dimmed)
+    fitted = trainer(model.parent, data=data, weights=start, steps=1, lr=1e-9)
+    assert fitted.fit().metrics == pytest.approx(fitted.evaluate().metrics)
+    truth, usual, own = read_coco(data / "val.json", keypoints=True), [], []
+    predictor = load(model)
+    for image, box, joints in zip(truth.owners, truth.boxes, truth.keypoints, strict=True):
+        [(_, pose)] = predictor.infer([predictor.prepare(truth.pixels(image), box)])
+        near = np.hypot(*(pose - joints)[:, :2].T) <= 0.1 * (box[2:] - box[:2]).max()
+        right = pose[near & (joints[:, 2] > 0), 2]
+        usual += list(right > 0.2)
+        own += list(right > predictor.config.joint_threshold)
+    assert np.mean(usual) < 0.8 and np.mean(own) > 0.95
+    assert load(model, joint_threshold=0.2).config.joint_threshold == 0.2
+
+
 def test_two_ranks_score_the_same(run, tmp_path):
     _, model, result = run
     done = stepcell("pose", "eval", "--weights", model, "--ranks", 2, "--out", tmp_path)
@@ -118,7 +141,7 @@ def test_a_detectors_duplicates_are_suppressed_and_its_misses_cost_ap(run, tmp_p
 
 def test_a_detector_gives_what_its_boxes_in_a_file_give(run, tmp_path):
     _, model, _ = run
-    labels, detector = write_figures(tmp_path / "data", "val", 2, 1), load(DETECTOR)
+    labels, detector = write_figures(tmp_path / "data", "val", 2, 1), load(DETECTOR, draw_score=0)
     wanted, records = detector.classes[1], []
     for image in json.loads(labels.read_text())["images"]:
         for found in detector(labels.parent / image["file_name"]).records():
@@ -165,7 +188,8 @@ def test_a_detector_that_cannot_serve_is_refused(run, settings, message):
 def test_a_state_dict_scores_as_the_model_that_it_came_from(run, tmp_path):
     data, model, result = run
     trainer(tmp_path / "out", "export", weights=model, format="pth").export()
-    again = trainer(tmp_path / "eval", "eval", weights=tmp_path / "out/model.pth", val_data=data / "val.json")
+    given = {"weights": tmp_path / "out/model.pth", "joint_threshold": load(model).config.joint_threshold}
+    again = trainer(tmp_path / "eval", "eval", val_data=data / "val.json", **given)
     assert again.evaluate().metrics == pytest.approx(result.metrics)
     with (tmp_path / "eval/scores.csv").open() as table:
         each = [float(row["pck"]) for row in csv.DictReader(table)]
