@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 
 def detect(model: Path, photo: Path) -> list[dict[str, object]]:
-    """The objects in `photo`, best first, as `predict` lists them."""
+    """The objects in `photo`, best first, that score above the model's threshold."""
     about = json.loads(model.with_suffix(".json").read_text(encoding="utf-8"))
     height, width = about["input_shape"][2:]
     image = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")

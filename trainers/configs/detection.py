@@ -19,6 +19,7 @@ from stepcell.trainers.configs.base import (
 from stepcell.trainers.configs.network import NamedNetwork
 
 _SHARE = attrs.validators.and_(ge(0.0), le(1.0))
+_SCORING_FLOOR = 0.05  # AP gains from detections that no person would count
 _WITHOUT_NMS = {"net.name": "detr", "nms_iou": 1.0, "min_score": 0.0}
 
 
@@ -113,8 +114,10 @@ class DetectionConfig(WithBackbone):
         mindrecord_dir: Pack the data into MindRecord files here, once, and read it from them.
         two_view: Train on a perturbed copy of each image too, against heads that tell the two apart.
         two_view_weight: The weight of the domain, reconstruction, diversity and consistency terms.
-        min_score: Detections need a higher score.
-        draw_score: Pictures show the detections with a higher score. A trained model brings the one with its best F1.
+        min_score: Detections need a higher score, even in AP and COCO's results. Any but the usual 0.05 and 0
+            also replaces `--draw_score` in the Python call, a video's lines and an exported model.
+        draw_score: The model's threshold: detections with a higher score are drawn, listed and labelled. A
+            trained model brings the one with its best F1.
         nms_iou: Of two detections of one class that overlap by more, only the better stays.
         max_detections: The most detections in an image, or in a tile.
         export_nms: For `export`: write the final NMS into the model.
@@ -215,11 +218,17 @@ class DetectionConfig(WithBackbone):
     mindrecord_dir: str | None = field(default=None, metadata=RUN_ONLY | PATH)
     two_view: bool = False
     two_view_weight: float = field(default=0.1, validator=ge(0))
-    min_score: float = field(default=0.05, validator=[ge(0), lt(1)])
+    min_score: float = field(default=_SCORING_FLOOR, validator=[ge(0), lt(1)])
     draw_score: float = field(default=0.5, validator=[ge(0), lt(1)])
     nms_iou: float = field(default=0.5, validator=[gt(0), le(1)])
     max_detections: int = field(default=100, validator=ge(1))
     export_nms: bool = field(default=False, metadata=RUN_ONLY | {"verbs": ["export"]})
+
+    @property
+    def listed_score(self) -> float:
+        """The score above which a detection is listed for a person: the one asked for, else the model's own."""
+        is_usual = self.min_score in (_SCORING_FLOOR, _WITHOUT_NMS["min_score"])
+        return max(self.min_score, self.draw_score) if is_usual else self.min_score
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

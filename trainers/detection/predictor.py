@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
 from stepcell.datasets.detection.drawing import panel_picture
+from stepcell.datasets.imaging.inputs import ImageLike
 from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.labels.inspection import verified
 from stepcell.metrics.boxes import Detections, suppress
@@ -24,6 +26,8 @@ from stepcell.trainers.detection.result import Boxes
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
 from stepcell.trainers.prediction.prelabels import Labelling
+
+_VIDEO = "video"  # what a video is given in place of category ids: its lines are no COCO results
 
 
 class DetectionPredictor(FindingPredictor):
@@ -43,7 +47,9 @@ class DetectionPredictor(FindingPredictor):
         super().__init__(network, config.batch_size)
         self.config, self.canvas, self.classes, self.class_ids = config, canvas, classes, class_ids
         self.resizable = isinstance(network, DETR)  # Faster R-CNN's anchors belong to one canvas
-        self.nms = Nms(config.min_score, config.nms_iou, config.max_detections) if config.export_nms else None
+        self.nms = (
+            Nms(config.listed_score, config.nms_iou, config.max_detections) if config.export_nms else None
+        )
 
     def prepare(self, image: NDArray[np.uint8]) -> Sample:
         """An (H, W, 3) RGB image."""
@@ -117,7 +123,7 @@ class DetectionPredictor(FindingPredictor):
                 "scores (N, proposals, classes): probabilities, before the final NMS within each class",
             ],
             "postprocessing": {
-                "min_score": config.min_score,
+                "min_score": config.listed_score,
                 "nms_iou": config.nms_iou,
                 "max_detections": config.max_detections,
             },
@@ -126,10 +132,13 @@ class DetectionPredictor(FindingPredictor):
         }
 
     def result(self, item: Item, predictions: list[Detections]) -> Boxes:
-        [found] = predictions
-        return Boxes(
-            found.boxes, found.labels, found.scores, self.classes, item.pixels, self.config.draw_score
-        )
+        """COCO's results, and the model that this one finds objects for, get the weak detections too."""
+        [found], config = predictions, self.config
+        boxes = Boxes(found.boxes, found.labels, found.scores, self.classes, item.pixels, config.draw_score)
+        return boxes.counted(config.listed_score) if item.given is _VIDEO else boxes
+
+    def returned(self, image: ImageLike, item: Item, answer: Boxes) -> Boxes:
+        return answer.counted(self.config.listed_score)
 
     def labelling(self) -> Labelling:
         return Labelling(self.classes, self.class_ids, self.config.draw_score)
@@ -137,7 +146,8 @@ class DetectionPredictor(FindingPredictor):
     def inputs(self, source: Path) -> list[Input]:
         """Also the images of a COCO file. They are given its category ids, which the results then carry."""
         if source.suffix.lower() != ".json":
-            return super().inputs(source)
+            inputs = super().inputs(source)
+            return [attrs.evolve(file, given=_VIDEO) if file.kind == "video" else file for file in inputs]
         listed = read_coco(source)
         images = verified(
             listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes), self.config.skip_bad

@@ -20,6 +20,8 @@ class Boxes(Detections, Found):
     image: NDArray[np.uint8] = attrs.field(repr=False)
     draw_score: float = attrs.field(default=0.0, repr=False)
     """`plot` leaves out the objects that score no more than this."""
+    candidates: Detections | None = attrs.field(default=None, repr=False)
+    """These objects and those below the model's threshold, for `above`."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -30,9 +32,14 @@ class Boxes(Detections, Found):
         return [self.classes[label] for label in self.labels]
 
     def above(self, score: float) -> "Boxes":
-        """The objects that score more than `score`, all of which `plot` then draws."""
-        sure = super().above(score)
-        return attrs.evolve(self, boxes=sure.boxes, labels=sure.labels, scores=sure.scores, draw_score=0.0)
+        """The objects that score more than `score`, even below the model's threshold. `plot` draws them all."""
+        sure = Detections.above(self if self.candidates is None else self.candidates, score)
+        return Boxes(sure.boxes, sure.labels, sure.scores, self.classes, self.image)
+
+    def counted(self, threshold: float) -> "Boxes":
+        """The objects that score more than `threshold`, with the rest kept for `above`."""
+        everything = Detections(self.boxes, self.labels, self.scores)
+        return attrs.evolve(self.above(threshold), draw_score=self.draw_score, candidates=everything)
 
     def records(self) -> list[dict[str, Any]]:
         rows = zip(self.names, self.labels.tolist(), self.scores.tolist(), self.boxes.tolist(), strict=True)
@@ -42,5 +49,5 @@ class Boxes(Detections, Found):
         ]
 
     def plot(self) -> NDArray[np.uint8]:
-        sure = self.above(self.draw_score)
+        sure = Detections.above(self, self.draw_score)
         return draw_boxes(self.image, sure.boxes, sure.labels, self.classes, sure.scores)

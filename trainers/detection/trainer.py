@@ -39,6 +39,7 @@ from stepcell.trainers.detection.records import pack
 from stepcell.trainers.detection.tiled import TiledPredictor
 from stepcell.trainers.detection.weights import fitted
 from stepcell.trainers.networks import build_named, is_backbone
+from stepcell.trainers.prediction.finding import tuned
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ class DetectionTrainer(Trainer):
         return fitted(weights, network, known, self.classes)
 
     def build_metric(self) -> BoxAP:
-        found, config = self._validation, self.config
+        found, config = self._validation, self._tuned
         truth = [
             Objects(found.labels[rows], found.boxes[rows], crowd=found.crowd[rows], areas=found.areas[rows])
             for rows in map(found.objects, range(len(found)))
@@ -128,7 +129,7 @@ class DetectionTrainer(Trainer):
 
     def build_predictor(self, network: nn.Cell) -> DetectionPredictor:
         kind = TiledPredictor if self.config.tile else DetectionPredictor
-        return kind(network, self.config, self.canvas, self.classes, self._model_facts["class_ids"])
+        return kind(network, self._tuned, self.canvas, self.classes, self._model_facts["class_ids"])
 
     @property
     def classes(self) -> list[str]:
@@ -139,6 +140,11 @@ class DetectionTrainer(Trainer):
     def canvas(self) -> Canvas:
         """The network's input."""
         return self._canvas(self._model_facts["aspect"])
+
+    @property
+    def _tuned(self) -> DetectionConfig:
+        """After `fit`, the settings with the threshold that it chose, as its model file would give them."""
+        return tuned(self.config, self.facts) if self._fitted and not self.training else self.config
 
     def _canvas(self, aspect: float) -> Canvas:
         config = self.config

@@ -163,7 +163,7 @@ def test_the_onnx_example_gets_the_boxes_of_predict(run, coco, tmp_path):
     pytest.importorskip("onnxruntime")
     photo, common = (
         coco / "val2017/d.png",
-        {"weights": run / "model.safetensors", "image_size": 96, "max_detections": 5},
+        {"weights": run / "model.safetensors", "image_size": 96, "max_detections": 5, "draw_score": 0},
     )
     model, _ = trainer("export", **common, format="onnx", out=tmp_path).export()
     ours = json.loads(trainer("predict", **common, input=photo, out=tmp_path / "p").predict()[0].read_text())

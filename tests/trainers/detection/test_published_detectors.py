@@ -168,7 +168,7 @@ def test_a_coco_model_is_scored_on_data_with_some_of_its_classes(tmp_path):
 def test_a_coco_model_exports_without_data_and_is_not_scored_on_the_demo(tmp_path):
     write_pytorch(tmp_path / "model.pth", weights_of("detr"))
     settings = {"weights": str(tmp_path / "model.pth"), "short_side": 48, "image_size": 64, **NARROW_DETR}
-    given = settings | {"format": "onnx", "export_nms": True, "out": str(tmp_path / "out")}
+    given = settings | {"format": "onnx", "export_nms": True, "draw_score": 0, "out": str(tmp_path / "out")}
     trainer = DetectionTrainer(resolve(DetectionConfig, given, "export"), quiet=True)
     model, _ = trainer.export()
     Image.new("RGB", (40, 30), "red").save(tmp_path / "red.png")
