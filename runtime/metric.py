@@ -83,6 +83,8 @@ class Metric(ABC):
     main: str
     """The key in `Scores.metrics` that picks the best model."""
     higher_is_better: bool = True
+    picks_best: bool = True
+    """False where training gives up some of the main score on purpose, as a GAN does. Then the latest is the best."""
 
     @abstractmethod
     def record(self, index: int, sample: Sample, prediction: Any) -> Any:

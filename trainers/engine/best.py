@@ -27,11 +27,14 @@ class Best:
     progress: Progress
 
     def offer(self, scores: Scores, model: ModelFile, weights: Weights) -> bool:
-        """Keep the weights if they are the best so far."""
+        """Keep the weights if they are the best so far or, where the metric cannot tell, the latest with a score."""
         progress, metric = self.progress, self.validator.metric
+        if progress.step == 0 and not metric.picks_best:
+            return False
         if progress.step == 0:
             progress.start = scores.metrics[metric.main]
-        if not beats(metric, scores.metrics[metric.main], (progress.best or {}).get(metric.main)):
+        to_beat = (progress.best or {}).get(metric.main) if metric.picks_best else None
+        if not beats(metric, scores.metrics[metric.main], to_beat):
             progress.stale += progress.step > 0
             return False
         if self.validator.ranks.is_main:
@@ -65,7 +68,8 @@ class Best:
     def compare_with_start(self, scores: Scores) -> None:
         """Say so if training from `--weights` gained nothing."""
         progress, metric = self.progress, self.validator.metric
-        if progress.start is None or beats(metric, final := scores.metrics[metric.main], progress.start):
+        final = scores.metrics[metric.main]
+        if progress.start is None or not metric.picks_best or beats(metric, final, progress.start):
             return
         step = int((progress.best or {}).get("step", 0))
         log.warning(
