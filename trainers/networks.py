@@ -1,7 +1,7 @@
 """The network that `--net.name` or `--backbone.name` names: a row of the table, or the user's own class."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -21,7 +21,7 @@ def build_named(group: Any, flag: str = "--net", **needs: Any) -> nn.Cell:
         needs: What the task requires, such as `in_channels` or `joints`.
     """
     make = _constructor(group.name, flag)
-    parameters = inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
+    parameters = parameters_of(make)
     own = {name: value for name, value in attrs.asdict(group, recurse=False).items() if value is not None}
     options = own.pop("options")
     for field in attrs.fields(type(group)):
@@ -36,6 +36,11 @@ def build_named(group: Any, flag: str = "--net", **needs: Any) -> nn.Cell:
     if not isinstance(network, nn.Cell):
         raise InputError(f"{flag}.name {group.name}: is not a subclass of mindspore.nn.Cell.")
     return network
+
+
+def parameters_of(make: Callable[..., Any]) -> Collection[str]:
+    """The names of a function's or a constructor's arguments."""
+    return inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
 
 
 def is_backbone(network: nn.Cell) -> bool:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stepcell.runtime.errors import InputError
 
 MAX_PIXELS = 160_000_000
+_BAND = 256  # rows
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
@@ -106,6 +107,7 @@ def white_of(dtype: np.dtype[Any], bit_depth: int | None = None) -> int:
 def _quantise(values: NDArray[np.float32], dtype: np.dtype[Any], white: int) -> NDArray[Any]:
     if dtype.kind == "f":
         return values.astype(dtype)
-    scaled = np.clip(values, 0, 1)
-    scaled *= white
-    return np.rint(scaled, out=scaled).astype(dtype)
+    pixels = np.empty(values.shape, dtype)
+    for top in range(0, len(values), _BAND):  # A second copy of an enlarged photograph would take gigabytes.
+        pixels[top : top + _BAND] = np.rint(np.clip(values[top : top + _BAND], 0, 1) * np.float32(white))
+    return pixels

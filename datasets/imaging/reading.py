@@ -89,6 +89,22 @@ def image_size(source: Source, *, exif: bool = True, name: str | None = None) ->
         return (width, height) if _orientation(image, exif) >= 5 else (height, width)
 
 
+def image_colours(source: Frame) -> int:
+    """1 for a grey image and otherwise 3, from the header alone."""
+    with opened(source) as image:
+        if isinstance(image, Tiff):
+            return 1 if image.is_plain and image.channels < 3 else 3
+        return 1 if _is_grey(image) else 3
+
+
+def is_deep(source: Frame) -> bool:
+    """Whether the header promises more than 8 bits."""
+    with opened(source) as image:
+        if isinstance(image, Tiff):
+            return bool(image.page.bitspersample > 8 and image.page.dtype.kind != "f")
+        return image.mode.startswith("I") or _is_deep_colour(image)
+
+
 def pages(file: Path) -> list[Frame]:
     """Each image of a TIFF stack or frame of a video, or else the file itself."""
     if is_video_name(file.name):
@@ -208,11 +224,14 @@ def _decode_deep_colour(source: Source, image: Any) -> NDArray[Any]:
     return array[..., [0, 3] if grey else [2, 1, 0, 3][: array.shape[2]]]
 
 
+def _is_grey(image: Image.Image) -> bool:
+    return Image.getmodebase(image.mode) == "L" and image.mode not in ("P", "PA")
+
+
 def _decode(image: Image.Image) -> NDArray[Any]:
     if image.mode == "F" or image.mode.startswith("I"):
         return np.array(image)
-    grey = Image.getmodebase(image.mode) == "L" and image.mode not in ("P", "PA")
-    mode = ("L" if grey else "RGB") + ("A" if image.has_transparency_data else "")
+    mode = ("L" if _is_grey(image) else "RGB") + ("A" if image.has_transparency_data else "")
     return np.array(image if image.mode == mode else image.convert(mode))
 
 

@@ -55,7 +55,7 @@ def verify_images(
 
     With `skip_bad` every file is decoded and the bad ones are announced. Without it a bad file is an
     error; a set beyond VERIFY_FILES or VERIFY_BYTES is only sampled, and the rest fail when they are read.
-    `stacks` says that the caller uses all `pages` of a file.
+    `stacks` says that the caller reads scientific images: all `pages` of a file, at the depth that they use.
     """
     keep = np.ones(len(paths), bool)
     tried = paths if skip_bad else _affordable(paths)
@@ -69,7 +69,7 @@ def verify_images(
     for index, fault in faults.items():
         log.warning("Skipping %s", fault)
         keep[index] = False
-    for note in _notes(tried, findings, bit_depth):
+    for note in _notes(tried, findings, stacks or bit_depth is not None):
         log.warning("%s", note)
     return keep
 
@@ -82,14 +82,14 @@ def readable_images(
     return [path for path, keep in zip(paths, mask, strict=True) if keep]
 
 
-def _notes(paths: Sequence[Path], findings: Sequence[_Finding], bit_depth: int | None) -> Iterator[str]:
+def _notes(paths: Sequence[Path], findings: Sequence[_Finding], knows_depth: bool) -> Iterator[str]:
     def some(indices: Sequence[int]) -> str:
         return f"{paths[indices[0]]}" + (f" and {len(indices) - 1:,} more" if len(indices) > 1 else "")
 
     for kind, (most, advice) in _NARROW.items():
         alike = [index for index, found in enumerate(findings) if found.kind == kind and not found.fault]
         top = max((findings[index].top for index in alike), default=0)
-        if 0 < top <= most and top != 1 and not (bit_depth and kind == "uint16"):  # 1 marks a mask
+        if 0 < top <= most and top != 1 and not (knows_depth and kind == "uint16"):  # 1 marks a mask
             bits, white = max(8, (int(top).bit_length() + 1) // 2 * 2), findings[alike[0]].white
             count = f"{len(alike):,} files, such as {paths[alike[0]]}, reach"
             subject = count if len(alike) > 1 else f"{paths[alike[0]]} reaches"

@@ -95,7 +95,7 @@ class Video:
         (height, width), form = self.stored_size, "rgb48le" if self.deep else "rgb24"
         convert = convert or VideoReformatter()
         rgb = convert.reformat(frame, width, height, form, interpolation=_EXACT, threads=1)
-        return Picture(self._upright(rgb.to_ndarray()))
+        return Picture(self._upright(rgb.to_ndarray()), bit_depth=16)  # The decoder spreads 10 bits over 16.
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
         with opened_container(self.path) as container:

@@ -57,7 +57,7 @@ denoising:
     channels: 1
     patch: 40
     stride: 40
-    tile: 512
+    tile: null
     net.name: dncnn
     net.depth: 12
     net.width: 32
@@ -208,7 +208,7 @@ editing:
     holes: null
     score_on: null
     border: null
-    tile: 256
+    tile: null
     tile_frames: 12
   demo: {steps: 1000}
   presets:
@@ -229,7 +229,7 @@ editing:
       schedule.floor: 0.001, job: restore, net.name: nafnet, net.residual: false, loss.name: psnr, patch: 256}
     basicvsr_paper: {preset: basicvsr_paper, batch_size: 8, optimizer.beta2: 0.99, val_every: 10000, steps: 300000, lr: 0.0002,
       schedule.warmup: 0.0, schedule.floor: 0.0005, job: video, net.name: basicvsr, net.residual: false, loss.name: charbonnier,
-      patch: 64, frames: 14, tile: 128}
+      patch: 64, frames: 14}
 pose:
   flags:
     data: null

@@ -7,9 +7,11 @@ import attrs
 from attrs import field
 from attrs.validators import ge, gt, le, optional
 
+from stepcell.nets.architectures import ARCHITECTURES, names_for
 from stepcell.trainers.configs.base import CODE, RUN_ONLY, ScheduleConfig, Settings, TrainConfig
 from stepcell.trainers.configs.network import NamedNetwork
 
+_BLENDED_OVERLAP = 24  # pixels, of the smallest tiles that fade into each other
 _PAPER: Settings = {
     "net": {"depth": 17, "width": 64},
     "stride": 10,
@@ -27,7 +29,6 @@ _SMALL_SWINIR: Settings = {
     "batch_size": 4,
     "patch": 24,
     "lr": 2e-3,
-    "tile": 256,
 }
 _SWINIR_PAPER: Settings = {
     "net": {"name": "swinir", "width": 180, "depth": 6},
@@ -37,7 +38,6 @@ _SWINIR_PAPER: Settings = {
     "lr": 2e-4,
     "ema": 0.999,
     "schedule": {"name": "multistep", "warmup": 0.0, "milestones": [0.5, 0.75, 0.875, 0.9375], "gamma": 0.5},
-    "tile": 256,
 }
 
 
@@ -47,9 +47,10 @@ class DenoiserConfig(NamedNetwork):
 
     Args:
         name: `dncnn`; one of `editing`'s image networks, such as `swinir` or `nafnet`; or your `module:Class`,
-            built with the count of channels: noisy in, clean out.
-        depth: DnCNN's convolutions, or as in `editing`. For your own class, how many pixels it sees to each side.
-        width: Channels between them.
+            built with the count of channels and those of these settings that you give: noisy in, clean out.
+        depth: DnCNN's convolutions (12), or as in `editing`. Other networks keep their own by default.
+        width: DnCNN's channels (32), or likewise.
+        reach: How many pixels your own class sees to each side, which tiles then overlap by.
         levels: NAFNet's encoder stages (4).
         residual: Add the output of FSRCNN, IMDN or RRDB to the input, as the others always do.
         batch_norm: Without it every convolution has a bias, as in the authors' released weights.
@@ -59,8 +60,9 @@ class DenoiserConfig(NamedNetwork):
     TASK: ClassVar[str] = "denoising"
 
     name: str = field(default="dncnn", metadata=CODE)
-    depth: int = field(default=12, validator=ge(1))
-    width: int = field(default=32, validator=ge(1))
+    depth: int | None = field(default=None, validator=optional(ge(1)))
+    width: int | None = field(default=None, validator=optional(ge(1)))
+    reach: int | None = field(default=None, validator=optional(ge(1)))
     batch_norm: bool = True
     first_bias: bool = False
     levels: int | None = field(default=None, validator=optional([ge(1), le(8)]))
@@ -68,8 +70,16 @@ class DenoiserConfig(NamedNetwork):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.name == "dncnn" and self.depth < 2:
+        if self.name == "dncnn" and self.depth == 1:
             raise ValueError(f"'depth' must be >= 2: {self.depth}")
+        if self.reach and self.name in ARCHITECTURES:
+            raise ValueError(f"'reach' is for a class of your own, not for {self.name}")
+
+    @property
+    def margin(self) -> int:
+        """The pixels that a tile loses at each inner edge, or 0 where tiles fade into each other instead."""
+        is_editing_network = self.name in ARCHITECTURES and self.name != "dncnn"
+        return 0 if is_editing_network else self.reach or self.depth or 0
 
 
 @attrs.frozen(kw_only=True)
@@ -83,7 +93,8 @@ class DenoisingConfig(TrainConfig):
         channels: 3 for colour. With 1, colour files are read as luma.
         patch: The side of a training patch.
         stride: An epoch has as many patches as there are windows this far apart.
-        tile: Larger images are restored in tiles of this side. With DnCNN it bounds the memory, not the result.
+        tile: Restore larger images in tiles of this side. By default an image is run whole if that takes under 4 GB,
+            or in tiles that give the same result. An export has this side, by default 512.
         input_dir: The name of the folder of noisy shots within the data, if it is an unusual one.
         target_dir: Likewise of the clean images. `.` takes all images as clean.
         strength: For `predict`: how much of the noise to remove. 0 gives the input back.
@@ -96,9 +107,11 @@ class DenoisingConfig(TrainConfig):
         "paper_blind": {**_PAPER, "net": {"depth": 20, "width": 64}, "blind": True, "patch": 50},
         "swinir": _SMALL_SWINIR,
         "swinir_paper": _SWINIR_PAPER,
+        "large": {"steps": 20_000, "lr": 2e-4},
     }
     DEMOS: ClassVar[Mapping[str, Settings]] = {
         "swinir": {"steps": 400},
+        "large": {"steps": 20, "batch_size": 4},
         # At full size, one sample needs more memory than a laptop has.
         "swinir_paper": {
             "net": _SMALL_SWINIR["net"],
@@ -108,7 +121,9 @@ class DenoisingConfig(TrainConfig):
             "val_every": None,
         },
     }
-    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {"swinir": "swinir"}
+    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {
+        name: "swinir" if name == "swinir" else "large" for name in names_for("denoising") if name != "dncnn"
+    }
     DEMO: ClassVar[Settings] = {"net.depth": 6, "steps": 400}
 
     sigma: float = field(default=25.0, validator=gt(0))
@@ -117,7 +132,7 @@ class DenoisingConfig(TrainConfig):
     channels: Literal[1, 3] = 1
     patch: int = field(default=40, validator=ge(2))
     stride: int = field(default=40, validator=ge(1))
-    tile: int = 512
+    tile: int | None = field(default=None, metadata=RUN_ONLY)
     input_dir: str | None = None
     target_dir: str | None = None
     strength: float = field(default=1.0, validator=[ge(0), le(1)], metadata=RUN_ONLY)
@@ -130,5 +145,9 @@ class DenoisingConfig(TrainConfig):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.tile <= 2 * self.net.depth:
-            raise ValueError(f"'tile' must be > {2 * self.net.depth}, twice the network's depth: {self.tile}")
+        if self.net.name == "dncnn":  # As the fields' defaults, its sizes would be every network's.
+            sized = attrs.evolve(self.net, depth=self.net.depth or 12, width=self.net.width or 32)
+            object.__setattr__(self, "net", sized)
+        overlap = 2 * self.net.margin or _BLENDED_OVERLAP
+        if self.tile is not None and self.tile <= overlap:
+            raise ValueError(f"'tile' must be > {overlap}, the overlap of this network's tiles: {self.tile}")

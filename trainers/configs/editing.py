@@ -157,7 +157,8 @@ class EditingConfig(WithBackbone):
             transparent pixels.
         score_on: By default `y` past scale 1, and `rgb` at scale 1.
         border: Pixels at each side that are not scored. By default the scale, or none at scale 1.
-        tile: Larger inputs are restored in overlapping tiles of this side.
+        tile: Restore larger inputs in overlapping tiles of this side. By default an input is run whole if that
+            takes under 4 GB, or in tiles that give the same result. An export has this side, by default 256.
         tile_frames: Longer clips are restored in overlapping parts of this length.
     """
 
@@ -195,11 +196,11 @@ class EditingConfig(WithBackbone):
     masks: str | None = field(default=None, metadata=PATH)
     hole_share: float = field(default=0.15, validator=[gt(0), lt(1)])
     hole_width: int = field(default=8, validator=ge(2))
-    holes: str | None = field(default=None, metadata=RUN_ONLY)
+    holes: str | None = field(default=None, metadata=RUN_ONLY | PATH)
 
     score_on: Literal["y", "rgb"] | None = None
     border: int | None = field(default=None, validator=optional(ge(0)))
-    tile: int = field(default=256, validator=ge(32))
+    tile: int | None = field(default=None, validator=optional(ge(32)), metadata=RUN_ONLY)
     tile_frames: int = field(default=12, validator=ge(3))
 
     def __attrs_post_init__(self) -> None:

@@ -140,7 +140,6 @@ PRESETS: Mapping[str, Settings] = {
         "lr": 2e-4,
         "optimizer.beta2": 0.99,
         "schedule": {"warmup": 0, "floor": 5e-4},
-        "tile": 128,
     },
     # These are the authors' own recipes.
     "swinir_paper": {
@@ -182,7 +181,6 @@ PRESETS: Mapping[str, Settings] = {
         "lr": 1e-4,
         "optimizer": {"beta2": 0.99, "rates": {"flow": 0.25}},
         "schedule": {"warmup": 0, "floor": 1e-3},
-        "tile": 128,
     },
     "ifrnet_paper": {
         "job": "interpolate",

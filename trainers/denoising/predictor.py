@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import attrs
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
@@ -10,21 +11,17 @@ from stepcell.datasets.denoising.noise_level import estimate_sigma, with_chroma_
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.tiling import Array, Cut
 from stepcell.metrics.fidelity import psnr
-from stepcell.nets.architectures import names_for
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.denoising import DenoisingConfig
+from stepcell.trainers.prediction.budget import Shape, Tiling, blended_cut
+from stepcell.trainers.prediction.depth import ALL_BITS, ANY_DEPTH
 from stepcell.trainers.prediction.items import Item
-from stepcell.trainers.prediction.restoring import (
-    RestoringPredictor,
-    blended_cut,
-    finished,
-    middle,
-    planes_of,
-)
+from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, middle, planes_of
 
 SHOWN_SIDE = 256  # of the middle that `samples.png` shows: shrinking a whole image would average its noise
+TILE = 512  # of an export, and of tiles that change nothing
 
 
 class DenoisingPredictor(RestoringPredictor):
@@ -32,13 +29,22 @@ class DenoisingPredictor(RestoringPredictor):
 
     config: DenoisingConfig
 
-    def __init__(self, network: nn.Cell, config: DenoisingConfig, real_noise: bool = False) -> None:
+    def __init__(
+        self,
+        network: nn.Cell,
+        config: DenoisingConfig,
+        real_noise: bool = False,
+        least_bits: int | None = ANY_DEPTH,
+    ) -> None:
         """A model of `real_noise` was trained on pairs, so `config.sigma` says nothing of it."""
-        sees_far = config.net.name in names_for("editing") and config.net.name != "dncnn"
-        super().__init__(
-            network, blended_cut(config.tile) if sees_far else Cut(-1, config.tile, config.net.depth)
-        )
+        margin = config.net.margin
+        side = config.tile or max(TILE, 4 * margin)
+        cut = Cut(-1, side, margin) if margin else blended_cut(side)
+        super().__init__(network, Tiling.of(network, cut, bool(config.tile), config.net.reach), least_bits)
         self.config, self.real_noise = config, real_noise
+
+    def row_shape(self, frames: int) -> Shape:
+        return (self.config.channels,)
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
         return (self.in_tiles(batch[0]),)
@@ -62,8 +68,18 @@ class DenoisingPredictor(RestoringPredictor):
             "preprocessing": f"{'RGB' if config.channels == 3 else 'grey'} from 0 to 1",
             "output": "the clean image in the input's range, not clipped",
             "sigma": [0, config.max_sigma] if config.blind else config.sigma,
-            "tile_margin": self.cuts[0].margin,
+            "tile_margin": self.tiling.cut.margin,
         }
+
+    def depth_for(self, found: int, first: Item) -> int:
+        """A dark picture is not spread out so far that its noise outgrows the model's, unless it reaches white."""
+        bits = super().depth_for(found, first)
+        while bits < ALL_BITS and not self.real_noise:
+            picture = attrs.evolve(first.picture, bit_depth=bits)
+            if picture.pixels.max() == picture.white or not self._is_too_strong(estimate_sigma(picture) or 0):
+                break
+            bits = min(bits + 2, ALL_BITS)
+        return bits
 
     def network_input(self, item: Item) -> Array:
         """A grey model takes the colours one at a time."""
@@ -90,13 +106,16 @@ class DenoisingPredictor(RestoringPredictor):
         """Whether a colour model is given a grey picture, which may be stored as RGB."""
         return self.config.channels == 3 and bool((picture.pixels == picture.pixels[..., :1]).all())
 
+    def _is_too_strong(self, sigma: float) -> bool:
+        """Fine texture is taken for noise, hence the few levels of slack."""
+        return sigma > 1.15 * (self.config.max_sigma if self.config.blind else self.config.sigma) + 3
+
     def _compare_noise(self, item: Item, found: float) -> None:
         config = self.config
         low, high = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         known = f"up to {high:g}" if config.blind else f"{high:g}"
         start = f"{item.name} has noise of about sigma {found:.0f}, and the model was trained for {known}"
-        # Fine texture is taken for noise, hence the few levels of slack.
-        if found > 1.15 * high + 3:
+        if self._is_too_strong(found):
             self.warn_once("strong", f"{start}, so noise will remain. Use a model for stronger noise.")
         elif found < 0.7 * low and config.strength == 1:
             self.warn_once(

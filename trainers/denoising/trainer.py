@@ -1,22 +1,29 @@
 """Denoising: a network learns from real pairs, or from clean images to which Gaussian noise is added."""
 
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
-from mindspore import nn
+from mindspore import nn, train
 
-from stepcell.datasets.denoising.clean_images import CleanImages
+from stepcell.datasets.denoising.clean_images import CleanImages, Item, RealPair
 from stepcell.datasets.denoising.samples import NoisyImages, NoisyPatches, PatchOrder
+from stepcell.datasets.imaging.depth import bits_in_files
 from stepcell.losses.denoising import DenoisingLoss
 from stepcell.metrics.denoising import DenoisingMetric
 from stepcell.nets.architectures import ARCHITECTURES
-from stepcell.runtime.locate import locate
+from stepcell.runtime.events import Listener
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
-from stepcell.runtime.samples import Sampler, Samples, Split
+from stepcell.runtime.samples import Facts, Sampler, Samples, Split
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.denoising import DenoisingConfig
+from stepcell.trainers.configs.flags import Flags
+from stepcell.trainers.configs.layers import _stored_run, dotted
+from stepcell.trainers.control.callbacks import Callback
+from stepcell.trainers.denoising.networks import as_trained, make_network
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
-from stepcell.trainers.networks import build_named
+from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
 
 
 class DenoisingTrainer(Trainer):
@@ -25,22 +32,35 @@ class DenoisingTrainer(Trainer):
     name = "denoising"
     config: DenoisingConfig
 
+    def __init__(
+        self,
+        config: DenoisingConfig | None = None,
+        listeners: Iterable[Listener] = (),
+        quiet: bool = False,
+        callbacks: Iterable[Callback | train.Callback] = (),
+    ) -> None:
+        super().__init__(config, listeners, quiet, callbacks)
+        if self.config.net.name not in ARCHITECTURES:
+            self.config = as_trained(self.config, self._stored_settings())
+
+    @property
+    def facts(self) -> Facts:
+        return {**super().facts, "least_bits": self._least_bits()} if self.training else super().facts
+
     def build_dataset(self, split: Split) -> Samples:
         config = self.config
         if split == "val":
             return self._validation
         sigmas = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         files = self._images.train
-        return NoisyPatches(files, config.channels, sigmas, config.patch, config.stride, config.bit_depth)
+        bits = config.bit_depth or _bits_in(files)
+        return NoisyPatches(files, config.channels, sigmas, config.patch, config.stride, bits)
 
     def build_sampler(self, samples: Samples) -> Sampler:
         return PatchOrder(samples) if isinstance(samples, NoisyPatches) else super().build_sampler(samples)
 
     def build_network(self) -> nn.Cell:
-        channels, net = self.config.channels, self.config.net
-        if net.name in ARCHITECTURES:
-            return build_named(net, channels=channels, in_channels=channels, out_channels=channels, scale=1)
-        return locate(net.name, "--net.name")(channels, **net.options)
+        return make_network(self.config)
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
         return DenoisingLoss(network)
@@ -54,7 +74,7 @@ class DenoisingTrainer(Trainer):
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
         facts = self.facts if self.training or self.origin else {}  # bare tensors know no data
-        return DenoisingPredictor(network, self.config, real_noise=facts.get("real_noise", False))
+        return DenoisingPredictor(network, self.config, facts.get("real_noise", False), self._least_bits())
 
     @cached_property
     def _images(self) -> CleanImages:
@@ -62,5 +82,27 @@ class DenoisingTrainer(Trainer):
 
     @cached_property
     def _validation(self) -> NoisyImages:
+        config, files = self.config, self._images.val
+        bits = config.bit_depth or depth_to_read(_bits_in(files), self._least_bits(), "The validation set")
+        return NoisyImages(files, config.channels, (config.sigma, config.sigma), bits)
+
+    def _least_bits(self) -> int | None:
+        if not self.training:
+            return least_bits_of(self.origin, bool(self.origin and self.origin.facts.get("real_noise")))
+        samples = self.samples("train")  # A subclass may bring its own.
+        bits = samples.bit_depth if isinstance(samples, NoisyPatches) else None
+        return least_bits_after_training(bits, bool(samples.facts().get("real_noise")))
+
+    def _stored_settings(self) -> dict[str, Any]:
+        """Those of the run that is resumed, or else of `--weights`."""
         config = self.config
-        return NoisyImages(self._images.val, config.channels, (config.sigma, config.sigma), config.bit_depth)
+        if config.resume and not config.input and (config.out or config.train_url):
+            place = {"resume": True, "out": config.out, "train_url": config.train_url}
+            if stored := _stored_run(Flags(type(config)), place, "train"):
+                return stored
+        return dotted(self.origin.settings) if self.origin else {}
+
+
+def _bits_in(items: list[Item]) -> int | None:
+    shots = ((item.clean, item.noisy) if isinstance(item, RealPair) else (item,) for item in items)
+    return bits_in_files(frame for frames in shots for frame in frames)

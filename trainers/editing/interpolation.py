@@ -22,6 +22,7 @@ from stepcell.trainers.prediction.restoring import RestoringPredictor, finished,
 class Interpolation(Restoration):
     """The input is two frames, one after the other along the channels. The target is halfway between them."""
 
+    takes_clips = True
     more_channels = ", of the earlier frame; then the same of the later frame"
     output = "the frame halfway between them, in the input's range but not clipped"
 

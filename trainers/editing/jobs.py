@@ -30,6 +30,8 @@ class Restoration:
 
     axes = "CHW"
     """Of one input."""
+    takes_clips = False
+    """Whether the pictures of a call, a folder or a stack are restored together."""
     more_channels = ""
     """What the input has beyond the colours, for an exported model's description."""
     output = "the restored image, `scale` times larger, in the input's range but not clipped"
@@ -107,7 +109,7 @@ class Restoration:
         return predictor.in_tiles(given[None])[0]
 
     def answers(self, predictor: RestoringPredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
-        return RestoringPredictor.answers(predictor, items)
+        return predictor.each_restored(items)
 
 
 class SuperResolution(Restoration):

@@ -1,6 +1,6 @@
 """Restoring whole images and clips, in tiles of space and time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from stepcell.datasets.editing import degradations
 from stepcell.datasets.editing.degradations import Floats
 from stepcell.datasets.editing.samples import shown
 from stepcell.datasets.imaging.images import Picture
-from stepcell.datasets.imaging.inputs import CHANNELS, ImageLike, require_unit_range
+from stepcell.datasets.imaging.inputs import ImageLike
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Panel, Row
@@ -21,16 +21,13 @@ from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.editing import EditingConfig
 from stepcell.trainers.editing.jobs import job_of
+from stepcell.trainers.prediction.budget import Shape, Tiling, blended_cut
+from stepcell.trainers.prediction.depth import ANY_DEPTH
 from stepcell.trainers.prediction.items import Input, Item
-from stepcell.trainers.prediction.restoring import (
-    RestoringPredictor,
-    blended_cut,
-    finished,
-    middle,
-    planes_of,
-)
+from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, middle, planes_of
 
 SHOWN_SIDE = 160  # of the middle that `samples.png` shows; in a whole image the differences would vanish
+TILE = 256  # of an export, and of tiles that change nothing
 
 
 def plain_answer(config: EditingConfig) -> tuple[str, Callable[[Floats], Floats]]:
@@ -47,7 +44,7 @@ def protocol(config: EditingConfig) -> Fidelity:
 
 
 class EditingPredictor(RestoringPredictor):
-    """Besides pictures it takes the network's own floats, (C, H, W) or (T, C, H, W), and gives the same kind.
+    """For video and interpolation, a list of pictures is one clip.
 
     For inpainting a picture may be `given` the file of its mask.
     """
@@ -55,10 +52,15 @@ class EditingPredictor(RestoringPredictor):
     config: EditingConfig
     side_inputs = ("holes",)
 
-    def __init__(self, network: nn.Cell, config: EditingConfig) -> None:
-        super().__init__(network, blended_cut(config.tile, config.zoom))
+    def __init__(self, network: nn.Cell, config: EditingConfig, least_bits: int | None = ANY_DEPTH) -> None:
+        cut = blended_cut(config.tile or TILE, config.zoom)
+        super().__init__(network, Tiling.of(network, cut, bool(config.tile)), least_bits)
         self.config, self.job = config, job_of(config)
         self.factor = config.factor if config.job == "interpolate" else 1
+
+    def row_shape(self, frames: int) -> Shape:
+        *clip, channels = self.job.shapes()[0][:-2]
+        return (min(frames, self.config.tile_frames), channels) if clip else (channels,)
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
         return (np.stack([self.job.restore(self, given) for given in batch[0]]),)
@@ -85,16 +87,6 @@ class EditingPredictor(RestoringPredictor):
             "output": self.job.output,
         }
 
-    def __call__(self, image: ImageLike | Sequence[ImageLike]) -> Any:
-        """For video, a list of pictures is one clip."""
-        if isinstance(image, list | tuple) and image and all(map(self._is_planes, image)):
-            is_frame = np.ndim(image[0]) < len(self.job.axes)
-            return self(np.stack(image)) if is_frame else [self(planes) for planes in image]
-        if not self._is_planes(image):
-            return super().__call__(image)
-        [(_, prediction)] = self.infer([self.prepare(self._checked(np.asarray(image)))])
-        return prediction
-
     def item(self, image: ImageLike) -> Item:
         return attrs.evolve(super().item(image), given=self.job.side_file())
 
@@ -105,14 +97,16 @@ class EditingPredictor(RestoringPredictor):
             answer = attrs.evolve(answer, pixels=answer.pixels.clip(0, 1))
         return super().returned(image, item, answer)
 
-    def inputs(self, source: Path) -> list[Input]:
-        return self.job.with_side_files(super().inputs(source), source if source.is_dir() else source.parent)
+    def with_side_files(self, inputs: list[Input], root: Path) -> list[Input]:
+        return self.job.with_side_files(inputs, root)
 
     def sequences(self, images: list[Input]) -> list[list[Input]]:
         return self.job.sequences(images)
 
     def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
-        return self.job.answers(self, items)
+        return self.job.answers(
+            self, map(self.admitted, self._as_clip(items) if self.job.takes_clips else items)
+        )
 
     def network_input(self, item: Item) -> Floats:
         if min(item.picture.pixels.shape[:2]) < 2:
@@ -128,26 +122,8 @@ class EditingPredictor(RestoringPredictor):
             planes = degradations.with_luma(colour, planes)
         return finished(self.job.original(item), planes)
 
-    def _is_planes(self, image: Any) -> bool:
-        """Whether this is an array with the channels first."""
-        shape: Sequence[int] = getattr(image, "shape", ())
-        if len(shape) != 3:
-            return len(shape) == len(self.job.axes) and shape[1] in (1, 3)
-        if shape[0] != self.job.shapes()[0][-3] or np.asarray(image).dtype.kind != "f":
-            return False
-        if shape[2] in CHANNELS:
-            raise InputError(
-                f"Floats of shape {tuple(shape)} could be (C, H, W) or (H, W, C). Give (H, W, C) as uint8 or uint16."
-            )
-        return True
-
-    def _checked(self, planes: NDArray[Any]) -> NDArray[Any]:
-        if planes.dtype.kind == "u" or planes.ndim < len(self.job.axes):
-            raise InputError(
-                f"Give a clip as floats (T, C, H, W) or as a list of pictures, not {planes.shape} of {planes.dtype}."
-            )
-        if min(planes.shape[-2:]) < 2:
-            raise InputError("An image must have at least 2 pixels a side.")
-        if planes.dtype.kind == "f":
-            require_unit_range(planes)
-        return planes
+    def _as_clip(self, items: Iterable[Item]) -> Iterator[Item]:
+        """The frames of a Python call get one depth here. Those of files, which have a `place`, have it already."""
+        items = iter(items)
+        for item in items:
+            yield from self.at_one_depth([item, *items]) if item.place is None else [item]

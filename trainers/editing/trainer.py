@@ -5,14 +5,15 @@ from functools import cached_property
 import attrs
 from mindspore import Parameter, nn
 
-from stepcell.datasets.editing.samples import Recipe
+from stepcell.datasets.editing.samples import ClipSamples, Recipe
 from stepcell.datasets.editing.splits import PairSplits
+from stepcell.datasets.imaging.depth import bits_in_files
 from stepcell.losses.editing import PIXEL_LOSSES, Adversarial, DiscriminatorLoss, Perceptual, RestorationLoss
 from stepcell.metrics.restoration import RestorationMetric
 from stepcell.nets.restoration.discriminator import DISCRIMINATORS
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
-from stepcell.runtime.samples import Samples, Split
+from stepcell.runtime.samples import Facts, Samples, Split
 from stepcell.runtime.state import Weights, load_state
 from stepcell.trainers.base import Objective, Trainer
 from stepcell.trainers.configs.editing import WITH_SPYNET, EditingConfig
@@ -21,6 +22,7 @@ from stepcell.trainers.editing.networks import make_network
 from stepcell.trainers.editing.predictor import EditingPredictor, protocol
 from stepcell.trainers.editing.weights import discriminator_weights, flow_weights, require_same_residual
 from stepcell.trainers.engine.optimizers import make_optimizer
+from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
 
 FLOW_RATE, FLOW_FROZEN = 0.125, 0.25  # SPyNet's share of the rate, and of the run in which it stays still
@@ -32,8 +34,13 @@ class EditingTrainer(Trainer):
     name = "editing"
     config: EditingConfig
 
+    @property
+    def facts(self) -> Facts:
+        return {**super().facts, "least_bits": self._least_bits()} if self.training else super().facts
+
     def build_dataset(self, split: Split) -> Samples:
-        return job_of(self.config).samples(self._clips, split, self._recipe)
+        recipe = attrs.evolve(self._recipe, bit_depth=self.config.bit_depth or self._bits_in(split))
+        return job_of(self.config).samples(self._clips, split, recipe)
 
     def build_network(self) -> nn.Cell:
         return make_network(self.config)
@@ -82,10 +89,25 @@ class EditingTrainer(Trainer):
     def build_metric(self) -> Metric:
         data = f"{self._clips.origin}, {self.samples('val').describe()}"
         baseline, plain = job_of(self.config).plain_answer()
-        return RestorationMetric(protocol(self.config), baseline, plain, data, self._clips.centre_only)
+        metric = RestorationMetric(protocol(self.config), baseline, plain, data, self._clips.centre_only)
+        metric.picks_best = not (self.config.adversarial or "perceptual" in self.config.loss.weights)
+        return metric
 
     def build_predictor(self, network: nn.Cell) -> Predictor:
-        return EditingPredictor(network, self.config)
+        return EditingPredictor(network, self.config, self._least_bits())
+
+    def _bits_in(self, split: Split) -> int | None:
+        clips = self._clips.train if split == "train" else self._clips.val
+        found = bits_in_files(frame for clip in clips for frame in clip.targets + clip.inputs)
+        return found if split == "train" else depth_to_read(found, self._least_bits(), "The validation set")
+
+    def _least_bits(self) -> int | None:
+        if not self.training:  # The other jobs keep a picture's brightness, whatever they were trained on.
+            return least_bits_of(self.origin, self.config.job in ("restore", "video"))
+        samples = self.samples("train")
+        if not isinstance(samples, ClipSamples):  # A subclass brought its own.
+            return least_bits_after_training(None, False)
+        return least_bits_after_training(samples.recipe.bit_depth, any(clip.inputs for clip in samples.clips))
 
     def _discriminator(self) -> nn.Cell:
         config = self.config

@@ -23,6 +23,7 @@ class Video(SuperResolution):
     """Inputs and targets are clips (T, C, H, W)."""
 
     axes = "TCHW"
+    takes_clips = True
 
     def layout(self) -> Layout:
         return attrs.evolve(super().layout(), video=True)

@@ -1,7 +1,9 @@
-"""Refusing a batch that cannot fit, before the system kills the process for it without a word."""
+"""Refusing work that cannot fit, before the system kills the process for it without a word."""
 
 import logging
 import resource
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ _DOUBT = 1.5  # The estimate may be this many times too low.
 _BATCH_COPIES = 3  # its samples, their stack, and the tensors
 _WEIGHT_COPIES = 3  # beside those that exist: the gradient, the validated network, and what is being saved
 _QUICKLY_MEASURED = 2 * 10**9  # bytes for one sample
+_RUNTIME = 7 * 10**8  # bytes of Python, MindSpore and a restorer's weights
 _SAMPLE_OVERHEAD = 200  # bytes of Python objects
 _GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # A compiled step holds these operators' outputs once. Measured, it takes twice the outputs of any other.
@@ -71,6 +74,40 @@ def memory_limit() -> int:
     own = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     share = (min(shared) + psutil.swap_memory().total) // environment.local_size()
     return min(limit for limit in (share, *own) if limit > 0)
+
+
+def runtime_memory() -> int:
+    """What the process takes of `memory_limit` without any work. A `ulimit` counts what is only reserved, too."""
+    limit, used = memory_limit(), psutil.Process().memory_info()
+    if limit == resource.getrlimit(resource.RLIMIT_AS)[0]:
+        return int(_RUNTIME + used.vms - used.rss)
+    if limit == resource.getrlimit(resource.RLIMIT_DATA)[0]:
+        return int(_RUNTIME + max(getattr(used, "data", 0) - used.rss, 0))
+    return _RUNTIME
+
+
+def peak_of(run: Callable[[], object]) -> int:
+    """The most bytes that the operators' outputs take at one time during an uncompiled `run()`."""
+    peak = _Peak()
+    with peak:
+        run()
+    return peak.most
+
+
+class _Peak(ms.MsDispatchMode):
+    def __init__(self) -> None:
+        self.now, self.most = 0, 0
+
+    def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+        result = func(*args)
+        for tensor in _tensors(result):
+            self.now += tensor.nbytes
+            weakref.finalize(tensor, self._release, tensor.nbytes)
+        self.most = max(self.most, self.now)
+        return result
+
+    def _release(self, size: int) -> None:
+        self.now -= size
 
 
 class _Tally(ms.MsDispatchMode):

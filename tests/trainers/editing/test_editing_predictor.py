@@ -33,6 +33,12 @@ def noise(*shape, low=0, high=256):
     return np.random.default_rng(0).integers(low, high, shape, np.uint8)
 
 
+def output(predictor, planes):
+    """For the network's own floats, as in a validation."""
+    [(_, prediction)] = predictor.infer([predictor.prepare(planes)])
+    return prediction
+
+
 def predict(tmp_path, network, files, **settings):
     """The pictures that come of `files`, by their path below the output folder."""
     for name, pixels in files.items():
@@ -44,7 +50,7 @@ def predict(tmp_path, network, files, **settings):
 
 def test_tiles_give_fsrcnn_the_result_of_the_whole_image():
     ms.set_seed(0)
-    network, image = FSRCNN(scale=3, width=8), noise(1, 45, 70) / 255
+    network, image = FSRCNN(scale=3, width=8), noise(45, 70) / 255
     tiled, whole = (EditingPredictor(network, EditingConfig(scale=3, tile=tile))(image) for tile in (32, 99))
     np.testing.assert_allclose(tiled, whole, atol=1e-5 * np.abs(whole).max())
 
@@ -52,7 +58,7 @@ def test_tiles_give_fsrcnn_the_result_of_the_whole_image():
 def test_a_network_that_sees_everything_leaves_no_step_in_space_or_time():
     everything = Function(lambda x: np.full_like(x, x.mean()))
     ramp = np.indices((30, 1, 8, 200)).sum(0)
-    clip = EditingPredictor(everything, EditingConfig(**VIDEO, tile=64, tile_frames=12))(ramp)
+    clip = output(EditingPredictor(everything, EditingConfig(**VIDEO, tile=64, tile_frames=12)), ramp)
     # The means of neighbouring tiles differ by 40 across and by 8 in time.
     assert 0 < np.abs(np.diff(clip, axis=3)).max() <= 40 / 8 + 0.01
     assert 0 < np.abs(np.diff(clip, axis=0)).max() <= 8 / 5 + 0.01
@@ -63,7 +69,7 @@ def test_every_frame_of_any_clip_comes_out_once(window):
     predictor = EditingPredictor(nn.Identity(), EditingConfig(**VIDEO, tile_frames=window))
     for count in range(1, 20):
         clip = noise(count, 1, 2, 2) / 255
-        np.testing.assert_allclose(predictor(clip), clip, atol=1e-6)
+        np.testing.assert_allclose(output(predictor, clip), clip, atol=1e-6)
 
 
 def test_frame_folders_are_clips_in_natural_order(tmp_path):

@@ -203,7 +203,7 @@ def test_a_network_of_ones_own_trains_and_is_found_again_from_its_weights(photos
     assert result.metrics["psnr"] < result.baseline.metrics["psnr"]
     assert "bicubic" in next(r.getMessage() for r in caplog.records if r.levelname == "WARNING")
     predictor = trainer(tmp_path / "again", weights=tmp_path / "run/model.safetensors").predictor()
-    assert predictor(np.zeros((3, 5, 6))).shape == (3, 20, 24)
+    assert predictor(np.zeros((5, 6, 3))).shape == (20, 24, 3)
     for name, message in (
         ("Needy", "heads"),
         ("function", "not a subclass"),

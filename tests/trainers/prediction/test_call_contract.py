@@ -79,14 +79,6 @@ def test_what_could_be_misread_is_refused(task, image, message):
         model(task)(image)
 
 
-def test_editing_keeps_its_planes_unless_they_could_be_a_picture():
-    planes = blocks(8, 9, 1)[None] / 255
-    assert model("editing")(planes).shape == (1, 16, 18)
-    np.testing.assert_allclose(model("editing")(planes)[0].clip(0, 1), model("editing")(planes[0]), atol=1e-6)
-    with pytest.raises(stepcell.InputError, match="could be"):
-        model("editing")(planes[..., :3])
-
-
 @pytest.mark.parametrize("task", ["pose", "face"])
 def test_poses_and_faces_are_still_arrays(task):
     image = blocks(20, 30)
