@@ -46,6 +46,11 @@ class ModelFile:
     step: int
     provenance: Provenance = attrs.field(factory=Provenance)
 
+    @property
+    def needs_its_trainer(self) -> bool:
+        """Whether it says that a class of the user's builds or feeds its network."""
+        return self.trainer in self.provenance.code and not self.provenance.opens_as
+
     def write(self, path: Path, weights: Mapping[str, NDArray[Any]]) -> Path:
         fields = attrs.asdict(self)
         provenance = to_json(fields.pop("provenance"))

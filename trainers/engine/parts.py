@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.loader import Loader
+from stepcell.runtime.locate import spec_of
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process.device import Device
@@ -106,6 +107,11 @@ class Parts:
             raise InputError(f"{verb} needs --weights, such as a run's best.safetensors.")
         if origin and self.task not in (origin.task, origin.provenance.opens_as):
             raise InputError(f"--weights {config.weights}: is a {origin.task} model. Run that task.")
+        if origin and origin.needs_its_trainer and spec_of(type(self.hooks)).startswith("stepcell."):
+            raise InputError(
+                f"--weights {config.weights}: was trained by {origin.trainer}, which changes more than "
+                f"training. Name that class in place of {self.task}."
+            )
         network = self.network()
         if self.fitted:
             load_state(network, self.fitted.weights)

@@ -36,6 +36,7 @@ _MAYBE_PLACE = re.compile(r"[/\\]|^\.[^\d]|\.[A-Za-z]\w*$|\w:[A-Za-z_]")
 _TRAINING_HOOKS = {
     *("build_dataset", "build_loss", "build_lr", "build_optimizer", "build_objectives", "build_metric"),
     *("build_callbacks", "build_sampler", "initial_weights", "adapt_weights", "name", "config", "_abc_impl"),
+    *("collate", "data", "val_data", "source", "samples"),
 }
 
 

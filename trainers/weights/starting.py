@@ -50,6 +50,11 @@ def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> 
         match = _by_published_names(origin, network, config, adapt)
     else:
         match = _by_guessing(origin, network, adapt)
+    if whole and origin.model and not found and match.left_out and not match.missing:
+        raise InputError(
+            f"--weights {origin.label}: also has {listed(match.left_out)}, which this network lacks. "
+            "Leave the network's settings to the file."
+        )
     _install(network, match, origin.label, whole)
     if not whole and config.lr > 2 * (safe := origin.fine_tuning.get("lr", config.lr)):
         log.warning(

@@ -16,7 +16,7 @@ import pytest
 import safetensors.numpy
 import toy
 from PIL import Image
-from stored_models import STORED
+from stored_models import STORED, altered_model
 
 import stepcell
 from stepcell import DenoisingConfig, EditingConfig, FaceConfig, InputError, resolve
@@ -280,6 +280,21 @@ def test_a_subclass_that_changed_only_training_opens_anywhere(machine):
     assert not Path("imported").exists()
 
 
+def test_a_subclass_that_predicts_otherwise_is_not_run_as_the_built_in_task():
+    class OwnPredictor(stepcell.DenoisingTrainer):
+        def build_predictor(self, network):
+            return super().build_predictor(network)
+
+    with pytest.raises(InputError, match="OwnPredictor, which changes more than training"):
+        stepcell.load(train("run", OwnPredictor, **SMALL_NET), stepcell.DenoisingTrainer)
+
+
+def test_a_model_is_not_run_without_some_of_its_tensors():
+    path = altered_model("denoising", Path("m.safetensors"), lambda own: own | {"gain": np.ones(1, "f")})
+    with pytest.raises(InputError, match="also has gain"):
+        stepcell.load(path)
+
+
 # Secrets and paths
 
 
@@ -386,9 +401,9 @@ def test_the_same_tensors_fine_tune_alike_in_any_file():
     write_pytorch(Path("m.pth"), arrays)
     safetensors.numpy.save_file(arrays, "m.safetensors")
     np.savez("m.npz", **arrays)
-    files = ["m.pth", "m.safetensors", "m.npz", shutil.copy("m.pth", "misnamed.safetensors")]
-    for given in ({}, {"net.name": "imdn"}):
-        assert {resolve(EditingConfig, {"weights": file, **given}).lr for file in files} == {1e-5}
+    for file in ("m.pth", "m.safetensors", "m.npz", shutil.copy("m.pth", "misnamed.safetensors")):
+        for given in ({}, {"net.name": "imdn"}):
+            assert resolve(EditingConfig, {"weights": file, **given}).lr == 1e-5, file
 
 
 def test_a_fine_tuned_model_goes_on_gently(photos):
