@@ -218,7 +218,7 @@ class Restated(DenoisingConfig):
 def test_a_model_file_imports_nothing(tmp_path, where, role):
     Path("theirs.py").write_text(CODE)
     spec = f"{where.format(tmp_path)}:{'OtherNetwork' if role == 'trainer' else 'Net'}"
-    with pytest.raises(InputError, match=r"names the code .*theirs"):
+    with pytest.raises(InputError) as refusal:
         if role == "restated":
             resolve(Restated, {"weights": altered("denoising", {"net": {"name": spec}})}, "predict")
         elif role == "trainer":
@@ -228,6 +228,7 @@ def test_a_model_file_imports_nothing(tmp_path, where, role):
         else:
             stepcell.load(altered("pose", {{"backbone": "trunk"}.get(role, role): {"name": spec}}))
     assert not Path("imported").exists()
+    refusal.match("names the code .*theirs")
 
 
 @pytest.mark.parametrize("role", ["net", "trainer"])
