@@ -47,15 +47,17 @@ def their_names(published: Published, network: nn.Cell) -> dict[str, str]:
     return names
 
 
-def translated(found: Recognised, arrays: Weights, network: nn.Cell) -> Translated:
+def translated(found: Recognised, arrays: Weights, network: nn.Cell, whole: bool = True) -> Translated:
+    """With `whole`, the weights are to be used as they are, and not only to start a training."""
     published, prefix = found.published, found.prefix
     if published.look_alike and isinstance(arrays, SavedByMindSpore):
         raise InputError(
             f"--weights: is a MindSpore checkpoint with the names of {published.title}. {published.look_alike}"
         )
-    if published.inexact:
+    if whole and published.inexact:
         raise InputError(
-            f"--weights: is {published.title}, and would give other results here. {published.inexact}"
+            f"--weights: is {published.title}, and would give other results here. {published.inexact} "
+            "Fine-tune it first: train with --weights and --data."
         )
     arrays = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
     arrays, names = published.imported(arrays, network), their_names(published, network)

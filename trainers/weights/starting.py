@@ -47,7 +47,7 @@ def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> 
     origin = open_weights(str(config.weights))
     found = origin.recognised
     if found and origin.model and config.TASK and isinstance(network, architecture(found.name).cell):
-        match = _by_published_names(origin, network, config, adapt)
+        match = _by_published_names(origin, network, config, adapt, whole)
     else:
         match = _by_guessing(origin, network, adapt)
     if whole and origin.model and not found and match.left_out and not match.missing:
@@ -62,7 +62,9 @@ def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> 
         )
 
 
-def _by_published_names(origin: Origin, network: nn.Cell, config: TrainConfig, adapt: Adapter) -> Match:
+def _by_published_names(
+    origin: Origin, network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool
+) -> Match:
     found = origin.recognised
     assert found is not None
     said = f"--weights {origin.label}: is {found.published.title}"
@@ -70,7 +72,7 @@ def _by_published_names(origin: Origin, network: nn.Cell, config: TrainConfig, a
     if differences := list(disagreements(found.needs, config, ("net.", "backbone."))):
         raise InputError(f"{said}, which needs {differences[0]}. Leave that setting to the file.")
     tensors = origin.tensors()
-    own = translated(found, tensors, network)
+    own = translated(found, tensors, network, whole)
     if own.lacking or own.surplus:
         faults = (("lacks", own.lacking), ("also has", own.surplus))
         differs = " and ".join(f"{verb} {listed(names)}" for verb, names in faults if names)

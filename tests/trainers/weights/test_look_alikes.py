@@ -13,6 +13,7 @@ from stepcell.nets.restoration.srvgg import SRVGG
 from stepcell.nets.video.basicvsr import BasicVSR
 from stepcell.runtime.state import snapshot, state_of
 from stepcell.runtime.weights.foreign import write_pytorch
+from stepcell.trainers.weights import starting
 from stepcell.trainers.weights.published import their_names
 
 NETWORKS = {
@@ -90,3 +91,11 @@ def zoo_detector(tmp_path):
 def test_the_model_zoos_detector_does_not_predict(zoo_detector):
     with pytest.raises(InputError, match="resnet_v1_50 strides in other layers"):
         stepcell.load(zoo_detector, classes=["a", "b", "c"])
+
+
+def test_the_model_zoos_detector_starts_a_training(zoo_detector):
+    config = stepcell.resolve(stepcell.DetectionConfig, {"weights": zoo_detector, "classes": ["a", "b", "c"]})
+    trainer = stepcell.DetectionTrainer(config, quiet=True)
+    network = trainer.build_network()
+    starting.load(network, config, trainer.adapt_weights, whole=False)
+    np.testing.assert_array_equal(state_of(network)["rpn.logits.weight"].asnumpy(), np.float32(0.01))
