@@ -1,12 +1,13 @@
 """Switches a built network to the CPU kernels, in place, and back."""
 
+import copyreg
 import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mindspore import nn
 
@@ -15,6 +16,7 @@ from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath
 from stepcell.kernels.layers import is_fast, kind_of
 from stepcell.kernels.operators import library, set_threads
 from stepcell.runtime.errors import RunError
+from stepcell.runtime.process import device
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -83,6 +85,16 @@ def _tree(cell: nn.Cell) -> list[nn.Cell]:
 def _switch_on(cell: nn.Cell) -> None:
     kind = kind_of(cell)
     vars(cell).update({ATTRIBUTE: FastPath(cell, kind), "construct": MethodType(kind.construct, cell)})
+
+
+def _unpickled(cell: nn.Cell, kind: Any) -> FastPath:
+    """In a new process, `accelerate` has not told the kernels of their threads."""
+    if setup := device.setup():
+        set_threads(setup.threads)
+    return FastPath(cell, kind)
+
+
+copyreg.pickle(FastPath, lambda path: (_unpickled, (path.cell, path.kind)))
 
 
 @functools.cache

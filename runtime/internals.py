@@ -1,7 +1,12 @@
 """Every use of MindSpore's private API, so that a new release of it breaks one module and its tests."""
 
+import ctypes
 import os
+import re
+import time
 import traceback
+from contextlib import suppress
+from pathlib import Path
 from types import MethodDescriptorType
 from typing import Any
 from unittest import mock
@@ -16,6 +21,7 @@ from mindspore.train.callback import _InternalCallbackParam
 CallbackParameters = _InternalCallbackParam
 """The dict with attributes that a `RunContext` insists on."""
 
+_BUSY_THREAD = re.compile(rb"\((Actor|Kernel)Thread_\d+\) R")
 _CALL_WRAPPERS = (
     "_forward_pre_hook",
     "_forward_hook",
@@ -48,6 +54,43 @@ def forget_kernels() -> None:
     """Uncompiled operators keep a kernel for every shape, without limit: about 1 MB for each size of image."""
     if not records_gradient():  # it would drop the gradient that is being recorded
         _pynative_executor.clear_res()
+
+
+def await_idle_threads(seconds: float = 1.0) -> None:
+    """After an operator, the pool's threads spin for milliseconds, and hold a lock as they go to sleep."""
+    deadline = time.monotonic() + seconds
+    for status in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):  # a thread that has ended
+            while _BUSY_THREAD.search(status.read_bytes()) and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+
+def restart_threads() -> bool:
+    """In a forked child, whose operators would wait for ever for the parent's threads. False if it cannot be done.
+
+    MindSpore has the function for this, `ActorMgr::ChildAfterFork`, and does not call it.
+    """
+    try:
+        core = ctypes.CDLL("libmindspore_core.so", os.RTLD_NOLOAD | os.RTLD_LAZY)
+        manager = ctypes.c_char.in_dll(core, "_ZN9mindspore8ActorMgr8actorMgrE")
+        core["_ZN9mindspore8ActorMgr14ChildAfterForkEv"](ctypes.byref(manager))
+    except (OSError, ValueError, AttributeError):
+        return False
+    return True
+
+
+def has_run_graph() -> bool:
+    """Told by the thread that hands over a graph's results. A forked child cannot start that one again."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # a thread that has ended
+            if name.read_bytes().strip() == b"frontend_queue":
+                return True
+    return False
+
+
+def operator_arguments(operator: Any) -> dict[str, Any]:
+    """What its class was called with."""
+    return dict(operator.init_attrs)
 
 
 def is_wrapped(cell: nn.Cell) -> bool:

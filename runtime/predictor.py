@@ -1,5 +1,6 @@
 """The contract for inference: prepare, run, decode, draw. Validation, `predict` and `export` share it."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ from stepcell.runtime.events import Listener
 from stepcell.runtime.export.nms import Nms
 from stepcell.runtime.export.outputs import largest_difference
 from stepcell.runtime.internals import forget_kernels
+from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
+from stepcell.runtime.pickling import pack, unpack
 from stepcell.runtime.pictures import Row
+from stepcell.runtime.process.turns import in_turn, others_first
 from stepcell.runtime.samples import Sample, narrowed, shapes, stack
 
 Outputs = tuple[NDArray[Any], ...]
@@ -25,7 +29,11 @@ _shapes_run: set[tuple[tuple[int, ...], ...]] = set()  # by any network, as Mind
 
 
 class Predictor:
-    """Runs a network on NumPy arrays. As it stands, it hands over a sample's first array and returns the output."""
+    """Runs a network on NumPy arrays. As it stands, it hands over a sample's first array and returns the output.
+
+    Any thread may call it: a call, `prepare`, `run`, `decode` and `forward` take turns in the process, also
+    where a subclass overrides them. A pickle of it holds the weights.
+    """
 
     resizable: bool = True
     """Whether a dynamic export may free the height and width. False where other sizes run, but mean nothing."""
@@ -37,6 +45,20 @@ class Predictor:
     def __init__(self, network: nn.Cell, batch_size: int = 16) -> None:
         self.network = network
         self.batch_size = batch_size
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _take_turns(cls)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "listener"}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (pack((type(self), self.__getstate__())),)
+
+    def __copy__(self) -> "Predictor":
+        """It shares the network, which a copy by way of `__reduce__` would not."""
+        return _made(type(self), self.__getstate__())
 
     def prepare(self, image: NDArray[Any]) -> Sample:
         """A user's input as a sample that `run` and `decode` take."""
@@ -81,11 +103,12 @@ class Predictor:
                 f"--input {source}: this task reads .npy files of one input each. "
                 "For other files, override Predictor.predict in build_predictor."
             )
-        folder, names = OutputFolder(out), [f"{file.stem}.prediction.npy" for file in files]
-        folder.reserve(names, files)
-        for file, name in zip(files, names, strict=True):
-            with folder.writing(name) as partial:
-                np.save(partial, self(np.load(file)))
+        with writing_alone(out):
+            folder, names = OutputFolder(out), [f"{file.stem}.prediction.npy" for file in files]
+            folder.reserve(names, files)
+            for file, name in zip(files, names, strict=True):
+                with folder.writing(name) as partial:
+                    np.save(partial, self(np.load(file)))
         return [out / name for name in names]
 
     def __call__(self, image: NDArray[Any]) -> Any:
@@ -108,6 +131,29 @@ class Predictor:
             _shapes_run.clear()
         outputs = self.network(*(ms.Tensor(np.ascontiguousarray(narrowed(array))) for array in inputs))
         return tuple(x.asnumpy() for x in (outputs if isinstance(outputs, tuple | list) else (outputs,)))
+
+
+def _take_turns(kind: type[Predictor]) -> None:
+    """Wrap the methods that `kind` brings, itself or by a mixin. `predict` lets other threads in between batches."""
+    wrappers: dict[str, Any] = dict.fromkeys(("__call__", "prepare", "run", "decode", "forward"), in_turn)
+    for name, wrap in (wrappers | {"predict": others_first()}).items():
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        method = vars(owner)[name]
+        if (owner is kind or not issubclass(owner, Predictor)) and inspect.isfunction(method):
+            setattr(kind, name, wrap(method))
+
+
+_take_turns(Predictor)
+
+
+def _unpickled(packed: bytes) -> Predictor:
+    return _made(*unpack(packed))
+
+
+def _made(kind: type[Predictor], state: dict[str, Any]) -> Predictor:
+    predictor = kind.__new__(kind)
+    getattr(predictor, "__setstate__", vars(predictor).update)(state)
+    return predictor
 
 
 def batches(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:

@@ -15,6 +15,7 @@ from stepcell.datasets.labels.annotations import Annotations, measured, spelled
 from stepcell.datasets.labels.documents import Documents, Named, coco_documents, voc_documents, yolo_documents
 from stepcell.datasets.splits import WHOLE, role
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder, folded
 
 log = logging.getLogger(__name__)
@@ -63,16 +64,19 @@ def write_labels(splits: Mapping[str, Annotations], out: Path, form: str) -> lis
             names.append(_stem(file, place, stems) + suffix)
             images[f"{place}/{names[-1]}"] = copy
         named[split] = Named(found, names)
-    documents, folder = writer.documents(named), OutputFolder(out)
+    documents = writer.documents(named)
     inputs = [Path(file) for found in splits.values() if not found.packed for file in found.files.tolist()]
-    folder.reserve([*documents, *images], inputs)
-    for name, copy in images.items():
-        with folder.writing(name) as partial_file:
-            copy(partial_file)
-    for name, text in reversed(documents.items()):  # the main file last: a set that has it is whole
-        with folder.writing(name) as partial_file:
-            partial_file.write_bytes(text.encode(errors="surrogateescape"))
-    _remove_stale(folder, writer.folders, {*documents, *images}, inputs)
+    with writing_alone(out):
+        folder = OutputFolder(out)
+        folder.reserve([*documents, *images], inputs)
+        with folder.writing_set(form, (name.partition("/")[0] for name in (*documents, *images))):
+            for name, copy in images.items():
+                with folder.writing(name) as partial_file:
+                    copy(partial_file)
+            for name, text in reversed(documents.items()):  # last the main file, which other tools open
+                with folder.writing(name) as partial_file:
+                    partial_file.write_bytes(text.encode(errors="surrogateescape"))
+            _remove_stale(folder, writer.folders, {*documents, *images}, inputs)
     return [out / name for name in documents]
 
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <malloc.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <chrono>
@@ -94,6 +95,8 @@ class Pool {
 
 // Never destroyed: the helpers still wait on the pool when the process exits.
 Pool &pool = *new Pool;
+// A forked child has none of the helpers, and would wait for them to leave the condition variable.
+[[maybe_unused]] const int forks_afresh = pthread_atfork(nullptr, nullptr, [] { new (&pool) Pool; });
 auto &spare = *new std::multimap<Index, Vec *>;  // free scratch blocks, by capacity
 std::mutex spare_mutex, launch_mutex;
 constexpr std::align_val_t CACHE_LINE{64};

@@ -4,9 +4,10 @@ import errno
 import fcntl
 import itertools
 import os
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stepcell.runtime.errors import InputError
@@ -24,7 +25,9 @@ RUN_FILES = (
 TRAINED = (MODEL, f"{CHECKPOINTS}/step-*", f"{CHECKPOINTS}/damaged-*", f"blackbox/{MODEL}")
 """The patterns of the files that show a run's progress."""
 
-_held: set[Path] = set()  # A process is never refused its own lock by the system.
+_WRITING = f"{MARKER}-writing"
+# The thread that holds each lock, by process and file. A process is never refused its own lock by the system.
+_held: dict[tuple[int, Path], list[int]] = {}
 
 
 def default_folder(task: str) -> Path:
@@ -61,26 +64,48 @@ def mark(path: Path) -> None:
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[None]:
-    """Hold the folder against other processes. The system lets go when this one ends, however it ends."""
+def claim(path: Path, name: str = LOCK) -> Iterator[None]:
+    """Hold the folder against other processes and threads. The system lets go when this one ends, however it ends."""
     make(path)
     busy = InputError(f"{path}: another process is running there. Wait for it, or pick another folder.")
-    if (key := path.resolve()) in _held:
+    key, holder = (os.getpid(), path.resolve() / name), [threading.get_ident()]
+    if _held.setdefault(key, holder) is not holder:
         raise busy
-    with _as_input_error(path):
-        lock = (path / LOCK).open("a")
-    with lock:
-        try:
-            # Unlike `flock`, this kind is not inherited by data workers, which can outlive a killed run.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other: this file system has no locks.
-                raise busy from error
-        _held.add(key)
+    try:
+        with _as_input_error(path):
+            lock = (path / name).open("a")
+        with lock:
+            try:
+                # Unlike `flock`, this kind is not inherited by data workers, which can outlive a killed run.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_current = os.path.samestat(os.fstat(lock.fileno()), (path / name).stat())
+            except OSError as error:  # Any other: this file system has no locks.
+                is_current = error.errno not in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
+            if not is_current:  # It is held, or its holder removed it just now.
+                raise busy
+            yield
+    finally:
+        del _held[key]
+
+
+@contextmanager
+def writing_alone(path: Path) -> Iterator[None]:
+    """Refuse a second job that writes its results into the folder. A run may go on training there.
+
+    One thread may nest it. It leaves nothing behind, not even the folder if that is new and stays empty.
+    """
+    if _held.get((os.getpid(), path.resolve() / _WRITING)) == [threading.get_ident()]:
+        yield
+        return
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    with claim(path, _WRITING):
         try:
             yield
         finally:
-            _held.remove(key)
+            with suppress(OSError):
+                (path / _WRITING).unlink()
+                for folder in made:
+                    folder.rmdir()
 
 
 @contextmanager

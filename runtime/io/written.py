@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _HEADER = "# The files that stepcell wrote here. It replaces no others, and does not read these as data."
 _EXPORTS = ("model.json", "model.mindir", "model.onnx", "model.ckpt")
 _ANY = "*"
+_UNFINISHED = f"{MARKER}-unfinished-"
 
 
 def folded(name: str) -> str:
@@ -111,6 +112,14 @@ class OutputFolder:
             if _ANY not in self._checksums[folded(name)]:
                 self._note(name, files.sha256(partial), _stamp(partial))
 
+    @contextmanager
+    def writing_set(self, kind: str, parts: Iterable[str]) -> Iterator[None]:
+        """For files that are right only together, below the names `parts`. See `refuse_unfinished`."""
+        mark = self.path / f"{_UNFINISHED}{kind}"
+        files.write_text(mark, "\n".join(sorted(set(parts))))
+        yield
+        mark.unlink()
+
     def _note(self, name: str, checksum: str, stamp: tuple[int, int]) -> None:
         """It comes before the renaming, so that no crash leaves an output that is not listed."""
         self._checksums[folded(name)].append(checksum)
@@ -118,6 +127,18 @@ class OutputFolder:
         header = "" if self._list.exists() else _HEADER
         with files.writing(self._list), self._list.open("a", encoding="ascii") as stream:
             stream.write(f"{header}\n{json.dumps([name, checksum, *stamp])}")
+
+
+def refuse_unfinished(source: Path) -> None:
+    """Raise if `source` is, or is a part of, a set of files whose writing has not come to its end."""
+    path = source.resolve()
+    for folder in (path, *path.parents):
+        for mark in folder.glob(f"{_UNFINISHED}*"):
+            if folder == path or path.relative_to(folder).parts[0] in mark.read_text("utf-8").splitlines():
+                raise InputError(
+                    f"{source}: is incomplete, as the command that writes it was cut off or is still running. "
+                    f"Run that command again. If you have completed the files yourself, delete {mark}."
+                )
 
 
 def is_output_folder(path: Path) -> bool:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from unittest import mock
 
 import attrs
 import mindspore as ms
@@ -27,6 +26,16 @@ _NEEDS = {
 }
 _BACKENDS = {"CPU": ms.device_context.cpu, "GPU": ms.device_context.gpu, "Ascend": ms.device_context.ascend}
 _threads: int | None = None  # MindSpore sizes its thread pools once in a process.
+_setup: "Setup | None" = None
+
+
+@attrs.frozen
+class Setup:
+    """The first arguments of `start`."""
+
+    target: str
+    device_id: int | None
+    threads: int
 
 
 @attrs.frozen
@@ -49,7 +58,7 @@ def start(
 
     A later call keeps the first one's threads; `Device.threads` tells how many there are.
     """
-    global _threads
+    global _threads, _setup
     _select(target, device_id)
     if deterministic:
         with suppress(RuntimeError):  # It can be set once in a process.
@@ -73,14 +82,29 @@ def start(
                 f"A rank table starts ranks only on Ascend. To run on the {target}, unset RANK_SIZE."
             )
         communication.init()
+    _setup = Setup(target, device_id, _threads)
     return Device(target, _threads, Ranks.current())
+
+
+def setup() -> Setup | None:
+    """What this process was started with, if it was."""
+    return _setup
 
 
 @contextmanager
 def uncompiled(active: bool = True) -> Iterator[None]:
     """Run `ms.jit` functions operator by operator."""
-    with mock.patch.dict(os.environ, {"MS_JIT": "0"} if active else {}):
+    # Not `mock.patch.dict`: it ends by emptying the environment and filling it again, under other threads' eyes.
+    before = os.environ.get("MS_JIT")
+    if active:
+        os.environ["MS_JIT"] = "0"
+    try:
         yield
+    finally:
+        if active and before is None:
+            os.environ.pop("MS_JIT", None)
+        elif active and before is not None:
+            os.environ["MS_JIT"] = before
 
 
 @cache

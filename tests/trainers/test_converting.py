@@ -1,6 +1,8 @@
 """`convert`, from the command line."""
 
 import json
+import shutil
+from contextlib import suppress
 
 import label_sets
 import pytest
@@ -9,6 +11,10 @@ from box_formats import SCENES, listing, write, write_voc
 from pycocotools.coco import COCO
 
 from stepcell.cli import main
+from stepcell.datasets.labels.writing import write_labels
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.io import files
+from stepcell.runtime.io.written import refuse_unfinished
 from stepcell.runtime.samples import Source
 from stepcell.trainers.detection.data import DetectionSplits
 
@@ -39,6 +45,38 @@ def test_a_converted_set_is_accounted_for_like_any_other(tmp_path, caplog):
     (tmp_path / "out/images/train/c.png").unlink()
     assert len(DetectionSplits(Source(data=tmp_path / "out")).train) == 2
     assert "1 label file has no image (labels/train/c.txt)" in caplog.text
+
+
+def cut_off(source, form, out, monkeypatch):
+    """`convert`, up to its last file."""
+    replacing = files.replacing
+
+    def until_the_last(path):
+        if path.name == last.name:
+            raise KeyboardInterrupt
+        return replacing(path)
+
+    [last, *_] = write_labels(DetectionSplits(Source(data=source)).everything(), out.with_name("whole"), form)
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(files, "replacing", until_the_last)
+        convert("detection", source, form, out)
+
+
+@pytest.mark.parametrize("form", ["coco", "yolo", "voc"])
+def test_a_set_that_was_cut_off_is_refused_until_it_is_converted_again(form, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    source = write_voc(tmp_path / "source")
+    cut_off(source, form, out, monkeypatch)
+    for data in (out, *(path for path in out.iterdir() if path.is_dir())):
+        with pytest.raises(InputError, match="incomplete"):
+            refuse_unfinished(data)
+    assert convert("detection", write_voc(out / "unrelated"), form, tmp_path / "other") == 0
+    shutil.rmtree(out / "unrelated")
+    assert convert("detection", source, form, out) == 0
+    refuse_unfinished(out)
+    assert {
+        name: listing(split) for name, split in DetectionSplits(Source(data=out)).everything().items()
+    } == SCENES
 
 
 def test_labels_that_were_fixed_in_the_output_are_kept(tmp_path, capsys):

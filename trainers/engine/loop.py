@@ -13,6 +13,7 @@ from stepcell.runtime.events import Busy, Emitter, Stepped
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.process import signals
 from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.process.turns import turn
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.control.callbacks import Callbacks
 from stepcell.trainers.diagnostics.diagnosis import explained
@@ -84,7 +85,7 @@ class Loop:
         waited, outputs = time.perf_counter() - began, []
         with self._rescue.in_step(batches):
             for batch in batches:
-                with explained(self.assembly, batch):
+                with turn(), explained(self.assembly, batch):
                     outputs.append(self.assembly(batch))
         progress.step += 1
         progress.due, self._unsaved = [AFTER_STEP, VALIDATION, AFTER_EPOCH, VALIDATION], True

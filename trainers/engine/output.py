@@ -154,8 +154,10 @@ class Output:
             folder.make(out)
             if alone:
                 self.stack.enter_context(folder.claim(out))
-        if is_new:
-            self.stack.callback(_remove_if_unused, out)
+            if is_new:
+                self.stack.callback(_remove_if_unused, out)
+            if not alone:
+                self.stack.enter_context(folder.writing_alone(out))
         self._mirror = Mirror(url, out) if url else None
         if self._mirror and alone:
             with about("--train_url"):

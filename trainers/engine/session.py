@@ -11,7 +11,7 @@ from stepcell.runtime.errors import InputError, Interrupted
 from stepcell.runtime.events import Emitter, Listener
 from stepcell.runtime.internals import abandon_gradient
 from stepcell.runtime.io.storage import fetch
-from stepcell.runtime.process import device, environment
+from stepcell.runtime.process import device, environment, turns
 from stepcell.runtime.reporting.display import display
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine.output import Output
@@ -49,11 +49,17 @@ def open_session(
     if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "find_lr"):
         raise InputError("ranks: one Python call is one rank. Use the command line's --ranks, or msrun.")
     threads = 1 if config.deterministic else config.threads
-    started = device.start(
-        config.device_target, config.device_id, threads, config.ranks, config.deterministic
-    )
+    with turns.turn():
+        turns.recover_from_fork()
+        started = device.start(
+            config.device_target, config.device_id, threads, config.ranks, config.deterministic
+        )
     try:
         with ExitStack() as stack:
+            if (
+                verb == "predict"
+            ):  # The other verbs wait for their data's threads, which may call a predictor.
+                stack.enter_context(turns.turn())
             shown = [stack.enter_context(display())] if started.ranks.is_main and not quiet else []
             emit = stack.enter_context(
                 Emitter([*shown, *listeners] if started.ranks.is_main else []).hearing()
@@ -68,7 +74,8 @@ def open_session(
                 output.refuse_overwriting()
             yield Session(started, emit, output, config.input)
     except Exception as error:
-        abandon_gradient()  # The caller may catch the error, fix its loss, and train again in this process.
+        with turns.turn():  # The caller may catch the error, fix its loss, and train again in this process.
+            abandon_gradient()
         if isinstance(error, Interrupted) or started.ranks.all_know(error):
             started.ranks.part()
         raise

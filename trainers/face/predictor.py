@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,17 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.face.alignment import Pixels, aligned, looks_cropped, template
+from stepcell.datasets.face.alignment import LARGEST_CROP, Pixels, aligned, looks_cropped, template
 from stepcell.datasets.face.photographs import Subjects, warn_of_faceless
 from stepcell.datasets.face.samples import resized, to_input
 from stepcell.datasets.face.yunet import YuNet
 from stepcell.datasets.imaging.images import read_image, readable_images, require_images
 from stepcell.metrics.verification import Floats, unit
 from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.predictor import Outputs
+from stepcell.runtime.process.turns import in_turn, turn
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.face.detector import NOT_CROPS, open_detector
@@ -32,6 +33,7 @@ from stepcell.trainers.prediction.results import Found
 log = logging.getLogger(__name__)
 
 GALLERY = f"gallery{SUFFIX}"
+PHOTOGRAPH_STRETCH = 1.3  # Cameras start at 4:3, and the box around a face is squarer.
 
 
 class FacePredictor(FindingPredictor):
@@ -40,7 +42,6 @@ class FacePredictor(FindingPredictor):
     config: FaceConfig
     reports = ("embeddings.npy", "faces.json")
     side_inputs = ("gallery", "detector")
-    takes_levels = True
     resizable = False
 
     def __init__(
@@ -49,6 +50,12 @@ class FacePredictor(FindingPredictor):
         super().__init__(network, config.batch_size)
         self.config = config
         self.threshold = validated_threshold if config.threshold is None else config.threshold
+        self._detector: YuNet | None = None
+        self._gallery: Gallery | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """OpenCV's network does not pickle, and is opened again."""
+        return super().__getstate__() | {"_detector": None}
 
     # One crop
 
@@ -78,7 +85,8 @@ class FacePredictor(FindingPredictor):
     # Pictures
 
     def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Found]]:
-        if find := self.detector:
+        if self.detector:
+            find = in_turn(self.detector)  # It keeps the size of the picture that it is searching.
             items = (attrs.evolve(item, given=find(item.pixels)) for item in items)
         return super().answers(items)
 
@@ -93,7 +101,6 @@ class FacePredictor(FindingPredictor):
         embeddings = np.array(predictions, np.float32).reshape(len(predictions), self.config.embedding)
         found, gallery = item.given if self.detector else None, self.gallery
         return Faces(
-            embeddings[0] if found is None else embeddings,
             embeddings=embeddings,
             boxes=np.array([[0.0, 0.0, width, height]]) if found is None else found.boxes,
             scores=None if found is None else found.scores,
@@ -110,17 +117,25 @@ class FacePredictor(FindingPredictor):
             raise InputError(f"{faceless[0]}: no face is found in it.")
         return np.stack([found[file] for file in files])
 
-    @cached_property
+    # No `cached_property`: a thread in its turn would wait for that one's lock, whose holder waits for a turn.
+    @property
     def detector(self) -> YuNet | None:
-        return open_detector(self.config.detector) if self.config.detector else None
+        with turn():
+            if self._detector is None and self.config.detector:
+                self._detector = open_detector(self.config.detector)
+            return self._detector
 
-    @cached_property
+    @property
     def gallery(self) -> Gallery | None:
         """The known people, from their photographs or from a saved file."""
-        if not self.config.gallery:
-            return None
+        with turn():
+            if self._gallery is None and self.config.gallery:
+                self._gallery = self._read_gallery(Path(self.config.gallery).expanduser())
+            return self._gallery
+
+    def _read_gallery(self, root: Path) -> Gallery:
         self._needed_threshold()
-        root, size = Path(self.config.gallery).expanduser(), self.config.input_size
+        size = self.config.input_size
         pattern = (np.arange(3 * size[0] * size[1]) * 7 % 251).astype(np.uint8).reshape(*size, 3)
         [(_, signature)] = self.infer([self.prepare(pattern)])
         if self._gallery_is_saved():
@@ -143,12 +158,12 @@ class FacePredictor(FindingPredictor):
         """A gallery of photographs is saved too."""
         if not self.config.gallery or self._gallery_is_saved():
             return super().predict(source, out)
-        out = Path(out).expanduser()
-        OutputFolder(out).reserve([GALLERY])
-        written = super().predict(source, out)
-        with OutputFolder(out).writing(GALLERY) as partial:
-            assert self.gallery
-            self.gallery.save(partial)
+        with writing_alone(out := Path(out).expanduser()):
+            OutputFolder(out).reserve([GALLERY])
+            written = super().predict(source, out)
+            with OutputFolder(out).writing(GALLERY) as partial:
+                assert self.gallery
+                self.gallery.save(partial)
         return [*written, out / GALLERY]
 
     def picture_name(self, image: Input) -> tuple[str, str] | None:
@@ -179,6 +194,7 @@ class FacePredictor(FindingPredictor):
             known = count - sum(names.count(UNKNOWN) for names in identities)
             log.info("Recognised %d of %d faces, at a threshold of %g.", known, count, self.threshold)
 
+    @in_turn
     def _subjects(self, files: Sequence[Path]) -> dict[Path, Floats]:
         """The embedding of each file's main face, if it has one."""
         subjects = Subjects(self.detector, self.config.input_size) if self.detector else None
@@ -198,8 +214,15 @@ class FacePredictor(FindingPredictor):
         return dict(zip(kept, embeddings, strict=True))
 
     def _as_crop(self, image: Pixels, name: str) -> Pixels:
-        if not looks_cropped(image.shape, self.config.input_size):
-            self.warn_once("crops", f"{name} has {image.shape[1]}x{image.shape[0]} pixels, but {NOT_CROPS}")
+        (height, width), size = image.shape[:2], self.config.input_size
+        stretch = width / height * size[0] / size[1]
+        if max(height, width) > max(LARGEST_CROP, *size) and max(stretch, 1 / stretch) > PHOTOGRAPH_STRETCH:
+            raise InputError(
+                f"{name}: has {width}x{height} pixels, the size and shape of a whole photograph, and this model "
+                f"takes cropped faces. Pass --detector yunet. If it is a crop, resize it to {size[1]}x{size[0]}."
+            )
+        if not looks_cropped(image.shape, size):
+            self.warn_once("crops", f"{name} has {width}x{height} pixels, but {NOT_CROPS}")
         return image
 
     def _gallery_is_saved(self) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.detection.drawing import draw_boxes
 from stepcell.metrics.verification import Floats
-from stepcell.trainers.prediction.results import FoundArray
+from stepcell.trainers.prediction.results import Found
 
 UNKNOWN = "unknown"
 
@@ -25,13 +25,11 @@ class Match:
     """Its path inside the gallery."""
 
 
-class Faces(FoundArray):
-    """The faces in one picture.
+@attrs.frozen(eq=False)
+class Faces(Found):
+    """The faces in one picture. Without a detector, the whole picture is the one face."""
 
-    As an array it is `embeddings`, without the first axis where the whole picture was taken for one face.
-    """
-
-    embeddings: Floats
+    embeddings: Floats = attrs.field(repr=False)
     """(N, E), each of length 1."""
     boxes: Floats
     """(N, 4): x1, y1, x2, y2."""
@@ -41,14 +39,17 @@ class Faces(FoundArray):
     """(N, 5, 2): x and y of the eyes, the nose and the corners of the mouth. None without a detector."""
     matches: list[Match]
     """One for each face, or none without a gallery."""
-    people: Sequence[str]
+    people: Sequence[str] = attrs.field(repr=False)
     """Everyone in the gallery."""
-    image: NDArray[np.uint8]
+    image: NDArray[np.uint8] = attrs.field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.embeddings)
 
     @property
     def names(self) -> list[str]:
         """Who each face is."""
-        return [match.identity for match in self.matches] or [UNKNOWN] * len(self.embeddings)
+        return [match.identity for match in self.matches] or [UNKNOWN] * len(self)
 
     def records(self) -> list[dict[str, Any]]:
         records = []

@@ -53,7 +53,6 @@ class PosePredictor(FindingPredictor):
     config: PoseConfig
     reports = ("keypoints.json",)
     side_inputs = ("boxes", "detector")
-    takes_levels = True
 
     def __init__(
         self,
@@ -142,10 +141,8 @@ class PosePredictor(FindingPredictor):
         objects = self._candidates(item)
         poses = np.reshape(predictions, (-1, len(self.skeleton.joints), 3))
         rows, scores = self.ranking(objects, poses)
-        keypoints = poses[rows]
         return Poses(
-            keypoints[0] if item.given is None else keypoints,
-            keypoints=keypoints,
+            keypoints=poses[rows],
             boxes=objects.boxes[rows],
             scores=scores,
             labels=objects.labels[rows],

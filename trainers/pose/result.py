@@ -2,20 +2,19 @@
 
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.pose.drawing import draw_skeleton
 from stepcell.datasets.pose.geometry import Floats
 from stepcell.datasets.pose.skeleton import Skeleton
-from stepcell.trainers.prediction.results import FoundArray
+from stepcell.trainers.prediction.results import Found
 
 
-class Poses(FoundArray):
-    """The people, or other objects, in one picture, best first.
-
-    As an array it is `keypoints`, without the first axis where the whole picture was taken for one object.
-    """
+@attrs.frozen(eq=False)
+class Poses(Found):
+    """The people, or other objects, in one picture, best first."""
 
     keypoints: Floats
     """(N, K, 3): x and y in the picture, and confidence."""
@@ -25,10 +24,13 @@ class Poses(FoundArray):
     labels: NDArray[np.int64]
     names: list[str]
     """The class of each object."""
-    skeleton: Skeleton
-    image: NDArray[np.uint8]
+    skeleton: Skeleton = attrs.field(repr=False)
+    image: NDArray[np.uint8] = attrs.field(repr=False)
     joint_threshold: float
     """`plot` leaves out the joints of no more confidence than this."""
+
+    def __len__(self) -> int:
+        return len(self.keypoints)
 
     @property
     def joints(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from mindspore import nn
 
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.inputs import ImageLike, as_picture
+from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.predictor import Predictor
 from stepcell.trainers.configs.base import TrainConfig
@@ -52,7 +53,8 @@ class PicturePredictor(Predictor, ABC):
 
     def predict(self, source: Path, out: Path) -> list[Path]:
         """Predict for an image, a video or a folder, write into the folder `out`, and return the files."""
-        return loop.write_predictions(self, Path(source).expanduser(), Path(out).expanduser())
+        with writing_alone(out := Path(out).expanduser()):
+            return loop.write_predictions(self, Path(source).expanduser(), out)
 
     @abstractmethod
     def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:

@@ -14,6 +14,7 @@ from mindspore import nn
 
 from stepcell.runtime.io import files
 from stepcell.runtime.io.written import OutputFolder
+from stepcell.runtime.process.turns import turn
 from stepcell.runtime.state import state_of
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.prediction.items import Done, Input
@@ -24,8 +25,9 @@ def fingerprint(network: nn.Cell, config: TrainConfig, side_inputs: Iterable[str
     shared = attrs.fields_dict(TrainConfig).keys() - {"bit_depth"}
     settings = {name: value for name, value in attrs.asdict(config).items() if name not in shared}
     digest = hashlib.sha256(repr(settings).encode())
-    for parameter in state_of(network).values():
-        digest.update(np.ascontiguousarray(parameter.asnumpy()).data)
+    with turn():
+        for parameter in state_of(network).values():
+            digest.update(np.ascontiguousarray(parameter.asnumpy()).data)
     for path in (Path(value).expanduser() for name in side_inputs if (value := getattr(config, name))):
         named = sorted(path.rglob("*")) if path.is_dir() else [path]
         digest.update(repr([(file, _stamp(file)) for file in named if file.is_file()]).encode())
@@ -35,19 +37,26 @@ def fingerprint(network: nn.Cell, config: TrainConfig, side_inputs: Iterable[str
 class Journal:
     """Of one source and one model. Only the place of each line is held in memory.
 
-    The answer for a frame of one of the `clips` depends on all of that clip's files.
+    The answer for a frame of one of the `clips` depends on all of that clip's files. The inputs' sizes and
+    times are taken here, before they are read, so that one which changes during the job does not count as done.
     """
 
     def __init__(
-        self, out: OutputFolder, source: Path, model: str, resume: bool, clips: Iterable[Sequence[Input]]
+        self,
+        out: OutputFolder,
+        source: Path,
+        model: str,
+        resume: bool,
+        inputs: Iterable[Input],
+        clips: Iterable[Sequence[Input]],
     ) -> None:
         job = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
         self.out, self.path = out, out.path / f".stepcell-done-{job}-{model}"
         self._places: dict[str, int] = {}
-        self._clip_stamps: dict[Input, str] = {}
+        self._stamps: dict[Input, str | list[int]] = {given: _stamp(given.path) for given in inputs}
         for clip in clips:
             stamps = repr([(frame.name, _stamp(frame.path)) for frame in clip])
-            self._clip_stamps |= dict.fromkeys(clip, hashlib.sha256(stamps.encode()).hexdigest()[:16])
+            self._stamps |= dict.fromkeys(clip, hashlib.sha256(stamps.encode()).hexdigest()[:16])
         for old in self.path.parent.glob(f".stepcell-done-{job}-*"):
             if old != self.path or not resume:
                 old.unlink()
@@ -63,12 +72,12 @@ class Journal:
             return False
         line = self._line(given)
         made = {name: self.out.checksum(name) for name in outputs}
-        return bool(line["stamp"] == self._stamp_of(given) and line["outputs"] == made)
+        return bool(line["stamp"] == self._stamps[given] and line["outputs"] == made)
 
     def add(self, done: Done, outputs: Sequence[str]) -> None:
         line = {
             "input": done.input.name,
-            "stamp": self._stamp_of(done.input),
+            "stamp": self._stamps[done.input],
             "outputs": {name: self.out.checksum(name) for name in outputs},
             "size": done.size,
             "records": done.records,
@@ -83,9 +92,6 @@ class Journal:
     def read(self, given: Input) -> Done:
         line = self._line(given)
         return Done(given, tuple(line["size"]), line["records"])
-
-    def _stamp_of(self, given: Input) -> str | list[int]:
-        return self._clip_stamps.get(given) or _stamp(given.path)
 
     def _line(self, given: Input) -> dict[str, Any]:
         with self.path.open("rb") as stream:

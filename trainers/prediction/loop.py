@@ -32,14 +32,14 @@ log = logging.getLogger(__name__)
 def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) -> list[Path]:
     """The labels and reports, then what was made from each input, in this run or in the one that it resumes."""
     folder, config = OutputFolder(out), predictor.config
+    model = fingerprint(predictor.network, config, predictor.side_inputs)  # before those files are read
     inputs = predictor.inputs(source)
     labelling = prelabels.wanted(predictor.labelling(), config.format, inputs)
     images = [given for given in inputs if given.kind == "image"]
     reports, outputs = list(predictor.reports if images else ()), _plan(predictor, inputs)
     folder.reserve(chain(reports, *outputs.values()), (given.path for given in inputs))
-    model = fingerprint(predictor.network, config, predictor.side_inputs)
     clips = predictor.sequences(images)
-    journal = Journal(folder, source, model, config.resume, clips)
+    journal = Journal(folder, source, model, config.resume, inputs, clips)
 
     left = {given for given in inputs if not journal.is_done(given, outputs[given])}
     clips = [clip for clip in clips if not left.isdisjoint(clip)]

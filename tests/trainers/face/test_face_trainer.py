@@ -77,7 +77,7 @@ def test_predict_names_the_nearest_person_or_nobody(base, people, tmp_path):
     predictor = trainer("predict", weights=weights, out=out).predictor()
     assert predictor.threshold == ModelFile.read(weights).facts["threshold"]
     face = np.random.default_rng(0).integers(256, size=(16, 8, 3), dtype=np.uint8)
-    assert predictor(face) == pytest.approx(predictor(face[:, ::-1]), abs=1e-5)
+    assert predictor(face).embeddings == pytest.approx(predictor(face[:, ::-1]).embeddings, abs=1e-5)
 
 
 def test_identification_lists_give_their_own_scores(base, people, tmp_path):
@@ -99,7 +99,7 @@ def test_onnx_needs_only_what_its_json_says(base, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     embedding = sum(session.run(None, {"input": view.copy()})[0][0] for view in (x, x[..., ::-1]))
     predictor = trainer("predict", weights=weights, out=tmp_path).predictor()
-    assert embedding / np.linalg.norm(embedding) == pytest.approx(predictor(face), abs=1e-4)
+    assert embedding / np.linalg.norm(embedding) == pytest.approx(predictor(face).embeddings[0], abs=1e-4)
     assert json.loads((tmp_path / "model.json").read_text())["threshold"] == predictor.threshold
 
 

@@ -115,7 +115,7 @@ def test_mobilefacenet_brings_its_preprocessing_and_goes_to_onnx(tiny, tmp_path)
     embedding = sum(session.run(None, {"input": view.copy()})[0][0] for view in (x, x[..., ::-1]))
     model = stepcell.load(tiny, detector=None)
     assert model.prepare(face)[0] == pytest.approx(x[0], abs=1e-6)
-    assert embedding / np.linalg.norm(embedding) == pytest.approx(model(face), abs=1e-4)
+    assert embedding / np.linalg.norm(embedding) == pytest.approx(model(face).embeddings[0], abs=1e-4)
 
 
 def test_every_face_gets_a_row_and_a_saved_gallery_gives_the_same(blob_flags, tmp_path, caplog):
@@ -137,7 +137,8 @@ def test_every_face_gets_a_row_and_a_saved_gallery_gives_the_same(blob_flags, tm
     model = trainer("predict", **flags, gallery=saved).predictor()
     group, nobody = model([tmp_path / "in/group.png", tmp_path / "in/nobody.png"])
     assert [face["similarity"] for face in json.loads(group.to_json())] == [row["similarity"] for row in rows]
-    assert nobody.shape == (0, 16) and nobody.to_json() == "[]" and not nobody.plot().any()
+    assert len(group) == 3 and not nobody and nobody.embeddings.shape == (0, 16)
+    assert nobody.to_json() == "[]" and not nobody.plot().any()
 
     other = flags | {"weights": tiny_file(tmp_path / "other.pth", 1)}
     with pytest.raises(InputError, match=r"--gallery.*other weights"):
@@ -192,12 +193,15 @@ def test_fine_tuning_keeps_the_statistics_of_batch_norm(tiny):
     assert all(np.array_equal(value, before[path]) for path, value in snapshot(state_of(network)).items())
 
 
-def test_without_a_detector_a_photograph_gets_one_warning(tiny, caplog):
+def test_without_a_detector_a_photograph_is_refused_and_a_large_crop_gets_one_warning(tiny, caplog):
     model = stepcell.load(tiny, detector=None)
     model(blobs((64, 64), []))
     assert "--detector" not in caplog.text
-    model([blobs((480, 640), [])] * 2)
+    model([blobs((560, 450), [])] * 2)
     assert caplog.text.count("--detector yunet") == 1
+    for shape in ((480, 640), (640, 480)):
+        with pytest.raises(InputError, match="--detector yunet"):
+            model(blobs(shape, []))
 
 
 def test_a_wrong_detector_is_named(tiny):

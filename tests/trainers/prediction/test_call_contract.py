@@ -3,6 +3,8 @@
 import json
 import pickle
 
+import attrs
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -25,9 +27,9 @@ def values(task, answer):
     """An answer as numbers. Those of an image are from 0 to 1, without alpha."""
     if task == "detection":
         return np.column_stack([answer.boxes, answer.scores, answer.labels])
-    array = np.asarray(answer)
     if task in ("pose", "face"):
-        return array
+        return answer.keypoints if task == "pose" else answer.embeddings
+    array = np.asarray(answer)
     return np.atleast_3d(array)[..., :3] / (np.iinfo(array.dtype).max if array.dtype.kind == "u" else 1)
 
 
@@ -64,6 +66,7 @@ def test_every_form_of_a_picture_gives_the_same_answer(task, channels, tmp_path_
     ("image", "message"),
     [
         (blocks(16, 16) / 127.5 - 1, "from 0 to 1"),
+        (blocks(16, 16).astype(np.float32), "from 0 to 1"),
         (blocks(16, 16) * 257.0, "from 0 to 1"),
         (np.full((8, 8), np.nan), "NaN"),
         (blocks(8, 8).astype(np.int64), "int64"),
@@ -80,16 +83,23 @@ def test_what_could_be_misread_is_refused(task, image, message):
 
 
 @pytest.mark.parametrize("task", ["pose", "face"])
-def test_poses_and_faces_are_still_arrays(task):
+def test_poses_and_faces_are_records_that_count_their_objects(task):
     image = blocks(20, 30)
     [(_, plain)] = model(task).infer([model(task).prepare(image)])
     result = model(task)(image)
-    assert isinstance(result, np.ndarray) and result.dtype == plain.dtype
-    np.testing.assert_array_equal(result, plain)
-    np.testing.assert_array_equal(model(task)(image.astype(np.float32)), plain)
-    assert {type(x) for x in (result[:1], result * 2, np.stack([result] * 2))} == {np.ndarray}
-    assert type(result.sum()) is type(result.ravel() @ result.ravel()) is plain.dtype.type
+    assert len(result) == 1 and result and not isinstance(result, np.ndarray)
+    np.testing.assert_array_equal(values(task, result), [plain])
     assert pickle.loads(pickle.dumps(result)).to_json() == result.to_json()
+    assert not attrs.evolve(result, **{"keypoints" if task == "pose" else "embeddings": plain[None][:0]})
+
+
+@pytest.mark.parametrize("task", ["pose", "face"])
+def test_a_dark_picture_of_16_bits_is_as_dark_in_an_array_as_in_a_file(task, tmp_path):
+    dark = blocks(20, 30).astype(np.uint16)
+    cv2.imwrite(str(tmp_path / "dark.png"), dark[..., ::-1])
+    from_array, from_file = model(task)([dark, tmp_path / "dark.png"])
+    np.testing.assert_array_equal(from_array.image, from_file.image)
+    assert from_array.image.max() <= 1
 
 
 @pytest.mark.parametrize("task", ["pose", "face", "detection"])
@@ -97,7 +107,7 @@ def test_results_have_names_a_picture_and_json(task):
     image = blocks(60, 90)
     result = model(task)(image)
     if task == "pose":
-        result.joint_threshold = 0
+        result = attrs.evolve(result, joint_threshold=0)
     if task == "detection":
         assert isinstance(result, Detections)
         result = result.above(0)

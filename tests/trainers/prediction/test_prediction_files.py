@@ -211,7 +211,9 @@ def test_each_embedding_belongs_to_its_record(tmp_path):
     predictor = model("face")
     embeddings, records = predictor.predict(tmp_path / "in", tmp_path / "out")
     files = [tmp_path / "in" / record["file"] for record in json.loads(records.read_text())]
-    np.testing.assert_allclose(np.load(embeddings), [predictor(file) for file in files], atol=1e-5)
+    np.testing.assert_allclose(
+        np.load(embeddings), [predictor(file).embeddings[0] for file in files], atol=1e-5
+    )
 
 
 def test_a_stack_of_12_bit_pages_stays_one(tmp_path):

@@ -174,7 +174,7 @@ def test_an_interrupted_video_leaves_no_file_and_a_damaged_one_can_be_skipped(tm
     predictor.listener = interrupt
     with pytest.raises(KeyboardInterrupt):
         predictor.predict(source, out)
-    assert list(out.iterdir()) == []
+    assert not out.exists()
 
     (source / "b.mp4").write_bytes(b"not a video")
     with pytest.raises(InputError, match=r"b.mp4: cannot be read as a video.*--skip_bad"):
