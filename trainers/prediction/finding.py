@@ -4,13 +4,11 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
-import numpy as np
 
 from stepcell.datasets.imaging.images import Picture
-from stepcell.datasets.imaging.inputs import FLOAT_LIMIT, ImageLike
 from stepcell.datasets.imaging.outputs import without_suffix
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.samples import Facts, Sample
@@ -26,8 +24,6 @@ class FindingPredictor(PicturePredictor):
     """A picture gives any number of samples, such as tiles or crops. Their predictions make one result."""
 
     pictures = "pictures/"
-    takes_levels: ClassVar[bool] = False
-    """Whether an RGB array of another type than uint8, whose values run to 255, is read as bytes."""
 
     def samples(self, item: Item) -> Sequence[Sample]:
         """What the network runs on. Samples of several pictures share a batch."""
@@ -42,13 +38,6 @@ class FindingPredictor(PicturePredictor):
             inferred = self.infer(sample for _, samples in group for sample in samples)
             for item, samples in group:
                 yield item, self.result(item, [found for _, found in islice(inferred, len(samples))])
-
-    def item(self, image: ImageLike) -> Item:
-        if self.takes_levels and _holds_levels(image):
-            array = np.asarray(image)
-            self.warn_once("levels", f"An array of {array.dtype} is read as 0 to 255. Give it as uint8.")
-            image = np.rint(array).astype(np.uint8)
-        return super().item(image)
 
     def picture_name(self, image: Input) -> tuple[str, str] | None:
         return without_suffix(image.name), ".jpg"
@@ -88,10 +77,3 @@ def write_records(out: OutputFolder, name: str, records: Iterable[dict[str, Any]
         for row, record in enumerate(records):
             stream.write(",\n" * (row > 0) + json.dumps(record))
         stream.write("]")
-
-
-def _holds_levels(image: Any) -> bool:
-    if not isinstance(image, np.ndarray) or image.shape[2:] != (3,) or not image.size:
-        return False
-    known = image.dtype.kind == "f" or image.dtype == np.uint16
-    return bool(known and image.min() >= 0 and FLOAT_LIMIT < image.max() <= 255)
