@@ -70,9 +70,15 @@ def outputs(task, model):
     given = rng.random(INPUTS[task], np.float32)
     found = {f"network {i}": output for i, output in enumerate(predictor.forward(given[None]))}
     image = rng.integers(0, 256, (4, 5, 3), np.uint8).repeat(5, 0).repeat(6, 1)
-    answer = predictor(given if task == "editing" else image)
-    parts = ("boxes", "scores", "labels") if task == "detection" else ()
-    return found | ({part: getattr(answer, part) for part in parts} or {"prediction": answer})
+    if task == "detection":
+        boxes = predictor(image).above(0)
+        return found | {part: getattr(boxes, part) for part in ("boxes", "scores", "labels")}
+    if task == "editing":
+        return found | {"prediction": next(predictor.infer([(given,)]))[1]}
+    answer = predictor(image)
+    if task != "denoising":
+        [answer] = answer.keypoints if task == "pose" else answer.embeddings
+    return found | {"prediction": answer}
 
 
 def tensors(name):

@@ -1,6 +1,7 @@
 """What was written against the release 4671972 still imports, is called the same way, and trains the same recipe.
 
-`api.txt` holds its names and signatures, from `signatures.describe`. No line of the three files may change.
+`api.txt` holds its names and signatures, from `signatures.describe`. A line of the three files changes
+only with an upgrade step in CHANGELOG.md.
 """
 
 import importlib

@@ -101,7 +101,7 @@ def _identified(path: Path, *version: int) -> tuple[ModelFile | None, Recognised
     facts = found.published.facts(own)
     if note := _exported_with(path, found.task):
         settings = {name: note["flags"].get(name, value) for name, value in settings.items()}
-        facts = {name: note[name] for name in facts if name in note}
+        facts = {name: note[name] for name in (*facts, "settings") if name in note}
     settings |= found.needs
     checksum = sha256(path)
     for known in (known for known in MODELS.values() if known.sha256 == checksum):

@@ -188,8 +188,7 @@ def test_a_detector_that_cannot_serve_is_refused(run, settings, message):
 def test_a_state_dict_scores_as_the_model_that_it_came_from(run, tmp_path):
     data, model, result = run
     trainer(tmp_path / "out", "export", weights=model, format="pth").export()
-    given = {"weights": tmp_path / "out/model.pth", "joint_threshold": load(model).config.joint_threshold}
-    again = trainer(tmp_path / "eval", "eval", val_data=data / "val.json", **given)
+    again = trainer(tmp_path / "eval", "eval", val_data=data / "val.json", weights=tmp_path / "out/model.pth")
     assert again.evaluate().metrics == pytest.approx(result.metrics)
     with (tmp_path / "eval/scores.csv").open() as table:
         each = [float(row["pck"]) for row in csv.DictReader(table)]
