@@ -70,6 +70,8 @@ def restart_threads() -> bool:
 
     MindSpore has the function for this, `ActorMgr::ChildAfterFork`, and does not call it.
     """
+    if get_context("device_target") != "CPU":  # A card's driver does not follow into a fork.
+        return False
     try:
         core = ctypes.CDLL("libmindspore_core.so", os.RTLD_NOLOAD | os.RTLD_LAZY)
         manager = ctypes.c_char.in_dll(core, "_ZN9mindspore8ActorMgr8actorMgrE")

@@ -8,6 +8,7 @@ import numpy as np
 from mindspore import nn, ops
 from numpy.typing import NDArray
 
+from stepcell.runtime.process.turns import in_turn
 from stepcell.runtime.randomness import Uniform
 
 Weights = dict[str, NDArray[Any]]
@@ -50,6 +51,7 @@ def snapshot(state: Mapping[str, ms.Parameter]) -> Weights:
     return {name: parameter.asnumpy().copy() for name, parameter in state.items()}
 
 
+@in_turn
 def restore(state: Mapping[str, ms.Parameter], weights: Mapping[str, NDArray[Any]]) -> None:
     """Write each of `weights` into the parameter of its name."""
     for name, array in weights.items():

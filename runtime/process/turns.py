@@ -12,7 +12,6 @@ from typing import ParamSpec, TypeVar
 
 from stepcell.runtime.errors import RunError
 from stepcell.runtime.internals import await_idle_threads, has_run_graph, restart_threads
-from stepcell.runtime.process import device
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,8 +66,7 @@ def recover_from_fork() -> None:
     _used = True
     if not _forked:
         return
-    setup = device.setup()
-    if (setup and setup.target != "CPU") or not restart_threads():
+    if not restart_threads():
         raise RunError(
             "This process was forked after MindSpore had started, and cannot run a network on this device. "
             "Load the model after the fork (gunicorn: without --preload), or start the workers with "

@@ -94,10 +94,10 @@ def fork_after_compiling():
 
 
 def fork_on_a_card():
-    from stepcell.runtime.process import device
+    from stepcell.runtime import internals
 
     model = load("face")
-    device._setup = device.Setup("GPU", None, 2)
+    internals.get_context = {"device_target": "GPU"}.get
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.map(model, [picture(0)])
 
