@@ -26,7 +26,8 @@ from stepcell.datasets.labels.formats import (
 from stepcell.datasets.labels.inspection import verified
 from stepcell.datasets.labels.layouts import Search, head
 from stepcell.datasets.splits import Indices, Splits, role
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.io.written import refuse_unfinished
 from stepcell.runtime.samples import Split
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,8 @@ def find_labels(
     """A reader for each split of the `wanted` format, or else of the first that is split best."""
     if not search.source.exists():
         raise InputError(f"{flag} {search.source}: no such file or folder. Check the path.")
+    with about(flag):
+        refuse_unfinished(search.source)
     formats = {
         name: row for name, row in formats.items() if (row.keypoints if search.keypoints else row.boxes)
     }

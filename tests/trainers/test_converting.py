@@ -14,7 +14,6 @@ from stepcell.cli import main
 from stepcell.datasets.labels.writing import write_labels
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io import files
-from stepcell.runtime.io.written import refuse_unfinished
 from stepcell.runtime.samples import Source
 from stepcell.trainers.detection.data import DetectionSplits
 
@@ -69,11 +68,10 @@ def test_a_set_that_was_cut_off_is_refused_until_it_is_converted_again(form, tmp
     cut_off(source, form, out, monkeypatch)
     for data in (out, *(path for path in out.iterdir() if path.is_dir())):
         with pytest.raises(InputError, match="incomplete"):
-            refuse_unfinished(data)
+            DetectionSplits(Source(data=data)).everything()
     assert convert("detection", write_voc(out / "unrelated"), form, tmp_path / "other") == 0
     shutil.rmtree(out / "unrelated")
     assert convert("detection", source, form, out) == 0
-    refuse_unfinished(out)
     assert {
         name: listing(split) for name, split in DetectionSplits(Source(data=out)).everything().items()
     } == SCENES

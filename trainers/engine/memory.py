@@ -16,6 +16,7 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.internals import note_of, set_note
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.device import Device, uncompiled
+from stepcell.runtime.process.turns import turn
 from stepcell.runtime.samples import Sample, narrowed
 from stepcell.runtime.state import restore, snapshot, state_of
 from stepcell.trainers.step import TrainStep
@@ -89,7 +90,7 @@ def runtime_memory() -> int:
 def peak_of(run: Callable[[], object]) -> int:
     """The most bytes that the operators' outputs take at one time during an uncompiled `run()`."""
     peak = _Peak()
-    with peak:
+    with turn(), peak:
         run()
     return peak.most
 

@@ -16,6 +16,7 @@ from stepcell.runtime.locate import spec_of
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process.device import Device
+from stepcell.runtime.process.turns import in_turn
 from stepcell.runtime.samples import Facts, Sampler, Samples, Shuffled, Split
 from stepcell.runtime.sources.adopting import warn_if_inexact
 from stepcell.runtime.sources.batching import Arguments, Batcher, Collate, Singly
@@ -94,6 +95,7 @@ class Parts:
         """A split for the predictor and the metric or, unless `scoring`, for the loss."""
         return Singly(samples, self._batcher(scoring))
 
+    @in_turn
     def network(self) -> nn.Cell:
         return assembly.built("build_network", self.hooks.build_network())
 
@@ -123,6 +125,7 @@ class Parts:
         network = assembly.speed_up(self.trained("predict"), self.hooks.config, self.device)
         return self.hooks.build_predictor(network)
 
+    @in_turn
     def assemble(
         self, loader: Loader, progress: Progress, fresh: bool, rates: NDArray[np.float32] | None = None
     ) -> tuple[Assembly, nn.Cell]:

@@ -20,6 +20,7 @@ from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process import signals
+from stepcell.runtime.process.turns import turn
 from stepcell.runtime.redaction import anonymous
 from stepcell.runtime.reporting import trackers
 from stepcell.runtime.reporting.lines import DETAILS
@@ -140,10 +141,10 @@ def _export_graph(
     samples = parts.singly(parts.split("val") or parts.hooks.samples("train"))
     example = predictor.example(validation.validation_sample(samples, 0))
     if uses_fast_path(config, parts.device):
-        with about("--fast_kernels true:", "Pass --fast_kernels false."):
+        with turn(), about("--fast_kernels true:", "Pass --fast_kernels false."):
             gap = compare_outputs(network, example, parts.device.threads, predictor.difference)
         rows["largest difference on the fast path"] = f"{gap:.2g}"
-    with stock_operators(network):
+    with turn(), stock_operators(network):
         arguments = (network, example, config.format, folder, description, parts.network)
         exported = export_model(
             *arguments,

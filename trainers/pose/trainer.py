@@ -19,6 +19,7 @@ from stepcell.metrics.coco import Objects
 from stepcell.metrics.pose import PCK_SHARE, PoseMetric, Ranking
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.remote import redact
+from stepcell.runtime.process.turns import turn
 from stepcell.runtime.samples import Facts, Sample, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.base import Trainer
@@ -107,8 +108,13 @@ class PoseTrainer(Trainer):
         """After `fit`, the settings with the threshold that it chose, as its model file would give them."""
         return tuned(self.config, self.facts) if self._fitted and not self.training else self.config
 
-    @cached_property
+    @property
     def _finder(self) -> ObjectFinder | None:
+        with turn():  # It must come before the lock of `cached_property`, as it does in `stepcell.load`.
+            return self._opened_finder
+
+    @cached_property
+    def _opened_finder(self) -> ObjectFinder | None:
         config = self.config
         if not config.detector:
             return None
