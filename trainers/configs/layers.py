@@ -29,7 +29,7 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
     if settings.get("config"):
         given.insert(0, _read(flags, Path(settings["config"]).expanduser()))
     own = _merge(given)
-    if stored := _stored_run(flags, own, verb):
+    if stored := stored_run(flags, own, verb):
         # Its values would hide a changed preset, which is a change like any other.
         changed = own.get("preset", stored.get("preset")) != stored.get("preset")
         given[:0] = [stored, *(_preset(cls, flags, own, verb) if changed else [])]
@@ -153,7 +153,7 @@ def _is_long(preset: Settings, flags: Flags) -> bool:
     return bool(preset.get("epochs") or (preset.get("steps") or 0) > (flags.flags["steps"].default or 0))
 
 
-def _stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
+def stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
     """The settings of the run to resume, or of the black box to replay."""
     if verb == "replay":
         if not given.get("input"):

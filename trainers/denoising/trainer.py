@@ -19,7 +19,7 @@ from stepcell.runtime.samples import Facts, Sampler, Samples, Split
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.denoising import DenoisingConfig
 from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.configs.layers import _stored_run, dotted
+from stepcell.trainers.configs.layers import dotted, stored_run
 from stepcell.trainers.control.callbacks import Callback
 from stepcell.trainers.denoising.networks import as_trained, make_network
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
@@ -98,7 +98,7 @@ class DenoisingTrainer(Trainer):
         config = self.config
         if config.resume and not config.input and (config.out or config.train_url):
             place = {"resume": True, "out": config.out, "train_url": config.train_url}
-            if stored := _stored_run(Flags(type(config)), place, "train"):
+            if stored := stored_run(Flags(type(config)), place, "train"):
                 return stored
         return dotted(self.origin.settings) if self.origin else {}
 

@@ -1,6 +1,5 @@
 """The folder that a verb writes to, its remote copy, and the files that end a verb."""
 
-import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.errors import InputError, RunError, about
 from stepcell.runtime.events import Finished, Listener, Result
 from stepcell.runtime.io import files, folder
 from stepcell.runtime.io.mirror import Mirror
@@ -22,8 +21,6 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.reporting.lines import DETAILS, MOST_DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.trainers.configs.base import TrainConfig
-
-log = logging.getLogger(__name__)
 
 
 @attrs.define
@@ -137,9 +134,10 @@ class Output:
     def finish(self, result: Result | None = None) -> None:
         if result and result.complete:
             self._write(result)
-        if not self.upload():
-            log.warning("The copy at --train_url is not complete. Keep %s until it is copied.", self.path)
+        is_copied = self.upload()
         self._emit(Finished(result, list(dict.fromkeys(self.written))))
+        if not is_copied:  # After exit code 0, a cloud job's disk is thrown away.
+            raise RunError(f"The copy at --train_url is not complete. Keep {self.path} until it is copied.")
 
     def _write(self, result: Result) -> None:
         if len(result.details) > MOST_DETAILS:

@@ -135,3 +135,20 @@ def test_eval_scores_each_sample_draws_the_worst_and_warns_of_a_tie(model, tmp_p
     assert table("kinds.csv") == [["name", "count"], ["missed", "2"]]
     assert len(table("details.csv")) == 1 + len(json.loads((tmp_path / "result.json").read_text())["details"])
     assert "does not beat its baseline, chance" in notices(events)
+
+
+def test_a_run_whose_last_upload_fails_ends_with_an_error_and_resuming_copies_it(tmp_path, monkeypatch):
+    def refuse(self, name):
+        raise OSError("no route")
+
+    remote = tmp_path / "remote"
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(stepcell.RunError, match="--train_url is not complete"),
+    ):
+        patch.setattr("stepcell.runtime.io.mirror.Mirror._upload", refuse)
+        patch.setattr("stepcell.runtime.io.remote.RETRY_WAITS", ())
+        fit(tmp_path / "run", train_url=str(remote))
+    assert (tmp_path / "run/model.safetensors").exists()
+    fit(tmp_path / "run", train_url=str(remote), resume=True)
+    assert (remote / "model.safetensors").read_bytes() == (tmp_path / "run/model.safetensors").read_bytes()
