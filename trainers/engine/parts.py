@@ -32,6 +32,7 @@ from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.schedules import table_steps
 from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
 from stepcell.trainers.step import rate_stride
+from stepcell.trainers.tasks import TASKS, trainer_spec
 from stepcell.trainers.weights import starting
 
 
@@ -109,7 +110,7 @@ class Parts:
             raise InputError(f"{verb} needs --weights, such as a run's best.safetensors.")
         if origin and self.task not in (origin.task, origin.provenance.opens_as):
             raise InputError(f"--weights {config.weights}: is a {origin.task} model. Run that task.")
-        if origin and origin.needs_its_trainer and spec_of(type(self.hooks)).startswith("stepcell."):
+        if origin and origin.needs_its_trainer and spec_of(type(self.hooks)) in map(trainer_spec, TASKS):
             raise InputError(
                 f"--weights {config.weights}: was trained by {origin.trainer}, which changes more than "
                 f"training. Name that class in place of {self.task}."

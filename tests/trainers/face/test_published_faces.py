@@ -14,6 +14,7 @@ import attrs
 import cv2
 import numpy as np
 import pytest
+from distinct import distinct
 from face_files import BlobDetector, blobs
 from mindspore import Tensor, nn
 from numpy_layers import noise, seeded
@@ -171,6 +172,8 @@ def test_photographs_are_aligned_once_and_those_without_a_face_left_out(blob_fla
                 )
     save(tmp_path / "data/train/train0/wall.png", blobs((120, 160), []))
     save(tmp_path / "data/val/val0/wall.png", blobs((120, 160), []))
+    for file in (tmp_path / "data").rglob("*.png"):
+        distinct(file)
     first = trainer("train", **blob_flags, data=tmp_path / "data")
     train, val = first.samples("train"), first.samples("val")
     assert len(train) == 12 and "for want of a face" in val.trial.origin
