@@ -7,9 +7,9 @@ from stepcell.nets.blocks import conv, conv_bn
 
 
 class DropoutDenoiser(nn.Cell):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, width: int = 8) -> None:
         super().__init__()
-        layers = [conv_bn(channels, 8, act=nn.ReLU()), stepcell.Dropout(0.2), conv(8, channels)]
+        layers = [conv_bn(channels, width, act=nn.ReLU()), stepcell.Dropout(0.2), conv(width, channels)]
         self.noise = nn.SequentialCell(layers)
 
     def construct(self, noisy: Tensor) -> Tensor:
