@@ -185,7 +185,8 @@ class Splits(ABC, Generic[Part, Items]):
         scorable = self.scorable(self._training_part)
         files, seed = list(self.files(self._training_part)), self.source.seed
         if len({files[index] for index in scorable}) == 1:
-            return scorable[hold_out(len(scorable), seed, what=self.what, most=self.most_held_out)[1]]
+            # Neighbouring frames or pages are nearly copies, so the held-out ones are a stretch at the end.
+            return scorable[-len(hold_out(len(scorable), seed, what=self.what, most=self.most_held_out)[1]) :]
         # A stack's pages, one target's inputs and a photograph's copies or crops are too alike to be parted.
         numbers: dict[str | Path, int] = {}
         by_file = np.array([numbers.setdefault(file, len(numbers)) for file in files], np.int64)

@@ -104,6 +104,16 @@ def white_of(dtype: np.dtype[Any], bit_depth: int | None = None) -> int:
     return 1 if dtype.kind == "f" else int(np.iinfo(dtype).max)
 
 
+def require_known_white(top: float, name: object) -> None:
+    """Refuse 16-bit data whose brightest value, `top`, fits 9 to 14 bits: a camera's, or a dark picture's."""
+    if 1 << 8 <= top < 1 << 14:
+        bits = (int(top).bit_length() + 1) // 2 * 2
+        raise InputError(
+            f"{name}: the brightest value is {top:g} of 65535, so it would be read as nearly black. "
+            f"Pass --bit_depth {bits} if the camera has {bits} bits, or --bit_depth 16 if it is that dark."
+        )
+
+
 def _quantise(values: NDArray[np.float32], dtype: np.dtype[Any], white: int) -> NDArray[Any]:
     if dtype.kind == "f":
         return values.astype(dtype)

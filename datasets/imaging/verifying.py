@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.imaging.picture import Frame, VideoPage, file_of
+from stepcell.datasets.imaging.picture import Frame, VideoPage, file_of, require_known_white
 from stepcell.datasets.imaging.reading import opened, pages, read_picture
 from stepcell.datasets.imaging.seeking import video_fault
 from stepcell.datasets.imaging.tiff import Tiff
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 VERIFY_FILES, VERIFY_BYTES, VERIFY_PAGES = 10_000, 256 << 20, 32
 # By type: the brightest value up to which a whole set is too dark to be meant so, and what to do about it.
 _NARROW = {
-    "uint16": ((1 << 14) - 1, "If they have {bits} bits, pass --bit_depth {bits}; if they are dark, 16."),
+    "uint16": (255, "If they hold bytes, pass --bit_depth 8; if they are dark, 16."),
     "uint8": (15, "Stretch them to the full range, unless they are meant to be nearly black."),
     "float32": (1 / 16, "Stretch them to run from 0 to 1, unless they are meant to be nearly black."),
 }
@@ -69,7 +69,12 @@ def verify_images(
     for index, fault in faults.items():
         log.warning("Skipping %s", fault)
         keep[index] = False
-    for note in _notes(tried, findings, stacks or bit_depth is not None):
+    knows_depth = stacks or bit_depth is not None
+    if not knows_depth and (
+        deep := [index for index, found in enumerate(findings) if found.kind == "uint16"]
+    ):
+        require_known_white(max(findings[index].top for index in deep), _some(tried, deep))
+    for note in _notes(tried, findings, knows_depth):
         log.warning("%s", note)
     return keep
 
@@ -82,23 +87,23 @@ def readable_images(
     return [path for path, keep in zip(paths, mask, strict=True) if keep]
 
 
-def _notes(paths: Sequence[Path], findings: Sequence[_Finding], knows_depth: bool) -> Iterator[str]:
-    def some(indices: Sequence[int]) -> str:
-        return f"{paths[indices[0]]}" + (f" and {len(indices) - 1:,} more" if len(indices) > 1 else "")
+def _some(paths: Sequence[Path], indices: Sequence[int]) -> str:
+    return f"{paths[indices[0]]}" + (f" and {len(indices) - 1:,} more" if len(indices) > 1 else "")
 
+
+def _notes(paths: Sequence[Path], findings: Sequence[_Finding], knows_depth: bool) -> Iterator[str]:
     for kind, (most, advice) in _NARROW.items():
         alike = [index for index, found in enumerate(findings) if found.kind == kind and not found.fault]
         top = max((findings[index].top for index in alike), default=0)
         if 0 < top <= most and top != 1 and not (knows_depth and kind == "uint16"):  # 1 marks a mask
-            bits, white = max(8, (int(top).bit_length() + 1) // 2 * 2), findings[alike[0]].white
             count = f"{len(alike):,} files, such as {paths[alike[0]]}, reach"
             subject = count if len(alike) > 1 else f"{paths[alike[0]]} reaches"
-            yield f"{subject} only {top:g} of {white}. {advice.format(bits=bits)}"
+            yield f"{subject} only {top:g} of {findings[alike[0]].white}. {advice}"
     if stacks := [index for index, found in enumerate(findings) if found.spare_pages]:
         spare = sum(found.spare_pages for found in findings)
-        yield f"{some(stacks)}: only a file's first page or frame is read here, which leaves {spare:,} unused."
+        yield f"{_some(paths, stacks)}: only a file's first page or frame is read, which leaves {spare:,} unused."
     if wide := [index for index, found in enumerate(findings) if found.spare_channels]:
-        yield f"{some(wide)}: channels beyond red, green and blue are not read."
+        yield f"{_some(paths, wide)}: channels beyond red, green and blue are not read."
 
 
 def _inspect_all(paths: Sequence[Frame], bit_depth: int | None, most_pages: int) -> list[_Finding]:

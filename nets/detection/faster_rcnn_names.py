@@ -145,8 +145,9 @@ def _zoo_name(path: str, network: Any) -> str | None:
 
 
 def _zoo_settings(shapes: Shapes) -> Settings:
+    """Whatever its anchors: the file only starts a training, and an RPN that does not fit starts afresh."""
     rpn, first = shapes[f"{_ZOO_RPN}.rpn_cls.weight"], shapes["rcnn.shared_fc_0.weight"]
-    return _sizes(shapes, "backbone.", *rpn[:2], *first[::-1])
+    return _sizes(shapes, "backbone.", 3, rpn[1], *first[::-1])
 
 
 MODEL_ZOO = Published(

@@ -1,5 +1,6 @@
 """ESRGAN's generator, of residual-in-residual dense blocks (Wang et al., 2018)."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -127,7 +128,16 @@ def _published(title: str, stem: str, dense: str, joint: str, head: Callable[[in
         }
         return by_rules(rules)(path, network)
 
-    return Published(title=title, landmarks=(f"{first}.weight", f"{stem}.weight"), detect=detect, name=name)
+    def hinted(shapes: Shapes, file: str) -> Settings:
+        """Scales 2 and 3 have the same tensors. Files are named for theirs, as `3x_Name.pth` is."""
+        found = detect(shapes)
+        enlarges_once = found["scale"] == 2 and found["net.options"]["unshuffle"] == 1
+        return (
+            {"scale": 3} if enlarges_once and re.search(r"(?i)(?<!\d)3x(?!\d)|(?<!\d)x3(?!\d)", file) else {}
+        )
+
+    landmarks = (f"{first}.weight", f"{stem}.weight")
+    return Published(title=title, landmarks=landmarks, detect=detect, name=name, hinted=hinted)
 
 
 _BASICSR = _published(

@@ -11,7 +11,16 @@ from fsspec.implementations.local import LocalFileSystem
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.archives import inside
-from stepcell.runtime.io.folder import CHECKPOINTS, LEASE, LOCK, MANIFEST, MARKER, RESULT, claim
+from stepcell.runtime.io.folder import (
+    CHECKPOINTS,
+    LEASE,
+    LOCK,
+    MANIFEST,
+    MARKER,
+    RESULT,
+    claim,
+    writing_alone,
+)
 from stepcell.runtime.io.lease import Lease
 from stepcell.runtime.io.remote import as_input_error, explain, list_files, open_url, redact, retry
 from stepcell.runtime.io.written import OutputFolder
@@ -31,12 +40,12 @@ class Mirror:
         self._known: dict[str, tuple[int, int] | None] = {}  # remote files, with the local state they equal
         self._lease: Lease | None = None
 
-    def held(self) -> AbstractContextManager[None]:
-        """Keep other runs from the copy. A local `--out` has a lock of its own."""
+    def held(self, alone: bool = True) -> AbstractContextManager[None]:
+        """Keep other jobs from the copy. Unless `alone`, a run may go on training in a local one."""
         if self._in_place:
             return nullcontext()
         if isinstance(self._filesystem, LocalFileSystem):
-            return claim(Path(self._root))
+            return (claim if alone else writing_alone)(Path(self._root))
         self._lease = Lease(self._url)
         return self._lease.held()
 

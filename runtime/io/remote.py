@@ -43,7 +43,9 @@ def open_url(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path in it."""
     scheme = url.partition("://")[0].lower()
     try:
-        filesystem, path = _open_bucket(url, scheme) if scheme in ("s3", "obs") else fsspec.url_to_fs(url)
+        if scheme in ("s3", "obs"):
+            return _open_bucket(url, scheme)
+        filesystem, path = fsspec.url_to_fs(url, **(_patient() if scheme in ("http", "https") else {}))
     except (ImportError, ValueError) as error:
         fix = " Run `pip install s3fs`." if isinstance(error, ImportError) and scheme in ("s3", "obs") else ""
         raise InputError(f"{redact(url)}: cannot be opened: {explain(error, url)}.{fix}") from None
@@ -83,6 +85,13 @@ def list_files(filesystem: Any, root: str) -> Listing:
     # Consoles mark a folder with an empty object whose name ends in a slash.
     names = ((path.removeprefix(root).lstrip("/"), info) for path, info in found if not path.endswith("/"))
     return {name: info for name, info in names if name and not name.endswith(".partial")}
+
+
+def _patient() -> dict[str, Any]:
+    """aiohttp gives a whole download five minutes. Here only a silence of that length ends it."""
+    import aiohttp  # slow to import
+
+    return {"client_kwargs": {"timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300)}}
 
 
 def _open_bucket(url: str, scheme: str) -> tuple[Any, str]:

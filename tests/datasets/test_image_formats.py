@@ -127,8 +127,8 @@ def test_a_narrow_range_is_named_and_can_be_set(tmp_path, caplog):
     tifffile.imwrite(path, values)
     readable_images([path], False, bit_depth=12)
     assert not caplog.records
-    readable_images([path], False)
-    assert "only 4095 of 65535. If they have 12 bits, pass --bit_depth 12" in caplog.text
+    with pytest.raises(InputError, match=r"a.tif: the brightest value is 4095 .* --bit_depth 12"):
+        readable_images([path], skip_bad=True)
     picture = read_picture(path, bit_depth=12)
     np.testing.assert_allclose(picture.to_float()[..., 0], values / 4095, rtol=1e-6)
     np.testing.assert_array_equal(read_image(path, 1, bit_depth=12)[..., 0], np.rint(values / 4095 * 255))

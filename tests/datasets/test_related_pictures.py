@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from box_formats import write
 from face_files import splits_of, write_people
 from PIL import Image
@@ -116,6 +117,11 @@ def test_copies_of_one_picture_are_too_few(tmp_path):
     family("copy", 0, [tmp_path] * 5)
     with pytest.raises(InputError, match=r"too few groups of related images \(1\)"):
         len(opened("denoising", tmp_path).train)
+
+
+def test_a_lone_stack_holds_out_its_last_pages(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((30, 48, 48), np.uint8))
+    assert [page.index for page in opened("denoising", tmp_path).val] == [27, 28, 29]
 
 
 def test_a_stray_copy_follows_its_original_and_changes_no_other_draw(tmp_path):

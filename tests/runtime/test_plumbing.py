@@ -9,6 +9,7 @@ import socket
 import fsspec
 import numpy as np
 import pytest
+from stored_models import STORED
 
 import stepcell
 from stepcell.runtime.events import Emitter, Listing
@@ -94,6 +95,18 @@ def test_a_closed_pipe_swallows_what_is_written():
 def test_equal_tensors_and_metadata_give_equal_bytes(tmp_path):
     header = dict.fromkeys("abcdefé", "\n")
     assert len({files.write_tensors(tmp_path / "a", {"w": np.ones(3)}, header) for _ in range(5)}) == 1
+
+
+def test_a_second_job_does_not_deliver_to_the_same_storage(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+    np.save(tmp_path / "a.npy", np.zeros(4))
+    url, model = f"memory://{tmp_path.name}", STORED / "denoising/model.safetensors"
+    flags = {"weights": model, "input": tmp_path / "a.npy", "out": tmp_path / "out", "train_url": url}
+    trainer = stepcell.DenoisingTrainer(
+        stepcell.resolve(stepcell.DenoisingConfig, flags, "predict"), quiet=True
+    )
+    with Mirror(url, tmp_path / "first").held(), pytest.raises(stepcell.InputError, match="another run"):
+        trainer.predict()
 
 
 def test_two_live_runs_cannot_share_a_folder_but_a_dead_one_gives_way(tmp_path, monkeypatch, caplog):

@@ -107,7 +107,8 @@ class PoseConfig(WithBackbone):
             measure AP on. Without it or `--boxes`, validation takes the true boxes and `predict` the whole image.
         detector_classes: Which of its classes to take, as `[dog, cat]`. By default, those named as the model's.
         boxes: In place of `--detector`: a detector's COCO results, or a COCO annotation file.
-        box_threshold: Leave out boxes with a lower score. At 0, `predict` takes the threshold of `--detector`.
+        box_threshold: Leave out boxes with a lower score. At 0, `predict` takes the threshold of `--detector`, and
+            of `--boxes` it draws and labels those above 0.5.
         joint_threshold: The confidence above which a joint counts in its pose's score, and is drawn. A
             trained model brings the one with its best F1.
         nms_threshold: Of two poses with a higher similarity (OKS), only the better stays.

@@ -149,9 +149,8 @@ class DetectionPredictor(FindingPredictor):
             inputs = super().inputs(source)
             return [attrs.evolve(file, given=_VIDEO) if file.kind == "video" else file for file in inputs]
         listed = read_coco(source)
-        images = verified(
-            listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes), self.config.skip_bad
-        )
+        unlabelled = listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes)
+        images = verified(unlabelled, self.config.skip_bad, self.config.bit_depth)
         files = [Path(file) for file in images.files.tolist()]
         root = next(above for above in files[0].parents if all(file.is_relative_to(above) for file in files))
         return [

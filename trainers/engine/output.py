@@ -157,9 +157,9 @@ class Output:
             if not alone:
                 self.stack.enter_context(folder.writing_alone(out))
         self._mirror = Mirror(url, out) if url else None
-        if self._mirror and alone:
+        if self._mirror:
             with about("--train_url"):
-                self.stack.enter_context(self._mirror.held())
+                self.stack.enter_context(self._mirror.held(alone))
         self.refuse_overwriting()  # Another process may have run there while we read the data.
         if self._mirror and self._config.resume and self._verb == "train":
             self._mirror.pull()

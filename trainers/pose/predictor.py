@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 FLAGS = ("input_size", "padding", "sigma", "bgr", "convention", "flip_pairs", "oks_sigmas")
 """What an exported state dict cannot tell of itself."""
+SURE_BOX = 0.5
+"""The score above which a box of `--boxes` is drawn and labelled. COCO's results list far weaker ones."""
 
 
 def candidates(objects: Annotations, framing: Framing) -> Candidates:
@@ -150,6 +152,8 @@ class PosePredictor(FindingPredictor):
             skeleton=self.skeleton,
             image=item.pixels,
             joint_threshold=self.config.joint_threshold,
+            box_scores=objects.scores[rows],
+            draw_score=self._draw_score,
         )
 
     def inputs(self, source: Path) -> list[Input]:
@@ -194,15 +198,17 @@ class PosePredictor(FindingPredictor):
         write_records(out, self.reports[0], rows)
 
     def labelling(self) -> Labelling:
-        facts = self.facts
-        return Labelling(
-            facts["classes"], facts["class_ids"], 0.0, self.skeleton, self.config.joint_threshold
-        )
+        classes = self.facts["classes"], self.facts["class_ids"]
+        return Labelling(*classes, self._draw_score, self.skeleton, self.config.joint_threshold)
 
     def in_boxes(self, boxes: Floats, labels: NDArray[np.int64], scores: Floats) -> Candidates:
         """What to give a picture, so that a pose is found in each of `boxes` (N, 4)."""
         areas = np.array([self.framing.crop(box).area(self.framing.size) for box in boxes])
         return Candidates(np.zeros(len(boxes), np.int64), labels, boxes, scores, areas)
+
+    @property
+    def _draw_score(self) -> float:
+        return SURE_BOX if self.config.boxes and not self.config.box_threshold else 0.0
 
     def _listed(self, objects: Annotations, rows: slice) -> Candidates:
         return self.in_boxes(objects.boxes[rows], objects.labels[rows], objects.scores[rows])

@@ -28,6 +28,10 @@ class Poses(Found):
     image: NDArray[np.uint8] = attrs.field(repr=False)
     joint_threshold: float
     """`plot` leaves out the joints of no more confidence than this."""
+    box_scores: Floats = attrs.field(repr=False)
+    """(N,): the detector's score of each box."""
+    draw_score: float = attrs.field(default=0.0, repr=False)
+    """`plot` leaves out the poses whose box scores no more than this."""
 
     def __len__(self) -> int:
         return len(self.keypoints)
@@ -44,6 +48,7 @@ class Poses(Found):
                 "label": int(self.labels[row]),
                 "score": round(float(self.scores[row]), 6),
                 "box": self.boxes[row].round(3).tolist(),
+                "box_score": round(float(self.box_scores[row]), 6),
                 "keypoints": pose.round(3).tolist(),
             }
             for row, pose in enumerate(self.keypoints)
@@ -51,6 +56,6 @@ class Poses(Found):
 
     def plot(self) -> NDArray[np.uint8]:
         image = self.image.copy()
-        for pose in self.keypoints:
+        for pose in self.keypoints[self.box_scores > self.draw_score]:
             draw_skeleton(image, pose[:, :2], pose[:, 2] > self.joint_threshold, self.skeleton)
         return image

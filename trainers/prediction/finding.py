@@ -7,9 +7,12 @@ from itertools import islice
 from typing import Any
 
 import attrs
+import numpy as np
 
 from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.imaging.inputs import ImageLike
 from stepcell.datasets.imaging.outputs import without_suffix
+from stepcell.datasets.imaging.picture import require_known_white
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.configs.layers import Config
@@ -38,6 +41,12 @@ class FindingPredictor(PicturePredictor):
             inferred = self.infer(sample for _, samples in group for sample in samples)
             for item, samples in group:
                 yield item, self.result(item, [found for _, found in islice(inferred, len(samples))])
+
+    def item(self, image: ImageLike) -> Item:
+        item = super().item(image)
+        if item.picture.pixels.dtype == np.uint16 and item.picture.bit_depth is None:
+            require_known_white(item.picture.pixels.max(), item.name)
+        return item
 
     def picture_name(self, image: Input) -> tuple[str, str] | None:
         return without_suffix(image.name), ".jpg"

@@ -24,7 +24,7 @@ class Labelling:
     classes: Sequence[str]
     class_ids: Sequence[int | str]
     min_score: float = 0.0
-    """Only the objects that score more are labelled."""
+    """Only the objects that score more are labelled: by their `box_score`, if they have one."""
     skeleton: Skeleton | None = None
     joint_threshold: float = 0.0
     """Only the joints of more confidence are labelled."""
@@ -41,7 +41,7 @@ class Labelling:
     def _table(self, results: Iterable[Done], source: Path) -> Annotations:
         images, sizes, owners, records = [], [], [], []
         for index, done in enumerate(results):
-            sure = [record for record in done.records if record["score"] > self.min_score]
+            sure = [r for r in done.records if r.get("box_score", r["score"]) > self.min_score]
             images.append(done.input)
             sizes.append(done.size)
             owners += [index] * len(sure)

@@ -97,12 +97,13 @@ def _identified(path: Path, *version: int) -> tuple[ModelFile | None, Recognised
     if found is None or found.task == "backbone":
         return None, found
     own = {name.removeprefix(found.prefix): shape for name, shape in shapes.items()}
-    settings = {**found.published.defaults, **found.published.hinted(own, path.name)}
+    hinted = found.published.hinted(own, path.name)
+    settings = {**found.published.defaults, **hinted}
     facts = found.published.facts(own)
     if note := _exported_with(path, found.task):
         settings = {name: note["flags"].get(name, value) for name, value in settings.items()}
         facts = {name: note[name] for name in (*facts, "settings") if name in note}
-    settings |= found.needs
+    settings |= {name: value for name, value in found.needs.items() if name not in hinted}
     checksum = sha256(path)
     for known in (known for known in MODELS.values() if known.sha256 == checksum):
         settings, facts = {**settings, **known.settings}, {**facts, **known.facts}

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from stored_models import STORED
 from stored_models import stored_model as model
 
 import stepcell
@@ -100,6 +101,19 @@ def test_a_dark_picture_of_16_bits_is_as_dark_in_an_array_as_in_a_file(task, tmp
     from_array, from_file = model(task)([dark, tmp_path / "dark.png"])
     np.testing.assert_array_equal(from_array.image, from_file.image)
     assert from_array.image.max() <= 1
+
+
+@pytest.mark.parametrize("task", ["pose", "face", "detection"])
+def test_12_bits_are_not_read_as_black(task, tmp_path):
+    pixels = blocks(20, 30)
+    deep = np.rint(pixels / 255 * 4095).astype(np.uint16)
+    cv2.imwrite(str(tmp_path / "deep.png"), deep[..., ::-1])
+    with pytest.raises(stepcell.InputError, match="--bit_depth 12"):
+        model(task)(deep)
+    with pytest.raises(stepcell.InputError, match=r"deep\.png.*--bit_depth 12"):
+        model(task).predict(tmp_path / "deep.png", tmp_path / "out")
+    told = stepcell.load(STORED / task / "model.safetensors", bit_depth=12)
+    np.testing.assert_array_equal(told(deep).image, pixels)
 
 
 @pytest.mark.parametrize("task", ["pose", "face", "detection"])

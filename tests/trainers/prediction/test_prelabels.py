@@ -92,3 +92,19 @@ def test_only_the_joints_above_the_threshold_are_labelled(tmp_path):
     expected = [(x, y, 2) if confidence > threshold else (0, 0, 0) for x, y, confidence in pose]
     assert found["num_keypoints"] == 3
     np.testing.assert_allclose(found["keypoints"], np.ravel(expected), atol=0.02)
+
+
+def test_weak_boxes_of_a_results_file_are_scored_but_neither_drawn_nor_labelled(tmp_path):
+    Image.new("RGB", (128, 48), "grey").save(tmp_path / "1.png")
+    category = stored_model("pose").facts["class_ids"][0]
+    rows = [
+        {"image_id": 1, "category_id": category, "bbox": [left, 4, 30, 40], "score": score}
+        for left, score in ((4, 0.9), (94, 0.1))
+    ]
+    (tmp_path / "boxes.json").write_text(json.dumps(rows))
+    predictor = model("pose", format="coco", boxes=str(tmp_path / "boxes.json"), joint_threshold=0)
+    labels, results, picture = predictor.predict(tmp_path / "1.png", tmp_path / "out")
+    assert len(json.loads(results.read_text())) == 2
+    assert [row["bbox"] for row in json.loads(labels.read_text())["annotations"]] == [rows[0]["bbox"]]
+    drawn = np.abs(np.asarray(Image.open(picture)) - 128.0).max((0, 2)) > 8
+    assert drawn[:64].any() and not drawn[64:].any()

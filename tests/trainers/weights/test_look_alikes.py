@@ -9,6 +9,7 @@ from stepcell import InputError
 from stepcell.nets.architectures import architecture
 from stepcell.nets.backbones.resnet import ResNet, torchvision_name
 from stepcell.nets.restoration.mimo import MIMOUNet
+from stepcell.nets.restoration.rrdb import RRDB
 from stepcell.nets.restoration.srvgg import SRVGG
 from stepcell.nets.video.basicvsr import BasicVSR
 from stepcell.runtime.state import snapshot, state_of
@@ -64,19 +65,29 @@ def test_an_exported_checkpoint_opens_and_computes_the_same(tmp_path):
     np.testing.assert_array_equal(exported(picture), stepcell.load(authors, mode="pynative")(picture))
 
 
+@pytest.mark.parametrize(
+    ("file", "scale"), [("3x_Anime.pth", 3), ("net_X3.pth", 3), ("2x_3x3_kernels.pth", 2)]
+)
+def test_an_esrgan_that_enlarges_once_has_the_scale_of_its_name(tmp_path, file, scale):
+    network = RRDB(scale=3, width=4, depth=1)
+    ours, names = snapshot(state_of(network)), their_names(architecture("rrdb").published[1], network)
+    path = write_pytorch(tmp_path / file, {theirs: ours[path] for path, theirs in names.items()})
+    assert stepcell.load(path)(np.zeros((4, 5, 3), np.uint8)).shape == (4 * scale, 5 * scale, 3)
+
+
 @pytest.fixture
-def zoo_detector(tmp_path):
+def zoo_detector(tmp_path, request):
     """A narrow one of three classes. With resnet_v1_50 and with resnet_v1.5_50, the file is the same."""
     backbone, rpn = ResNet(50, 4), "rpn_with_loss.rpn_convs_list.0"
-    arrays = {}
+    arrays, anchors = {}, getattr(request, "param", 3)
     for path, array in snapshot(state_of(backbone)).items():
         name = torchvision_name(path, backbone)
         name = name.replace("downsample.0", "conv_down_sample").replace("downsample.1", "bn_down_sample")
         arrays[f"backbone.{name}"] = array
     filters = {
         f"{rpn}.rpn_conv": (8, 8, 3, 3),
-        f"{rpn}.rpn_cls": (3, 8, 1, 1),
-        f"{rpn}.rpn_reg": (12, 8, 1, 1),
+        f"{rpn}.rpn_cls": (anchors, 8, 1, 1),
+        f"{rpn}.rpn_reg": (4 * anchors, 8, 1, 1),
     }
     for level, channels in enumerate(backbone.channels):
         filters[f"fpn_neck.lateral_convs_list.{level}"] = (8, channels, 1, 1)
@@ -88,6 +99,7 @@ def zoo_detector(tmp_path):
     return saved_by_mindspore(tmp_path / "zoo.ckpt", arrays)
 
 
+@pytest.mark.parametrize("zoo_detector", [3, 5], indirect=True)
 def test_the_model_zoos_detector_does_not_predict(zoo_detector):
     with pytest.raises(InputError, match="resnet_v1_50 strides in other layers"):
         stepcell.load(zoo_detector, classes=["a", "b", "c"])
