@@ -20,13 +20,12 @@ from stepcell.datasets.imaging.verifying import (
     readable_images,
     verify_images,
 )
-from stepcell.datasets.imaging.writing import lossless_suffix, write_picture, write_stack
+from stepcell.datasets.imaging.writing import write_picture, write_stack
 
 __all__ = [
     "MAX_PIXELS", "SUFFIXES", "VERIFY_BYTES", "VERIFY_FILES",
     "Frame", "Page", "Picture", "Source", "file_of", "find_faults", "image_size",
     "is_data_folder", "is_image_name", "list_files", "list_folders", "list_images", "list_media",
-    "lossless_suffix",
     "natural_key", "pages", "picture_of", "read_image", "read_picture", "readable_images", "require_images",
     "verify_images", "write_picture", "write_stack",
 ]  # fmt: skip

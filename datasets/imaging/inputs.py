@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from stepcell.datasets.imaging.images import Picture, picture_of, read_picture
+from stepcell.datasets.imaging.writing import as_pillow
 from stepcell.runtime.errors import InputError
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -32,16 +33,10 @@ def as_picture(image: ImageLike, bit_depth: int | None = None) -> Picture:
 
 def in_form_of(image: ImageLike, picture: Picture) -> Image.Image | NDArray[Any]:
     """A PIL image for a PIL image, and otherwise an array, which has the axes of `image` if that is one."""
-    array = picture.stacked()
-    has_axis = not isinstance(image, str | os.PathLike | Image.Image) and np.ndim(image) == 3
-    if array.shape[2] == 1 and not has_axis:
-        array = array[..., 0]
-    if not isinstance(image, Image.Image):
-        return array
-    answer = Image.fromarray(array)
-    if picture.profile:
-        answer.info["icc_profile"] = picture.profile
-    return answer
+    if isinstance(image, Image.Image):
+        return as_pillow(picture)
+    array, has_axis = picture.stacked(), not isinstance(image, str | os.PathLike) and np.ndim(image) == 3
+    return array[..., 0] if array.shape[2] == 1 and not has_axis else array
 
 
 def require_unit_range(planes: NDArray[Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from stepcell.datasets.imaging.video import is_video_name
+from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import MARKER
 from stepcell.runtime.io.written import is_output_folder, without_outputs

@@ -1,5 +1,6 @@
 """An image in memory, at the depth of its file."""
 
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.imaging.metadata import Metadata
 from stepcell.runtime.errors import InputError
 
 MAX_PIXELS = 160_000_000
@@ -53,7 +55,7 @@ class Picture:
 
     pixels: NDArray[Any]  # (H, W, 1) or (H, W, 3), RGB
     alpha: NDArray[Any] | None = None  # (H, W)
-    profile: bytes | None = None  # ICC, of an RGB file; without it a phone's wide-gamut colours turn dull
+    metadata: Metadata = attrs.field(factory=Metadata)
     bit_depth: int | None = None  # the bits in use, if the pixels are uint16
 
     def __attrs_post_init__(self) -> None:
@@ -95,7 +97,42 @@ class Picture:
         if alpha is not None and alpha.shape != values.shape[:2]:
             alpha = cv2.resize(alpha, (values.shape[1], values.shape[0]), interpolation=cv2.INTER_LINEAR)
         pixels = _quantise(values, self.pixels.dtype, self.white)
-        return Picture(pixels, alpha, self.profile if values.shape[2] == 3 else None, self.bit_depth)
+        return Picture(pixels, alpha, self.metadata, self.bit_depth)
+
+    def resized(self, height: int, width: int) -> "Picture":
+        """By area when shrinking, and bicubic otherwise."""
+        if (height, width) == self.pixels.shape[:2]:
+            return self
+        method = cv2.INTER_AREA if height * width < self.pixels[..., 0].size else cv2.INTER_CUBIC
+        array = cv2.resize(self.stacked(), (width, height), interpolation=method).reshape(height, width, -1)
+        if self.pixels.dtype == np.uint16:
+            array = np.minimum(array, self.white)
+        colours = self.pixels.shape[2]
+        alpha = None if self.alpha is None else np.ascontiguousarray(array[..., colours])
+        return attrs.evolve(self, pixels=np.ascontiguousarray(array[..., :colours]), alpha=alpha)
+
+    def as_type(self, dtype: np.dtype[Any]) -> "Picture":
+        """Over the whole range of another type."""
+        pixels, alpha = (
+            None if part is None else _quantise(part / np.float32(self.white), dtype, white_of(dtype))
+            for part in (self.pixels, self.alpha)
+        )
+        assert pixels is not None
+        return Picture(pixels, alpha, self.metadata)
+
+    def on_white(self) -> "Picture":
+        """Without alpha, as it shows on a white page."""
+        cover: Any = 1 if self.alpha is None else self.alpha[..., None] / np.float32(self.white)
+        return attrs.evolve(self.with_values(1 + (self.to_float() - 1) * cover), alpha=None)
+
+
+@attrs.frozen(eq=False)
+class TimedPicture:
+    """A frame of a video or an animation, and when and how long it is shown, in seconds."""
+
+    picture: Picture
+    time: Fraction
+    duration: Fraction
 
 
 def white_of(dtype: np.dtype[Any], bit_depth: int | None = None) -> int:

@@ -1,24 +1,33 @@
 """Decoding an image, whatever its name says it is."""
 
 import io
+import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+import attrs
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base
 
-from stepcell.datasets.imaging.listing import HEIC_ADVICE, READS_HEIC, TIFF_SUFFIXES
+from stepcell.datasets.imaging import jpeg, png
+from stepcell.datasets.imaging.exif import exif_of
+from stepcell.datasets.imaging.listing import HEIC_ADVICE, READS_HEIC
+from stepcell.datasets.imaging.metadata import Metadata
 from stepcell.datasets.imaging.picture import MAX_PIXELS, Frame, Page, Picture, Source, VideoPage, file_of
-from stepcell.datasets.imaging.seeking import read_video_page, video_pages, video_size
-from stepcell.datasets.imaging.tiff import MAGICS, Tiff, open_tiff
-from stepcell.datasets.imaging.video import is_video_name
+from stepcell.datasets.imaging.tiff import MAGICS, Tiff, directory_of, open_tiff
+from stepcell.datasets.imaging.video.container import HEAD_BYTES, VIDEO_HEAD, is_video_name
+from stepcell.datasets.imaging.video.seeking import read_video_page, video_pages, video_size
 from stepcell.runtime.errors import InputError
+
+log = logging.getLogger(__name__)
 
 # Pillow warns of damaged EXIF blocks, which do no harm, and of sizes that MAX_PIXELS allows.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -27,14 +36,14 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "PPM", "GIF", "AVIF", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-# What gets saved under an image's name, by its first 12 bytes.
-_OTHER_KINDS = {
+# What gets saved under an image's name, by its first bytes.
+_OTHER_KINDS: dict[str, bytes | re.Pattern[bytes]] = {
     "JPEG XL": rb"\xff\n|\0\0\0\x0cJXL ",
     "a web page or SVG": rb"(?i)\s*<(!doctype|html|\?xml|svg)",
     "a Git LFS pointer": rb"version http",
     "PDF": rb"%PDF",
     "a Photoshop file": rb"8BPS",
-    "a video": rb"(?s).{4}ftyp(isom|mp4|qt)|\x1aE\xdf\xa3",
+    "a video": VIDEO_HEAD,
 }
 
 
@@ -48,24 +57,53 @@ def read_picture(
     if isinstance(source, VideoPage):
         return read_video_page(source)
     with opened(source, name) as image:
-        orientation = _orientation(image, exif)
-        if isinstance(image, Tiff) and image.is_plain:
-            array, profile = image.samples(), image.profile
-        else:
-            if isinstance(image, Tiff):  # Pillow converts its colours, and turns it upright.
-                image, orientation = _with_pillow(image, source), 1
-            array = _decode_deep_colour(source, image) if _is_deep_colour(image) else _decode(image)
-            profile = _profile(image)
-        return _picture(array, orientation, profile, bit_depth)
+        if isinstance(image, Tiff):
+            return _tiff_picture(image, source, bit_depth)
+        return decoded_picture(image, source, exif, bit_depth, name)
 
 
 def picture_of(image: Image.Image, bit_depth: int | None = None) -> Picture:
     """A Pillow image, as `read_picture` gives its file."""
     try:
-        array = _decode(image)  # first, since loading turns a TIFF upright and drops its tag
-        return _picture(array, _orientation(image, True), _profile(image), bit_depth)
+        image.load()  # first, since loading turns a TIFF upright and drops its tag
+        return decoded_picture(image, bit_depth=bit_depth)
     except (OSError, ValueError) as error:
         raise InputError(f"The image cannot be read ({error}).") from None
+
+
+def decoded_picture(
+    image: Image.Image,
+    source: Source | None = None,
+    exif: bool = True,
+    bit_depth: int | None = None,
+    name: str | None = None,
+) -> Picture:
+    """An open Pillow image. Its `source` is read again for what Pillow leaves out."""
+    orientation, metadata = _orientation(image, exif), Metadata.of(image)
+    if source is not None and image.format == "PNG":
+        with _stream(source) as stream:
+            metadata = attrs.evolve(metadata, png_chunks=png.kept_chunks(stream))
+    if source is not None and image.format == "PNG" and png.needs_libpng(image):
+        array = png.decode(_content(source))
+    elif source is not None and _is_deep_colour(image):
+        array = _decode_deep_colour(source)
+    elif source is not None and image.format in ("JPEG", "MPO"):
+        array = _decode(loaded_jpeg(image, source, name))
+    else:
+        array = _decode(image)
+    return _picture(array, orientation, metadata, bit_depth)
+
+
+def loaded_jpeg(image: Image.Image, source: Source, name: str | None = None) -> Image.Image:
+    """The image with its pixels, even if its file lacks the last few bytes."""
+    try:
+        image.load()
+    except OSError:
+        if (content := jpeg.completed(_content(source))) is None:
+            raise
+        _tell_of_missing_end(name or ("An image" if isinstance(source, bytes) else str(source)))
+        return Image.open(io.BytesIO(content))
+    return image
 
 
 def read_image(
@@ -105,14 +143,19 @@ def is_deep(source: Frame) -> bool:
         return image.mode.startswith("I") or _is_deep_colour(image)
 
 
+def is_picture(file: Path) -> bool:
+    """Whether the file opens as an image, whatever its name."""
+    with suppress(InputError), opened(file):
+        return True
+    return False
+
+
 def pages(file: Path) -> list[Frame]:
     """Each image of a TIFF stack or frame of a video, or else the file itself."""
-    if is_video_name(file.name):
+    if is_video_name(file.name) and not is_picture(file):
         return [*video_pages(file)]
-    if file.suffix.lower() not in TIFF_SUFFIXES:
-        return [file]
     with opened(file) as image:
-        indices = image.pages() if isinstance(image, Tiff) else [0]
+        indices = directory_of(file).pages if isinstance(image, Tiff) else [0]
     return [Page(file, index) for index in indices] if len(indices) > 1 else [file]
 
 
@@ -123,7 +166,7 @@ def opened(source: Source, name: str | None = None) -> Iterator[Image.Image | Ti
     try:
         with (
             _stream(source) as stream,
-            _open(stream, source.index if isinstance(source, Page) else 0) as image,
+            _open(stream, source if isinstance(source, Page) else None) as image,
         ):
             height, width = _size(image)
             if height * width > MAX_PIXELS:
@@ -143,30 +186,48 @@ def opened(source: Source, name: str | None = None) -> Iterator[Image.Image | Ti
         raise InputError(f"{name}: cannot be read ({cause}).") from None
 
 
-def _picture(array: NDArray[Any], orientation: int, profile: bytes | None, bit_depth: int | None) -> Picture:
+def _tiff_picture(tiff: Tiff, source: Source, bit_depth: int | None) -> Picture:
+    is_arranged = isinstance(source, Page) or tiff.page.is_imagej or tiff.page.is_ome
+    stack = directory_of(file_of(source)).stack if is_arranged and not isinstance(source, bytes) else None
+    orientation, metadata = _orientation(tiff, True), tiff.metadata(stack)
+    if tiff.is_plain:
+        return _picture(tiff.samples(), orientation, metadata, bit_depth)
+    with _stream(source) as stream:  # Pillow converts its colours, and turns it upright.
+        picture = _picture(_decode(tiff.in_pillow(stream)), 1, metadata, bit_depth)
+    return attrs.evolve(picture, metadata=metadata.turned(orientation))
+
+
+def _picture(array: NDArray[Any], orientation: int, metadata: Metadata, bit_depth: int | None) -> Picture:
     array = _upright(_in_range(array.reshape(*array.shape[:2], -1)), orientation)
     colours = 3 if array.shape[2] >= 3 else 1
     alpha = np.ascontiguousarray(array[..., colours]) if array.shape[2] > colours else None
-    return Picture(np.ascontiguousarray(array[..., :colours]), alpha, profile, bit_depth)
+    return Picture(np.ascontiguousarray(array[..., :colours]), alpha, metadata.turned(orientation), bit_depth)
 
 
-def _profile(image: Image.Image) -> bytes | None:
-    return image.info.get("icc_profile") if image.mode in ("RGB", "RGBA") else None
+@cache
+def _tell_of_missing_end(name: str) -> None:
+    log.warning(
+        "%s lacks its last few bytes. It is read, with at most a few blocks lost in its last corner.", name
+    )
+
+
+def _content(source: Source) -> bytes:
+    return source if isinstance(source, bytes) else Path(file_of(source)).read_bytes()
 
 
 def _stream(source: Source) -> IO[bytes]:
     return io.BytesIO(source) if isinstance(source, bytes) else Path(file_of(source)).open("rb")
 
 
-def _open(stream: IO[bytes], page: int) -> Any:
-    head = stream.read(12)
+def _open(stream: IO[bytes], page: Page | None) -> Any:
+    head = stream.read(HEAD_BYTES)
     stream.seek(0)
     if head.startswith(MAGICS):
         return open_tiff(stream, page)
     try:
         return Image.open(stream, "r", _FORMATS)
     except UnidentifiedImageError:
-        if head[4:8] != b"ftyp" or head[8:] not in _HEIC_BRANDS:
+        if head[4:8] != b"ftyp" or head[8:12] not in _HEIC_BRANDS:
             if kind := next((kind for kind, start in _OTHER_KINDS.items() if re.match(start, head)), None):
                 raise InputError(f"is {kind}, which cannot be read as an image.") from None
             raise
@@ -178,23 +239,16 @@ def _open(stream: IO[bytes], page: int) -> Any:
     return Image.open(stream, "r", ("HEIF",))
 
 
-def _with_pillow(tiff: Tiff, source: Source) -> Image.Image:
-    stream: Any = tiff.file.filehandle
-    stream.seek(0)
-    image = Image.open(stream, "r", ("TIFF",))
-    image.seek(source.index if isinstance(source, Page) else 0)
-    return image
-
-
 def _size(image: Image.Image | Tiff) -> tuple[int, int]:
     return image.size if isinstance(image, Tiff) else (image.height, image.width)
 
 
 def _orientation(image: Image.Image | Tiff, exif: bool) -> int:
+    orientation = 1
     if isinstance(image, Tiff):  # Every program obeys its tag.
         orientation = image.orientation
-    else:  # The base class's method, because PNG's own decodes the whole file.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) if exif else 1
+    elif exif:
+        orientation = exif_of(image).get(Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 
@@ -212,16 +266,14 @@ def _is_deep_colour(image: Any) -> bool:
         return False
     if image.format == "PPM":
         return isinstance(image.tile[0].args, tuple) and image.tile[0].args[-1] == 65535
-    return bool(image.format == "PNG" and ";16" in image.tile[0].args)
+    return image.format == "PNG" and png.needs_libpng(image)
 
 
-def _decode_deep_colour(source: Source, image: Any) -> NDArray[Any]:
-    grey = str(image.tile[0].args).startswith("LA")
-    with _stream(source) as stream:
-        array = cv2.imdecode(np.frombuffer(stream.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+def _decode_deep_colour(source: Source) -> NDArray[Any]:
+    array = cv2.imdecode(np.frombuffer(_content(source), np.uint8), cv2.IMREAD_UNCHANGED)
     if array is None:
         raise ValueError("it is damaged")
-    return array[..., [0, 3] if grey else [2, 1, 0, 3][: array.shape[2]]]
+    return array[..., ::-1]
 
 
 def _is_grey(image: Image.Image) -> bool:
@@ -231,6 +283,10 @@ def _is_grey(image: Image.Image) -> bool:
 def _decode(image: Image.Image) -> NDArray[Any]:
     if image.mode == "F" or image.mode.startswith("I"):
         return np.array(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # Viewers pass over a damaged profile too.
+            screen = ImageCms.createProfile("sRGB")
+            return np.array(ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB"))
     mode = ("L" if _is_grey(image) else "RGB") + ("A" if image.has_transparency_data else "")
     return np.array(image if image.mode == mode else image.convert(mode))
 

@@ -1,40 +1,112 @@
 """TIFF, through tifffile: any layout, byte order and type of sample, and stacks."""
 
+import io
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import chain
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
+from PIL import Image
+from PIL.ExifTags import Base
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from stepcell.datasets.imaging.picture import MAX_PIXELS, Picture
+from stepcell.datasets.imaging.exif import tags_of
+from stepcell.datasets.imaging.metadata import NO_UNIT, Metadata, Resolution, Stack
+from stepcell.datasets.imaging.picture import MAX_PIXELS, Page
 
 MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MAX_PAGES = 100_000
-_CLASSIC_BYTES = 4_000_000_000  # A larger file must be a BigTIFF, which fewer programs open.
+GEO_TYPES = {33550: "d", 33922: "d", 34264: "d", 34735: "H", 34736: "d", 34737: "s", 42113: "s"}
+"""tifffile's type for each of GeoTIFF's tags, and for GDAL's value of missing data."""
+_IMAGEJ_NOTES = (
+    *(
+        "unit",
+        "yunit",
+        "zunit",
+        "tunit",
+        "vunit",
+        "spacing",
+        "finterval",
+        "fps",
+        "xorigin",
+        "yorigin",
+        "zorigin",
+    ),
+    *("mode", "min", "max", "cf", "c0", "c1", "Ranges", "LUTs", "Labels", "Info"),
+)
 _TILE_SAMPLES = 1 << 26  # of a tile that is far larger than its image
 _FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITT_T4, COMPRESSION.CCITT_T6)
 _complaints: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
 
 
+class Directory(NamedTuple):
+    """What only a walk through a whole file tells."""
+
+    pages: list[int]
+    offsets: dict[int, int]
+    stack: Stack | None
+
+
 class Tiff:
     """One page of an open file."""
 
-    def __init__(self, file: tifffile.TiffFile, index: int) -> None:
-        self.file = file
-        # ImageJ describes only the first page of a stack beyond 4 GB. The others follow its pixels.
-        self.skipped = index if index and not file.pages.is_multipage else 0
-        page: Any = file.pages[index - self.skipped]
-        self.page = page
+    def __init__(self, file: tifffile.TiffFile, page: Page | None) -> None:
+        self.file, self.skipped = file, 0
+        self.page: Any = file.pages.first
+        if page and page.index:
+            if offset := directory_of(page.file).offsets.get(page.index):
+                file.filehandle.seek(offset)
+                self.page = tifffile.TiffPage(file, page.index)
+            else:  # ImageJ describes only the first page of a stack beyond 4 GB. The others follow its pixels.
+                self.skipped = page.index
         self.size = (int(self.page.imagelength), int(self.page.imagewidth))
         self.orientation = self.page.tags.valueof("Orientation", 1)
-        self.profile = self.page.iccprofile if self.page.photometric == PHOTOMETRIC.RGB else None
+
+    @property
+    def xmp(self) -> bytes:
+        return repr(self.page.tags.valueof("XMP", "")).encode()
+
+    def metadata(self, stack: Stack | None = None) -> Metadata:
+        """Of the page as it is stored."""
+        page, exif = self.page, Image.Exif()
+        exif.endian, exif.bigtiff = self.file.byteorder, self.file.is_bigtiff
+        exif.load_from_fp(self.file.filehandle, page.offset)  # type: ignore[arg-type]
+        tags = dict(tags_of(exif))
+        if page.is_imagej or page.is_ome or page.is_shaped:
+            tags.pop(Base.ImageDescription, None)
+        resolution = None
+        with suppress(ArithmeticError, TypeError, ValueError):
+            x, y = page.resolution
+            # Without a unit, 1 is what writers put for "unknown". ImageJ names its unit in the description.
+            if (
+                min(x, y) > 0
+                and "XResolution" in page.tags
+                and (stack or (x, y, page.resolutionunit) != (1, 1, NO_UNIT))
+            ):
+                resolution = Resolution(x, y, int(page.resolutionunit))
+        place = {tag: page.tags[tag].value for tag in GEO_TYPES if tag in page.tags}
+        place = {
+            tag: value if GEO_TYPES[tag] == "s" else tuple(np.ravel(value)) for tag, value in place.items()
+        }
+        return Metadata(
+            self.size, page.iccprofile, exif=tags, resolution=resolution, place=place, stack=stack
+        )
+
+    def in_pillow(self, stream: IO[bytes]) -> Image.Image:
+        """The page, from another `stream` of the file."""
+        file, moved = self.file, _StartingAt(stream)  # type: ignore[arg-type]
+        start = moved.read(file.tiff.offsetsize)
+        moved.header = start + struct.pack(file.tiff.offsetformat, self.page.offset)
+        moved.seek(0)
+        return Image.open(moved, "r", ("TIFF",))
 
     @property
     def is_plain(self) -> bool:
@@ -95,31 +167,68 @@ class Tiff:
 
 
 @contextmanager
-def open_tiff(stream: IO[bytes], index: int) -> Iterator[Tiff]:
+def open_tiff(stream: IO[bytes], page: Page | None = None) -> Iterator[Tiff]:
+    """Open the first page, or another."""
     token = _complaints.set([])
     try:
         with tifffile.TiffFile(stream) as file:
-            yield Tiff(file, index)
+            yield Tiff(file, page)
     finally:
         _complaints.reset(token)
 
 
-def write_tiff(path: Path, pictures: Iterable[Picture], count: int = 1) -> None:
-    """A page for each picture, one in memory at a time. `count` foretells whether 4 GB will do."""
-    pictures = iter(pictures)
-    first = next(pictures)
-    size = count * (first.pixels.nbytes + (0 if first.alpha is None else first.alpha.nbytes))
-    with tifffile.TiffWriter(path, bigtiff=size > _CLASSIC_BYTES, ome=False) as writer:
-        for picture in chain([first], pictures):
-            array = picture.stacked()
-            writer.write(
-                array[..., 0] if array.shape[2] == 1 else array,
-                photometric="rgb" if array.shape[2] >= 3 else "minisblack",
-                planarconfig="contig" if array.shape[2] > 1 else None,
-                extrasamples=None if picture.alpha is None else ["unassalpha"],
-                iccprofile=picture.profile,
-                contiguous=True,
-            )
+def is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in MAGICS
+
+
+def directory_of(path: Path) -> Directory:
+    status = path.stat()
+    return _directory(path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(256)
+def _directory(path: Path, *version: int) -> Directory:
+    with path.open("rb") as stream, open_tiff(stream) as tiff:
+        indices, pages = tiff.pages(), tiff.file.pages
+        offsets = {index: pages[index].offset for index in indices if index < len(pages)}
+        return Directory(indices, offsets, _stack_of(tiff.file, len(indices)))
+
+
+def _stack_of(file: tifffile.TiffFile, count: int) -> Stack | None:
+    """None unless the file describes all its `count` pages as one array."""
+    with suppress(Exception):  # Odd descriptions do not keep the pages from being read.
+        [series] = file.series if file.is_ome or file.is_imagej or file.is_shaped else []
+        leading = len(series.shape) - len(series.keyframe.shape)
+        axes, shape = series.axes[:leading], series.shape[:leading]
+        if math.prod(shape) == count and series.kind == "imagej":
+            notes = {
+                name: note for name, note in (file.imagej_metadata or {}).items() if name in _IMAGEJ_NOTES
+            }
+            return Stack("imagej", axes.replace("I", "Z"), shape, notes)
+        if math.prod(shape) == count and series.kind == "ome":
+            pixels = tifffile.xml2dict(file.ome_metadata or "")["OME"]["Image"]["Pixels"]
+            notes = {
+                name: note for name, note in pixels.items() if name.startswith(("Physical", "TimeIncrement"))
+            }
+            channels = pixels["Channel"] if isinstance(pixels["Channel"], list) else [pixels["Channel"]]
+            if all("Name" in channel for channel in channels):
+                notes["Channel"] = {"Name": [str(channel["Name"]) for channel in channels]}
+            return Stack("ome", axes, shape, notes)
+        if math.prod(shape) == count > 1:
+            return Stack("shaped", axes, shape, {})
+    return None
+
+
+class _StartingAt(io.BufferedReader):
+    """A TIFF whose header points to another page. Pillow would walk there through all pages before it."""
+
+    header = b""
+
+    def read(self, size: int | None = -1) -> bytes:
+        at, data = self.tell(), super().read(size)
+        patch = self.header[at : at + len(data)]
+        return patch + data[len(patch) :]
 
 
 def _keep_complaint(record: logging.LogRecord) -> bool:

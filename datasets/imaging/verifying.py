@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.picture import Frame, VideoPage, file_of, require_known_white
-from stepcell.datasets.imaging.reading import opened, pages, read_picture
-from stepcell.datasets.imaging.seeking import video_fault
+from stepcell.datasets.imaging.reading import is_picture, loaded_jpeg, opened, pages, read_picture
 from stepcell.datasets.imaging.tiff import Tiff
-from stepcell.datasets.imaging.video import is_video_name
+from stepcell.datasets.imaging.video.container import is_video_name
+from stepcell.datasets.imaging.video.seeking import video_fault
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:
     """Of a stack, an even spread of `most_pages` is decoded. With 0, the caller reads only the first."""
     if isinstance(path, VideoPage):
         return _Finding(video_fault(path.file, whole=True))
-    if most_pages and is_video_name(path.name):
+    if most_pages and is_video_name(path.name) and not is_picture(file_of(path)):
         return _Finding(video_fault(file_of(path), whole=most_pages > VERIFY_PAGES))
     try:
         with opened(path) as image:
@@ -124,7 +124,7 @@ def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:
                 channels = image.page.samplesperpixel - image.channels if image.is_plain else 0
             elif image.format in ("JPEG", "MPO"):
                 image.draft(None, (1, 1))  # reads every byte, at an eighth of the size
-                image.load()
+                loaded_jpeg(image, path)
                 return _SOUND
             else:
                 count, channels = getattr(image, "n_frames", 1), 0

@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 from stepcell.datasets.imaging.images import Picture, is_image_name, write_picture
+from stepcell.datasets.imaging.sharing import copier_without_position
 from stepcell.datasets.labels.annotations import Annotations, measured, spelled
 from stepcell.datasets.labels.documents import Documents, Named, coco_documents, voc_documents, yolo_documents
 from stepcell.datasets.splits import WHOLE, role
@@ -43,7 +44,9 @@ def writer_of(form: str, keypoints: bool) -> Writer:
     return WRITERS[form]
 
 
-def write_labels(splits: Mapping[str, Annotations], out: Path, form: str) -> list[Path]:
+def write_labels(
+    splits: Mapping[str, Annotations], out: Path, form: str, keep_gps: bool = True
+) -> list[Path]:
     """Write the splits, with copies of their images. Returns the label files, the main one first.
 
     Nothing is written if that would replace a file that is not an earlier, unchanged output. Earlier outputs
@@ -60,7 +63,7 @@ def write_labels(splits: Mapping[str, Annotations], out: Path, form: str) -> lis
         found, place = _measured(found.relabel(classes)), writer.images.format(split)
         names = []
         for index, file in enumerate(found.files.tolist()):
-            suffix, copy = _copier(found, index)
+            suffix, copy = _copier(found, index, keep_gps)
             names.append(_stem(file, place, stems) + suffix)
             images[f"{place}/{names[-1]}"] = copy
         named[split] = Named(found, names)
@@ -95,7 +98,7 @@ def _measured(found: Annotations) -> Annotations:
     return attrs.evolve(found, sizes=measured(contents, found.sizes))
 
 
-def _copier(found: Annotations, index: int) -> tuple[str, Callable[[Path], object]]:
+def _copier(found: Annotations, index: int, keep_gps: bool) -> tuple[str, Callable[[Path], object]]:
     """An image's suffix, and what writes it. Tools differ on EXIF rotation, so it goes where the labels ignore it."""
     file = str(found.files[index])
     content = Path(file) if found.packed is None else found.packed(file)
@@ -103,6 +106,8 @@ def _copier(found: Annotations, index: int) -> tuple[str, Callable[[Path], objec
         return ".png", lambda path: write_picture(path, Picture(found.pixels(index)))
     if (packed := found.packed) is not None:
         return Path(file).suffix, lambda path: path.write_bytes(packed(file))
+    if not keep_gps and (copier := copier_without_position(Path(file))):
+        return copier
     return Path(file).suffix, partial(shutil.copyfile, file)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.images import Frame, file_of, image_size, read_picture, verify_images
 from stepcell.datasets.imaging.picture import VideoPage
-from stepcell.datasets.imaging.video import is_video_name
+from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import attrs
 
 from stepcell.datasets.accounting import set_aside, used
 from stepcell.datasets.imaging.images import file_of, image_size, list_files, list_folders, list_images, pages
-from stepcell.datasets.imaging.video import is_video_name
+from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.datasets.paired.clips import (
     Clip,
     look_unrelated,

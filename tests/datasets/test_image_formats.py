@@ -24,6 +24,7 @@ from stepcell.datasets.imaging.images import (
     write_picture,
     write_stack,
 )
+from stepcell.datasets.imaging.metadata import Metadata
 from stepcell.runtime.errors import InputError
 
 RNG = np.random.default_rng(1)
@@ -116,9 +117,9 @@ def test_a_thumbnail_is_no_page(tmp_path):
 
 def test_float_colour_with_alpha_is_written_exactly(tmp_path):
     values = (DEEP / 65535).astype(np.float32)
-    write_picture(tmp_path / "a.tif", Picture(values[..., :3], values[..., 3], b"wide"))
+    write_picture(tmp_path / "a.tif", Picture(values[..., :3], values[..., 3], Metadata(profile=b"wide")))
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "a.tif"), values[..., :4])
-    assert read_picture(tmp_path / "a.tif").profile == b"wide"
+    assert read_picture(tmp_path / "a.tif").metadata.profile == b"wide"
 
 
 def test_a_narrow_range_is_named_and_can_be_set(tmp_path, caplog):

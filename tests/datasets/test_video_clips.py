@@ -9,7 +9,7 @@ from video_files import save_video
 from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.imaging.images import pages, read_picture
-from stepcell.datasets.imaging.video import open_video
+from stepcell.datasets.imaging.video.reading import open_video
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source

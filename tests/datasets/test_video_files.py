@@ -7,7 +7,8 @@ import pytest
 from video_files import first_frame, save_video, timing, to_yuv
 
 from stepcell.datasets.imaging.images import Picture
-from stepcell.datasets.imaging.video import open_video, write_video
+from stepcell.datasets.imaging.video.reading import open_video
+from stepcell.datasets.imaging.video.writing import write_video
 from stepcell.runtime.errors import InputError
 
 RGB = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8).repeat(16, 0).repeat(16, 1)
@@ -15,9 +16,9 @@ RGB = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8).repeat(16, 
 
 def copied(source, change=lambda pixels: pixels):
     video, target = open_video(source), source.with_stem("copy")
-    with write_video(target, video) as writer:
+    with write_video(target, video) as write:
         for frame in video.frames():
-            writer.write(attrs.evolve(frame, picture=Picture(change(frame.picture.pixels))))
+            write(attrs.evolve(frame, picture=Picture(change(frame.picture.pixels))))
     return target
 
 
@@ -62,11 +63,11 @@ def test_uneven_times_odd_sides_and_sound_are_kept(tmp_path, suffix):
 
 def test_frames_can_be_written_at_a_higher_rate(tmp_path):
     video = open_video(save_video(tmp_path / "a.mp4", [RGB] * 4))
-    with write_video(tmp_path / "b.mp4", video, speed_up=3) as writer:
+    with write_video(tmp_path / "b.mp4", video, speed_up=3) as write:
         for frame in video.frames():
             for third in range(3):
                 step = frame.duration / 3
-                writer.write(attrs.evolve(frame, time=frame.time + third * step, duration=step))
+                write(attrs.evolve(frame, time=frame.time + third * step, duration=step))
     duration, times, *_ = timing(tmp_path / "b.mp4")
     assert [*times, duration] == pytest.approx(np.arange(13) / 75)
 
@@ -106,12 +107,12 @@ def test_the_primaries_and_the_transfer_curve_are_kept(tmp_path):
     assert (frame.color_primaries, frame.color_trc) == (bt2020, hlg)
 
 
-def test_a_damaged_file_is_named_and_a_short_one_announced(tmp_path, caplog):
+def test_a_damaged_file_is_named_and_so_is_a_short_one(tmp_path):
     frames = np.random.default_rng(0).integers(0, 256, (50, 16, 16, 3), np.uint8)
     for suffix in (".mp4", ".mkv"):
         path = save_video(tmp_path / f"a{suffix}", frames)
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(InputError, match=r"a.mp4: cannot be read as a video"):
         open_video(tmp_path / "a.mp4")
-    assert 0 < len(list(open_video(tmp_path / "a.mkv").frames())) < 50
-    assert "a.mkv is cut short" in caplog.text
+    with pytest.raises(InputError, match=r"a.mkv: is damaged: its frames from 0.\d+ to 2.00 s"):
+        open_video(tmp_path / "a.mkv").verify(skip_bad=False)

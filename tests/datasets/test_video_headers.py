@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from video_files import save_video, timing
 
-from stepcell.datasets.imaging.video import open_video, write_video
+from stepcell.datasets.imaging.video.reading import open_video
+from stepcell.datasets.imaging.video.writing import write_video
 from stepcell.runtime.errors import InputError
 
 FRAMES = np.zeros((3, 16, 16, 3), np.uint8)
@@ -21,9 +22,9 @@ def test_tags_need_not_be_utf8(tmp_path):
     *_, sound = timing(source)
     replace_bytes(source, b"SoundHandler", "Son du café.".encode("latin-1"))
     video = open_video(source)
-    with write_video(tmp_path / "b.mp4", video) as writer:
+    with write_video(tmp_path / "b.mp4", video) as write:
         for frame in video.frames():
-            writer.write(frame)
+            write(frame)
     _, times, _, copied = timing(tmp_path / "b.mp4")
     assert len(times) == 3 and copied == sound
     with av.open(str(tmp_path / "b.mp4")) as container:

@@ -28,7 +28,7 @@ def save_video(
     with av.open(str(path), "w") as container:
         codec = ("libvpx-vp9", 25, {"lossless": "1"}) if webm else ("libx264", 25, {"qp": "0"})
         video = container.add_stream(*codec, time_base=Fraction(1, 1000), pix_fmt="yuv444p")
-        video.height, video.width = frames[0].shape[:2]
+        video.codec_context.height, video.codec_context.width = frames[0].shape[:2]
         if tagged:
             video.colorspace, video.color_range = matrix, 1 + full_range
         if rotation or mirrored:

@@ -4,8 +4,9 @@ from typing import ClassVar, Literal
 
 from attrs import field, frozen, validators
 
-from stepcell.trainers.configs.base import CODE, PATH, TrainConfig
+from stepcell.trainers.configs.base import CODE, PATH
 from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.trainers.configs.pictures import PictureConfig
 
 
 @frozen(kw_only=True)
@@ -38,7 +39,7 @@ class BackboneConfig(NamedNetwork):
 
 
 @frozen(kw_only=True)
-class WithBackbone(TrainConfig):
+class WithBackbone(PictureConfig):
     """The settings of a task with a backbone. That was released as `trunk`, which is still read as it."""
 
     backbone: BackboneConfig = BackboneConfig()

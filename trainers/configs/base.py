@@ -127,6 +127,7 @@ class TrainConfig:
             of ours or of PyTorch's, a URL, or hf://owner/repository/file.
         input: For `predict`: a file or folder.
         format: For `export`: mindir, onnx, ckpt or pth. For labels from `predict` and `convert`: coco, yolo or voc.
+            For the pictures of `predict`: png, jpg, webp, tif, or the same as the input.
         dynamic: For `export` as ONNX: leave the batch size free, and the image's size where the network allows.
         preset: `quick` takes minutes on a CPU; `paper` is the published recipe.
         steps: The run's length in updates.
@@ -186,7 +187,9 @@ class TrainConfig:
     out: str | None = None
     weights: str | None = None
     input: str | None = None
-    format: Literal["mindir", "onnx", "ckpt", "pth", "coco", "yolo", "voc"] = "mindir"
+    format: Literal[
+        "mindir", "onnx", "ckpt", "pth", "coco", "yolo", "voc", "png", "jpg", "webp", "tif", "same"
+    ] = "mindir"
     dynamic: bool = False
     preset: str = "quick"
 

@@ -8,8 +8,9 @@ from attrs import field
 from attrs.validators import ge, gt, le, optional
 
 from stepcell.nets.architectures import ARCHITECTURES, names_for
-from stepcell.trainers.configs.base import CODE, RUN_ONLY, ScheduleConfig, Settings, TrainConfig
+from stepcell.trainers.configs.base import CODE, RUN_ONLY, ScheduleConfig, Settings
 from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.trainers.configs.pictures import PictureConfig
 
 _BLENDED_OVERLAP = 24  # pixels, of the smallest tiles that fade into each other
 _PAPER: Settings = {
@@ -83,7 +84,7 @@ class DenoiserConfig(NamedNetwork):
 
 
 @attrs.frozen(kw_only=True)
-class DenoisingConfig(TrainConfig):
+class DenoisingConfig(PictureConfig):
     """Remove noise. The data is a folder of clean images, to which Gaussian noise is added, or of real pairs.
 
     Args:

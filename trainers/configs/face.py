@@ -14,9 +14,9 @@ from stepcell.trainers.configs.base import (
     OptimizerConfig,
     ScheduleConfig,
     Settings,
-    TrainConfig,
 )
 from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.trainers.configs.pictures import PictureConfig
 
 MARGINS = {"combined": (1.0, 0.3, 0.2), "arcface": (1.0, 0.5, 0.0), "cosface": (1.0, 0.0, 0.4)}
 
@@ -110,7 +110,7 @@ _PREDICT = {**RUN_ONLY, "verbs": ["predict"]}
 
 
 @attrs.frozen(kw_only=True)
-class FaceConfig(TrainConfig):
+class FaceConfig(PictureConfig):
     """Face recognition: embeddings of faces, trained with a margin softmax.
 
     Args:

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.configs.pictures import PictureConfig
 
 _DATA = "data val_data train_split val_split data_format bit_depth skip_bad data_url seed"
 _DEVICE = "threads fast_kernels device_target device_id"
@@ -35,7 +36,10 @@ VERBS = {
         {
             "input": {"help": "An image, a video or a folder."},
             "resume": {"help": "Skip the inputs that are done in `--out`."},
-            "format": _LABELS | {"help": "Also write the predictions as labels in this format."},
+            "format": {
+                "metavar": "png|jpg|webp|tif|same|coco|yolo|voc",
+                "help": "The format of the pictures; or, for detection and pose, of labels that are written too.",
+            },
         },
     ),
     "export": Verb(
@@ -78,7 +82,6 @@ _READERS = {
     "mindrecord_dir",
 }
 """The built-in tasks' settings that only some verbs read. A field's metadata `{"verbs": [...]}` says the same."""
-_WITH_LABELS = ("detection", "pose")
 
 
 def is_listed(name: str, metadata: Mapping[str, Any], verb: str, cls: type[TrainConfig]) -> bool:
@@ -87,7 +90,7 @@ def is_listed(name: str, metadata: Mapping[str, Any], verb: str, cls: type[Train
     if "verbs" in metadata:
         return own in metadata["verbs"]
     if (verb, name) == ("predict", "format"):
-        return cls.TASK in _WITH_LABELS
+        return issubclass(cls, PictureConfig)
     if head in attrs.fields_dict(TrainConfig):
         shared = VERBS[verb].shared.split()
         return head in shared if shared else head not in ("input", "format", "dynamic")

@@ -164,10 +164,10 @@ class DetectionPredictor(FindingPredictor):
             for index, (file, image_id) in enumerate(zip(files, images.image_ids.tolist(), strict=True))
         ]
 
-    def picture_name(self, image: Input) -> tuple[str, str]:
+    def picture_stem(self, image: Input) -> str:
         """`a.png.jpg`, and `a.jpg` for a JPEG."""
         is_jpeg = image.name.lower().endswith((".jpg", ".jpeg"))
-        return image.name.rpartition(".")[0] if is_jpeg else image.name, ".jpg"
+        return image.name.rpartition(".")[0] if is_jpeg else image.name
 
     def report(self, results: Iterable[Done], out: OutputFolder) -> None:
         rows = (self._coco_row(done.input, record) for done in results for record in done.records)

@@ -166,9 +166,9 @@ class FacePredictor(FindingPredictor):
                 self.gallery.save(partial)
         return [*written, out / GALLERY]
 
-    def picture_name(self, image: Input) -> tuple[str, str] | None:
+    def picture_stem(self, image: Input) -> str | None:
         """A crop has nothing to draw."""
-        return super().picture_name(image) if self.config.detector else None
+        return super().picture_stem(image) if self.config.detector else None
 
     def report(self, results: Iterable[Done], out: OutputFolder) -> None:
         """`embeddings.npy` (N, E), and `faces.json` with a record for each of its rows."""

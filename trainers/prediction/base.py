@@ -10,11 +10,13 @@ from mindspore import nn
 
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.inputs import ImageLike, as_picture
+from stepcell.datasets.imaging.outputs import without_suffix
 from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.predictor import Predictor
-from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.configs.pictures import PictureConfig
 from stepcell.trainers.prediction import listing, loop
+from stepcell.trainers.prediction.delivery import Delivery
 from stepcell.trainers.prediction.items import Done, Input, Item
 from stepcell.trainers.prediction.prelabels import Labelling
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 class PicturePredictor(Predictor, ABC):
     """A task says what the `answers` to pictures are. Reading, naming and writing files are the loop's."""
 
-    config: TrainConfig
+    config: PictureConfig
     pictures: ClassVar[str] = ""
     """The subfolder of the pictures, with its slash."""
     reports: Sequence[str] = ()
@@ -80,9 +82,13 @@ class PicturePredictor(Predictor, ABC):
         """The image files that go through `answers` as one clip. By default, each is on its own."""
         return []
 
-    @abstractmethod
-    def picture_name(self, image: Input) -> tuple[str, str] | None:
-        """The stem and suffix that an image's picture should have, or None for no picture."""
+    @property
+    def delivery(self) -> Delivery:
+        return Delivery(self.config, bool(self.pictures), self.warn_once)
+
+    def picture_stem(self, image: Input) -> str | None:
+        """The name that an image's picture should have, less its suffix, or None for no picture."""
+        return without_suffix(image.name)
 
     @abstractmethod
     def picture(self, answer: Any) -> Picture:

@@ -11,13 +11,12 @@ import numpy as np
 
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.inputs import ImageLike
-from stepcell.datasets.imaging.outputs import without_suffix
 from stepcell.datasets.imaging.picture import require_known_white
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.configs.layers import Config
 from stepcell.trainers.prediction.base import PicturePredictor
-from stepcell.trainers.prediction.items import Input, Item
+from stepcell.trainers.prediction.items import Item
 from stepcell.trainers.prediction.results import Found
 
 HELD_PIXELS = 16_000_000  # of the pictures that wait for a batch to fill
@@ -47,9 +46,6 @@ class FindingPredictor(PicturePredictor):
         if item.picture.pixels.dtype == np.uint16 and item.picture.bit_depth is None:
             require_known_white(item.picture.pixels.max(), item.name)
         return item
-
-    def picture_name(self, image: Input) -> tuple[str, str] | None:
-        return without_suffix(image.name), ".jpg"
 
     def picture(self, answer: Found) -> Picture:
         return Picture(answer.plot())

@@ -7,7 +7,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.imaging.animation import Animation
 from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.imaging.video.reading import Video
 
 
 @attrs.frozen(eq=False)
@@ -26,6 +28,9 @@ class Input:
     """Whether to obey its EXIF rotation."""
     given: Any = None
     """What a task knows of it beforehand, such as its boxes or its mask."""
+    clip: Video | Animation | None = None
+    """The open file, if it is of the kind "video"."""
+    is_tiff: bool = False
 
 
 @attrs.frozen(eq=False)

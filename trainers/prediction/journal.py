@@ -22,7 +22,7 @@ from stepcell.trainers.prediction.items import Done, Input
 
 def fingerprint(network: nn.Cell, config: TrainConfig, side_inputs: Iterable[str]) -> str:
     """A checksum of what the answers depend on: the weights, the task's settings, and the files those name."""
-    shared = attrs.fields_dict(TrainConfig).keys() - {"bit_depth"}
+    shared = attrs.fields_dict(TrainConfig).keys() - {"bit_depth", "skip_bad"}
     settings = {name: value for name, value in attrs.asdict(config).items() if name not in shared}
     digest = hashlib.sha256(repr(settings).encode())
     with turn():

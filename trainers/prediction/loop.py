@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from stepcell.datasets.imaging.images import Page, pages, read_picture, write_picture, write_stack
+from stepcell.datasets.imaging.images import Page, pages, read_picture
 from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
-from stepcell.datasets.imaging.video import VideoFrame, open_video, write_video
+from stepcell.datasets.imaging.picture import TimedPicture
+from stepcell.datasets.imaging.video.reading import Video
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Progressed
 from stepcell.runtime.io.written import OutputFolder
@@ -49,7 +50,17 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
         log.info("Resuming: %s inputs are done already with these weights and settings.", skipped)
 
     unit = "frames" if any(given.kind == "video" for given in left) else "images"
-    total = predictor.factor * sum(given.count for given in left)
+    counts = {given: given.count for given in left}
+    for given in (given for given in inputs if given in left and given.clip):
+        try:
+            counts[given] = given.clip.verify(config.skip_bad) if given.clip else 0
+        except InputError as error:
+            if not config.skip_bad:
+                raise
+            skip_or_refuse(error, config.skip_bad, others=len(inputs) > 1)
+            left.remove(given)
+            del outputs[given], counts[given]
+    total = predictor.factor * sum(counts.values())
     job = _Job(predictor, folder, journal, outputs, total, unit)
     for sequence in clips or [[image for image in images if image in left]]:
         job.images(sequence)
@@ -61,7 +72,11 @@ def write_predictions(predictor: "PicturePredictor", source: Path, out: Path) ->
         except InputError as error:
             skip_or_refuse(error, config.skip_bad, others=len(inputs) > 1)
             del outputs[given]
-    labels = [labelling.write(Results(journal, images), source, out, config.format)] if labelling else []
+    labels = (
+        [labelling.write(Results(journal, images), source, out, config.format, config.keep_gps)]
+        if labelling
+        else []
+    )
     return [*labels, *(out / name for name in chain(reports, *outputs.values()))]
 
 
@@ -82,11 +97,11 @@ def _plan(predictor: "PicturePredictor", inputs: Sequence[Input]) -> dict[Input,
 def _picture_names(predictor: "PicturePredictor", given: Input) -> list[tuple[str, str]]:
     """Stems and suffixes. An image's further answers sort between it and the next: `07.png`, `07_1.png`."""
     if given.kind != "image":
-        return [(without_suffix(given.name), ".tif" if given.kind == "stack" else given.path.suffix.lower())]
-    if (wish := predictor.picture_name(given)) is None:
+        return [(without_suffix(given.name), predictor.delivery.suffix(given))]
+    if (stem := predictor.picture_stem(given)) is None:
         return []
-    (stem, suffix), digits = wish, len(str(predictor.factor - 1))
-    return [wish, *((f"{stem}_{part:0{digits}}", suffix) for part in range(1, predictor.factor))]
+    suffix, digits = predictor.delivery.suffix(given), len(str(predictor.factor - 1))
+    return [(stem, suffix), *((f"{stem}_{part:0{digits}}", suffix) for part in range(1, predictor.factor))]
 
 
 @attrs.define
@@ -112,23 +127,25 @@ class _Job:
             read_ahead(self._item(given, page) for page in pages(given.path)) as items,
             self.folder.writing(name) as partial,
         ):
-            pictures = (self.predictor.picture(answer) for _, answer in self._answers(items))
-            write_stack(partial, pictures, given.count * self.predictor.factor)
+            made = ((self.predictor.picture(answer), item) for item, answer in self._answers(items))
+            self.predictor.delivery.write_stack(partial, made, given.count * self.predictor.factor)
         self.journal.add(Done(given, (0, 0), []), [name])
 
     def video(self, given: Input) -> None:
-        video, predictor = open_video(given.path), self.predictor
+        video, predictor, delivery = given.clip, self.predictor, self.predictor.delivery
+        assert video is not None
         with ExitStack() as stack:
             partial, *others = (
                 stack.enter_context(self.folder.writing(name)) for name in self.outputs[given]
             )
-            writer = stack.enter_context(write_video(partial, video, predictor.factor))
+            add_frame = stack.enter_context(delivery.clip_writer(partial, video, predictor.factor))
             lines = stack.enter_context(others[0].open("w", encoding="utf-8")) if others else None
 
             def write(number: int, item: Item, answer: Any) -> None:
                 duration = item.place.duration / predictor.factor
                 start = item.place.time + number % predictor.factor * duration
-                writer.write(VideoFrame(predictor.picture(answer), start, duration))
+                picture = delivery.finished(predictor.picture(answer), item, even=isinstance(video, Video))
+                add_frame(TimedPicture(picture, start, duration))
                 if lines:
                     line = {"frame": number, "time": round(float(start), 6)}
                     print(json.dumps(line | {"objects": predictor.records(answer)}), file=lines)
@@ -146,7 +163,7 @@ class _Job:
     def _write_image(self, part: int, item: Item, answer: Any) -> None:
         if names := self.outputs[item.place]:
             with self.folder.writing(names[part]) as partial:
-                write_picture(partial, self.predictor.picture(answer))
+                self.predictor.delivery.write_image(partial, self.predictor.picture(answer), item)
         if part == self.predictor.factor - 1:
             height, width = item.picture.pixels.shape[:2]
             self.journal.add(Done(item.place, (width, height), self.predictor.records(answer)), names)

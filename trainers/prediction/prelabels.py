@@ -29,10 +29,12 @@ class Labelling:
     joint_threshold: float = 0.0
     """Only the joints of more confidence are labelled."""
 
-    def write(self, results: Iterable[Done], source: Path, out: Path, form: str) -> Path:
+    def write(
+        self, results: Iterable[Done], source: Path, out: Path, form: str, keep_gps: bool = False
+    ) -> Path:
         """The labels and copies of their images, in the folder `form` of `out`. Returns the main file."""
         found = self._table(results, source)
-        main, *_ = write_labels({"train": found}, out / form, form)
+        main, *_ = write_labels({"train": found}, out / form, form, keep_gps)
         counts = f"{len(found.boxes):,} objects in {len(found):,} images"
         chosen = f", those that score above {self.min_score:.2f}" if self.min_score else ""
         log.info("Labelled %s%s.", counts, chosen)

@@ -11,13 +11,11 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.depth import bits_in_files, bits_in_pictures
-from stepcell.datasets.imaging.images import Picture, image_size, lossless_suffix, pages, read_picture
+from stepcell.datasets.imaging.images import Picture, image_size, pages, read_picture
 from stepcell.datasets.imaging.inputs import ImageLike, in_form_of
-from stepcell.datasets.imaging.outputs import without_suffix
 from stepcell.datasets.imaging.reading import image_colours
 from stepcell.datasets.imaging.tiling import Array, run_tiled
 from stepcell.datasets.imaging.transparency import without_hidden_colour
-from stepcell.datasets.imaging.video import open_video
 from stepcell.trainers.prediction.base import PicturePredictor
 from stepcell.trainers.prediction.budget import Shape, Tiling
 from stepcell.trainers.prediction.depth import depth_to_read
@@ -67,7 +65,7 @@ class RestoringPredictor(PicturePredictor):
         for group in [*clips, *([given] for given in inputs if given not in in_clips)]:
             first, frames = group[0], sum(given.count for given in group)
             is_video = first.kind == "video"
-            height, width = open_video(first.path).size if is_video else image_size(first.path)
+            height, width = first.clip.size if first.clip else image_size(first.path)
             colours = 3 if is_video else image_colours(first.path)
             self._require_room(str(first.path), (*self.row_shape(frames), height, width), colours)
             if frames > 1 and not is_video and not self.config.bit_depth:
@@ -136,12 +134,7 @@ class RestoringPredictor(PicturePredictor):
         return np.pad(part, missing, "symmetric")[None]
 
     def returned(self, image: ImageLike, item: Item, answer: Picture) -> Any:
-        return in_form_of(image, answer)
-
-    def picture_name(self, image: Input) -> tuple[str, str]:
-        may_be_float = image.path.suffix.lower() in (".tif", ".tiff")
-        suffix = lossless_suffix(read_picture(image.path)) if may_be_float else ".png"
-        return without_suffix(image.name), suffix
+        return in_form_of(image, self.delivery.finished(answer, item))
 
     def picture(self, answer: Picture) -> Picture:
         return answer

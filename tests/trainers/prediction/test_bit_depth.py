@@ -61,7 +61,7 @@ def test_a_picture_has_its_own_depth_and_a_stack_has_one(tmp_path, caplog, task)
     pictures = {"a": picture(1000), "b": picture(4095), "c": picture(4096), "d": picture(16384)}
     source = save(tmp_path / "in", **pictures, stack=np.stack([picture(200), picture(3000)]))
     stack = tifffile.imread(whitener(task).predict(source, tmp_path / "out")[-1])
-    alone = [np.asarray(Image.open(tmp_path / f"out/{name}.png")) for name in pictures]
+    alone = [tifffile.imread(tmp_path / f"out/{name}.tif") for name in pictures]
     assert [page.max() for page in (*alone, *stack)] == [1023, 4095, 16383, 65535, 4095, 4095]
     assert [answer.max() for answer in whitener(task)(list(pictures.values()))] == [1023, 4095, 16383, 65535]
     whitener(task).predict(source / "a.tif", tmp_path / "one")

@@ -16,7 +16,7 @@ from stored_models import STORED, altered_model, stored_model
 
 import stepcell
 from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
-from stepcell.trainers.prediction import loop
+from stepcell.trainers.prediction import delivery
 
 
 def model(task, **settings):
@@ -100,15 +100,15 @@ def test_a_job_that_failed_resumes_to_the_same_files(task, tmp_path, monkeypatch
     source, out, events = tmp_path / "in", tmp_path / "out", []
     save(source, *(f"{name}.png" for name in "abcde"))
     model(task, batch_size=1).predict(source, tmp_path / "whole")
-    write = loop.write_picture
+    write = delivery.write_picture
 
-    def failing(path, picture):
-        write(path, picture)
+    def failing(path, *more):
+        write(path, *more)
         if "a.png" not in path.name and "b.png" not in path.name:
             raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(stepcell.RunError, match="No space"):
-        patch.setattr(loop, "write_picture", failing)
+        patch.setattr(delivery, "write_picture", failing)
         model(task, batch_size=1).predict(source, out)
     assert len(contents(out)) == 2
 

@@ -15,7 +15,7 @@ from stepcell.datasets.denoising.noise_level import estimate_sigma
 from stepcell.datasets.imaging.images import Picture, read_image
 from stepcell.datasets.imaging.photos import held_out_photos
 from stepcell.datasets.imaging.tiling import Cut, run_tiled
-from stepcell.datasets.imaging.video import open_video
+from stepcell.datasets.imaging.video.reading import open_video
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.denoising import DenoisingConfig

@@ -8,7 +8,9 @@ import attrs
 import av
 
 from stepcell.datasets.imaging.picture import Picture, VideoPage
-from stepcell.datasets.imaging.video import Video, open_video, opened_container
+from stepcell.datasets.imaging.video.container import opened_container
+from stepcell.datasets.imaging.video.decoding import deinterlaced
+from stepcell.datasets.imaging.video.reading import Video, open_video
 from stepcell.runtime.errors import InputError
 
 # Decoding starts at a key frame, so frames are decoded in blocks. No file stays open, as loaders fork.
@@ -36,21 +38,16 @@ def video_size(file: Path) -> tuple[int, int]:
 def read_video_page(page: VideoPage) -> Picture:
     index = _index(page.file)
     block, place = divmod(page.index, _BLOCK)
-    return index.video.picture(_block(index, block)[place])
+    return index.video.picture(_block(index, block)[place], index.video.stored_size)
 
 
 def video_fault(file: Path, *, whole: bool = False) -> str | None:
     """Why a video cannot be used. Only its first frame is decoded, unless the `whole` is asked for."""
     try:
         index = _index(file)
-        if whole:
-            with opened_container(file) as container:
-                decoded = {frame.pts for frame in container.decode(container.streams.best("video"))}
-            if lost := [number for number, time in enumerate(index.times) if time not in decoded]:
-                raise _damaged(file, lost[0])
+        return index.video.fault() if whole else None
     except InputError as error:
         return str(error)
-    return None
 
 
 def _index(file: Path) -> _Index:
@@ -59,11 +56,17 @@ def _index(file: Path) -> _Index:
 
 @lru_cache(1 << 16)
 def _index_at(file: Path, changed: int) -> _Index:
-    video, times, keys = open_video(file), set(), []
+    video, times = open_video(file), set()
+    keys: list[int] = []
     with opened_container(file) as container:
         for packet in container.demux(container.streams.best("video")):
             if packet.pts is not None:
-                keys += [packet.pts] * packet.is_keyframe
+                if packet.is_keyframe and keys and packet.pts <= keys[-1] and not packet.is_discard:
+                    raise InputError(
+                        f"{file}: its clock starts again, so its frames cannot be found. Save it again."
+                    )
+                if packet.is_keyframe:
+                    keys.append(packet.pts)
                 # A file that was trimmed without encoding keeps frames that are never shown.
                 if not packet.is_discard and keys and packet.pts >= keys[0]:
                     times.add(packet.pts)
@@ -88,7 +91,10 @@ def _block(index: _Index, number: int) -> list[av.VideoFrame]:
                 if (frame.pts or 0) >= wanted[-1]:
                     break
         if len(found) == len(wanted):
-            return [found[time] for time in wanted]
+            frames = [found[time] for time in wanted]
+            if any(frame.interlaced_frame for frame in frames):
+                return [frame for frame, _ in deinterlaced((frame, None) for frame in frames)]
+            return frames
     raise _damaged(index.video.path, index.times.index(min(set(wanted) - found.keys())))
 
 
