@@ -53,6 +53,8 @@ _KINDS = {
     "ByteStorage": "uint8",
     "BoolStorage": "bool",
 }
+# Newer types have no storage class: their storage is plain bytes, and each tensor names its type.
+_NEWER_KINDS = {"UntypedStorage": "uint8", "uint16": "uint16", "uint32": "uint32", "uint64": "uint64"}
 _SAVE_STATE_DICT = "Where it was made, run torch.save(model.state_dict(), FILE), and use that file."
 
 Storages = Callable[[str], bytes]
@@ -62,6 +64,9 @@ def read_zip(path: Path) -> Arrays:
     """The format since PyTorch 1.6."""
     with open_zip(path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if not any(member.CRC for member in members.values()):  # saved after set_crc32_options(False)
+            for member in members.values():
+                del member.CRC  # `zipfile` then has nothing to compare.
         if "constants.pkl" in members:
             raise InputError(
                 "is a TorchScript archive, which is a program. "
@@ -163,11 +168,12 @@ class _Unpickler(Unpickler):
         return reference[1] if reference[0] == "module" else reference[0]  # a class, beside its source code
 
 
-def _kind(storage: type[Record]) -> str:
-    name = storage.name.rpartition(".")[2]
-    if name not in _KINDS:
-        raise InputError(f"holds tensors of an unusual type ({storage.name}). Save the weights as float32.")
-    return _KINDS[name]
+def _kind(named: type[Record]) -> str:
+    """NumPy's name for the numbers of a storage class or a dtype."""
+    name = named.name.rpartition(".")[2]
+    if not (kind := _KINDS.get(name) or _NEWER_KINDS.get(name)):
+        raise InputError(f"holds tensors of an unusual type ({named.name}). Save the weights as float32.")
+    return kind
 
 
 def _next_storage(stream: io.BytesIO, storage: type[Record]) -> bytes:
@@ -179,11 +185,13 @@ def _next_storage(stream: io.BytesIO, storage: type[Record]) -> bytes:
 
 def _arrays(root: Any, storages: Storages, path: Path) -> Arrays:
     views = {name: _view(name, tensor) for name, tensor in _tensors(_unwrapped(root, path), set())}
-    require_plausible(sum(math.prod(view[2]) * item_size(_kind(view[0][1])) for view in views.values()), path)
+    require_plausible(
+        sum(math.prod(shape) * item_size(kind) for _, _, shape, _, kind in views.values()), path
+    )
     flat = cache(lambda key, kind: numbers(storages(key), kind))
     arrays = {}
-    for name, (reference, offset, shape, strides) in views.items():
-        storage = flat(reference[2], _kind(reference[1]))
+    for name, (reference, offset, shape, strides, kind) in views.items():
+        storage = flat(reference[2], kind)
         if len(reference) > 5 and reference[5]:  # Until 0.4, a storage could be a part of another.
             storage = storage[reference[5][1] :]
         last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
@@ -203,7 +211,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _view(name: str, tensor: Record) -> tuple[Any, ...]:
-    """A tensor's storage, offset, shape and strides."""
+    """A tensor's storage, offset, shape, strides and kind of number."""
     function, arguments = tensor.name, tensor.args
     if "_rebuild_from_type" in function:  # a tensor with attributes
         function, arguments = arguments[0].name, arguments[2]
@@ -213,10 +221,10 @@ def _view(name: str, tensor: Record) -> tuple[Any, ...]:
         raise InputError(
             f"{name} is sparse, quantized or without data. Save the weights as plain float32 tensors."
         )
-    _, offset, shape, strides = arguments[:4]
+    storage, offset, shape, strides = arguments[:4]
     if not all(isinstance(number, int) and number >= 0 for number in (offset, *shape, *strides)):
         raise ValueError(f"{name} has no valid shape")
-    return arguments[:4]
+    return storage, offset, shape, strides, _kind(arguments[6] if function.endswith("v3") else storage[1])
 
 
 def _tensors(value: Any, seen: set[int], prefix: str = "") -> Iterator[tuple[str, Record]]:

@@ -7,6 +7,7 @@ import pickle
 import struct
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import h5py
@@ -107,6 +108,29 @@ def test_pytorch_tensors_of_every_type_and_layout_keep_their_order(form):
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy"])
+def test_pytorch_tensors_of_the_unsigned_types(form):
+    counts = np.array([[0, 1, 2], [255, 256, 65535]])
+    expected = {
+        "weight": GRID,
+        "short": counts.astype(np.uint16),
+        "part": counts.astype(np.uint16).T[1:],
+        "int": (counts << 16).astype(np.uint32),
+        "long": (counts << 40).astype(np.uint64),
+    }
+    found = read_foreign(FILES / f"unsigned.{form}.bin")
+    for name, array in expected.items():
+        np.testing.assert_array_equal(found[name], array, name, strict=True)
+
+
+def test_a_pytorch_file_may_have_no_crcs_but_not_a_wrong_one(tmp_path):
+    np.testing.assert_equal(read_foreign(FILES / "no_crc.zip.bin"), {"weight": GRID, "bias": GRID[0] + 1})
+    whole, numbers = write_pytorch(tmp_path / "a.pth", {"w": GRID}).read_bytes(), GRID.tobytes()
+    assert "Bad CRC" in refusal(tmp_path / "changed.pth", whole.replace(numbers, (GRID + 1).tobytes()))
+    crc = struct.pack("<I", zlib.crc32(numbers))
+    assert "Bad CRC" in refusal(tmp_path / "one_zero.pth", whole.replace(crc, bytes(4)))
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy"])
 def test_a_training_checkpoint_gives_its_averaged_weights_and_says_so(form, caplog):
     with caplog.at_level(logging.INFO, "stepcell"):
         found = read_foreign(FILES / f"training.{form}.bin")
@@ -146,6 +170,7 @@ def test_a_ckpt_has_its_crc_checked_and_may_be_bfloat16(tmp_path):
     [
         ("model.zip.bin", "whole pickled model"),
         ("sparse.zip.bin", "weight is sparse"),
+        ("float8.zip.bin", "unusual type (torch.float8_e4m3fn)"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (b"\n\n\n\n<!DOCTYPE html>\n<html>", "web page"),
         (b"", "is empty"),

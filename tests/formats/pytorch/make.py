@@ -45,3 +45,17 @@ for name, value in {"tensors": state, "training": training}.items():
     torch.save(value, HERE / f"{name}.legacy.bin", _use_new_zipfile_serialization=False)
 torch.save(net, HERE / "model.zip.bin")
 torch.save({"weight": grid.to_sparse()}, HERE / "sparse.zip.bin")
+
+counts = torch.tensor([[0, 1, 2], [255, 256, 65535]])
+unsigned = {
+    "weight": grid,
+    "short": counts.to(torch.uint16),
+    "part": counts.to(torch.uint16).t()[1:],
+    "int": (counts << 16).to(torch.uint32),
+    "long": (counts << 40).to(torch.uint64),
+}
+torch.save(unsigned, HERE / "unsigned.zip.bin")
+torch.save(unsigned, HERE / "unsigned.legacy.bin", _use_new_zipfile_serialization=False)
+torch.save({"weight": grid.to(torch.float8_e4m3fn)}, HERE / "float8.zip.bin")
+torch.serialization.set_crc32_options(False)
+torch.save({"weight": grid, "bias": grid[0] + 1}, HERE / "no_crc.zip.bin")
