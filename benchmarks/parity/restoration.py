@@ -48,6 +48,7 @@ def references(small: bool = False) -> dict[str, tuple[Any, tuple[int, ...]]]:
         "dncnn_batch_norm": (DnCNN(nc=width, nb=5 if small else 17), (1, 7, 10)),
         "dncnn_colour": (DnCNN(in_nc=3, out_nc=3, nc=width, nb=4 if small else 20, act_mode="R"), IMAGE),
         "esrgan_old_x4": (ESRGAN(num_filters=width, num_blocks=depth), IMAGE),
+        "esrgan_old_x8": (ESRGAN(num_filters=width, num_blocks=1, scale=8), IMAGE),
         "esrgan_old_x1": (ESRGAN(num_filters=width, num_blocks=1, scale=1), IMAGE),
         "esrgan_old_unshuffled_x2": (
             ESRGAN(in_nc=12, num_filters=width, num_blocks=1, shuffle_factor=2),
@@ -76,6 +77,9 @@ def _swinirs(small: bool) -> dict[str, tuple[Any, tuple[int, ...]]]:
     forms = {  # width, groups, heads and the rest
         "classical_x4": (180, 6, 6, {"upscale": 4, "upsampler": "pixelshuffle"}),
         "classical_x3": (180, 6, 6, {"upscale": 3, "upsampler": "pixelshuffle"}),
+        "classical_x8": (180, 6, 6, {"upscale": 8, "upsampler": "pixelshuffle"}),
+        "lightweight_x8": (60, 4, 6, {"upscale": 8, "upsampler": "pixelshuffledirect"}),
+        "realworld_x8": (180, 6, 6, {"upscale": 8, "upsampler": "nearest+conv"}),
         "lightweight_x2": (60, 4, 6, {"upscale": 2, "upsampler": "pixelshuffledirect"}),
         "realworld_x2": (180, 6, 6, {"upscale": 2, "upsampler": "nearest+conv"}),
         "realworld_large_x4": (

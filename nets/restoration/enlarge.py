@@ -82,4 +82,4 @@ class Unshuffle(nn.Cell):
 
 def enlargement_steps(scale: int) -> tuple[int, ...]:
     """The factors by which a network reaches `scale`: it doubles where it can."""
-    return {1: (), 4: (2, 2)}.get(scale, (scale,))
+    return {1: (), 4: (2, 2), 8: (2, 2, 2)}.get(scale, (scale,))

@@ -24,7 +24,8 @@ class FSRCNN(nn.Cell):
         residual: bool = False,
     ) -> None:
         super().__init__()
-        self.reach = 2 + depth + -(-4 // scale)
+        radius = max(4, scale)  # At scale 8, the paper's 9x9 kernel would leave most pixels a single input.
+        self.reach = 2 + depth + -(-radius // scale)
         narrow = max(4, width * 12 // 56)
         shapes = [
             (in_channels, width, 5),
@@ -39,10 +40,10 @@ class FSRCNN(nn.Cell):
         self.enlarge = nn.Conv2dTranspose(
             width,
             out_channels,
-            9,
+            2 * radius + 1,
             scale,
             pad_mode="pad",
-            padding=(4, 5 - scale, 4, 5 - scale),
+            padding=(radius, radius + 1 - scale) * 2,
             has_bias=True,
             weight_init=Normal(0.001),
             bias_init="zeros",

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
+from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.restoration.enlarge import Bicubic, Nearest, Unshuffle, enlargement_steps
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
 
@@ -75,7 +75,9 @@ class RRDB(nn.Cell):
             ]
         )
         head: list[nn.Cell] = []
-        for step in enlargement_steps(scale * unshuffle):
+        factor = scale * unshuffle
+        # No published network unshuffles and then enlarges by more than 4. Those trained here do it in one step.
+        for step in (factor,) if unshuffle > 1 and factor > 4 else enlargement_steps(factor):
             head += [Nearest(step), he_conv(width, width), nn.LeakyReLU(0.2)]
         self.head = nn.SequentialCell(
             [*head, he_conv(width, width), nn.LeakyReLU(0.2), last_conv(width, out_channels)]
@@ -103,7 +105,7 @@ def _published(title: str, stem: str, dense: str, joint: str, head: Callable[[in
 
     def detect(shapes: Shapes) -> Settings:
         layers = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
-        doublings = [n for n in range(4) if set(head(n)) <= set(layers)][-1]
+        doublings = [n for n in range(5) if set(head(n)) <= set(layers)][-1]
         channels, (width, seen, _, _) = layers[head(doublings)[-1]][0], layers[stem]
         unshuffle = shuffled_scale(seen, channels)
         if 2**doublings % unshuffle:
@@ -140,6 +142,12 @@ def _published(title: str, stem: str, dense: str, joint: str, head: Callable[[in
     return Published(title=title, landmarks=landmarks, detect=detect, name=name, hinted=hinted)
 
 
+def _doubling_twice(arrays: Arrays, network: RRDB) -> Arrays:
+    if "conv_up3.weight" in arrays:
+        raise ValueError("only forks of BasicSR double three times")
+    return arrays
+
+
 _BASICSR = _published(
     "ESRGAN (BasicSR)",
     "conv_first",
@@ -167,6 +175,10 @@ _NEW = _published(
 ARCHITECTURE = Architecture(
     cell=RRDB,
     # BasicSR's code always doubles twice, so other networks are exported under the old names.
-    published=(attrs.evolve(_BASICSR, landmarks=(*_BASICSR.landmarks, "conv_up2.weight")), _OLD, _NEW),
+    published=(
+        attrs.evolve(_BASICSR, landmarks=(*_BASICSR.landmarks, "conv_up2.weight"), exported=_doubling_twice),
+        _OLD,
+        _NEW,
+    ),
     fine_tuning={**FINE_TUNING, "patch": 32},
 )

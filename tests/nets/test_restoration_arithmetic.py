@@ -69,10 +69,10 @@ def test_dncnn(channels, batch_norm, first_bias, training):
 def fsrcnn(w, x, scale):
     for layer in range(5):  # features, shrinking, two of mapping, expanding
         x = w["body", 2 * layer + 1].prelu(w["body", 2 * layer].conv(x))
-    return w["enlarge"].conv_transpose(x, scale, 4, scale - 1)
+    return w["enlarge"].conv_transpose(x, scale, 8 if scale == 8 else 4, scale - 1)
 
 
-@pytest.mark.parametrize(("scale", "residual"), [(2, False), (3, True), (4, False)])
+@pytest.mark.parametrize(("scale", "residual"), [(2, False), (3, True), (4, False), (8, True)])
 def test_fsrcnn(scale, residual):
     network, plain = FSRCNN(1, 1, scale, 6, 2, residual), partial(fsrcnn, scale=scale)
     reference = as_correction(plain, scale) if residual else plain

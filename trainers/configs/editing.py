@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "sr": Job("jobs:SuperResolution", (4, 2, 3), luma_networks=("fsrcnn",)),
+    "sr": Job("jobs:SuperResolution", (4, 2, 3, 8), luma_networks=("fsrcnn",)),
     "restore": Job("jobs:Restoration", (1,)),
     "inpaint": Job("inpainting:Inpainting", (1,), settings=("masks", "holes")),
     "video": Job("video:Video", (4, 1, 2, 3), takes="clip"),
@@ -135,7 +135,7 @@ class EditingConfig(WithBackbone):
             The others take minutes on a CPU; `quick` is FSRCNN.
         job: `sr` enlarges, `restore` maps between images of one size, `inpaint` fills holes, `video` enlarges
             or restores clips, and `interpolate` makes the frame between two others.
-        scale: The enlargement. By default 4 for `sr` and `video`, and 1 otherwise.
+        scale: The enlargement. By default 4 for `sr` and `video`, and 1 otherwise. 8 is for `sr`.
         channels: 1 is luma only, 3 is RGB. By default 1 for super-resolution with FSRCNN, and 3 otherwise.
         adversarial: Train against a discriminator.
         discriminator_weights: For `--discriminator.name unet`: Real-ESRGAN's `netD` file, to start from.
@@ -175,7 +175,7 @@ class EditingConfig(WithBackbone):
     schedule: ScheduleConfig = ScheduleConfig(warmup=0.03)
 
     job: Literal["sr", "restore", "inpaint", "video", "interpolate"] = "sr"
-    scale: Literal[1, 2, 3, 4] | None = None
+    scale: Literal[1, 2, 3, 4, 8] | None = None
     channels: Literal[1, 3] | None = None
     net: NetConfig = NetConfig()
     loss: LossConfig = LossConfig()
@@ -209,7 +209,8 @@ class EditingConfig(WithBackbone):
         if self.zoom not in job.scales:
             if self.zoom == 1:
                 raise ValueError("'scale' 1 enlarges nothing. For pairs of one size, pass --job restore")
-            raise ValueError(f"'scale' must be {job.scales[0]} with --job {self.job}: {self.scale}")
+            scales = "|".join(map(str, sorted(job.scales)))
+            raise ValueError(f"'scale' must be {scales} with --job {self.job}, not {self.scale}")
         if network and network.takes != job.takes:
             takes = network.takes if job.takes == "image" else job.takes
             own = next(name for name, row in JOBS.items() if row.takes == takes)
