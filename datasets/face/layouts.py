@@ -38,7 +38,7 @@ from stepcell.runtime.samples import Source
 
 log = logging.getLogger(__name__)
 
-_LISTS = (".txt", ".csv", ".tsv", ".lst")
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
 _TRIAL_NAMES = ("pairs", "lfw", *VAL_NAMES, "lists")
 # What InsightFace's and LFW's downloads bring along: other trials, and lists of their people.
 _COMPANIONS = re.compile(r".*\.bin|property|(.*pairs|people|lfw.*names).*\.(txt|csv)", re.IGNORECASE)
@@ -115,7 +115,7 @@ class FaceSplits:
     @cached_property
     def _faces(self) -> Faces:
         with self._account.recording():
-            path = self._training_path()
+            path = self.training_path()
             return self._ready(_read_faces(path), path)
 
     def _ready(self, found: Read, path: Path) -> Read:
@@ -144,7 +144,8 @@ class FaceSplits:
         chose = source.skip_bad or source.data_format or source.train_split
         self._account.report(root, flag, expected=expected, strict=flag == "--data" and not chose)
 
-    def _training_path(self) -> Path:
+    def training_path(self) -> Path:
+        """The folder of identities, the list or the records that `--data` leads to."""
         data = self.source.data
         if data is None or self._is_trial(data):
             raise InputError(
@@ -162,7 +163,9 @@ class FaceSplits:
             map(list_folders, folders)
         ):  # no identities, so a list must name them
             lists = [
-                file for file in splits.values() if file.suffix.lower() in _LISTS and not self._is_trial(file)
+                file
+                for file in splits.values()
+                if file.suffix.lower() in LIST_SUFFIXES and not self._is_trial(file)
             ]
         return next((found[0] for found in (records, lists, folders) if len(found) == 1), data)
 
@@ -186,7 +189,7 @@ def _splits(root: Path) -> dict[str, Path]:
     """What may be a split in a folder, by name. A folder wins over a file of the same stem."""
     if not root.is_dir():
         return {}
-    suffixes = (*_LISTS, ".bin", ".rec")
+    suffixes = (*LIST_SUFFIXES, ".bin", ".rec")
     files = [file for file in root.iterdir() if file.suffix.lower() in suffixes and file.name[0] != "."]
     # A split's folder holds folders. One that holds only images is a person, even if called "test".
     folders = [
@@ -205,7 +208,9 @@ def _is_trial(path: Path, wanted: str | None = None) -> bool:
         raise InputError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir():
         return any((path / name).exists() for name in IDENTIFICATION_LISTS)
-    return path.suffix.lower() == ".bin" or (path.suffix.lower() in _LISTS and holds_pairs(path, wanted))
+    return path.suffix.lower() == ".bin" or (
+        path.suffix.lower() in LIST_SUFFIXES and holds_pairs(path, wanted)
+    )
 
 
 def _read_faces(path: Path) -> Faces:
@@ -213,7 +218,7 @@ def _read_faces(path: Path) -> Faces:
         return read_folders(unwrapped(path))
     if path.suffix.lower() in (".rec", ".idx"):
         return read_records(path.with_suffix(".rec") if path.suffix.lower() == ".idx" else path)
-    if path.suffix.lower() in _LISTS:
+    if path.suffix.lower() in LIST_SUFFIXES:
         return read_list(path)
     raise InputError(
         f"{path}: is no folder of identities, .rec file, .bin pack or text list. Check the path."

@@ -67,8 +67,3 @@ class Gallery:
                 "Give the folder of photographs."
             )
         return cls(embeddings, names.tolist(), files.tolist(), made_by)
-
-
-def person_of(place: Path) -> str:
-    """Whom a path inside a gallery shows: its top folder, or else its own name."""
-    return place.parts[0] if len(place.parts) > 1 else place.stem

@@ -1,6 +1,7 @@
 """The faces in a picture, their embeddings, and the nearest person in a gallery."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.face.alignment import LARGEST_CROP, Pixels, aligned, looks_cropped, template
+from stepcell.datasets.face.known import known_people
 from stepcell.datasets.face.photographs import Subjects, warn_of_faceless
 from stepcell.datasets.face.samples import resized, to_input
 from stepcell.datasets.face.yunet import YuNet
-from stepcell.datasets.imaging.images import read_image, readable_images, require_images
+from stepcell.datasets.imaging.images import read_image, readable_images
 from stepcell.metrics.verification import Floats, unit
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.folder import writing_alone
@@ -24,7 +26,7 @@ from stepcell.runtime.process.turns import in_turn, turn
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.face.detector import NOT_CROPS, open_detector
-from stepcell.trainers.face.gallery import SUFFIX, Gallery, person_of
+from stepcell.trainers.face.gallery import SUFFIX, Gallery
 from stepcell.trainers.face.result import UNKNOWN, Faces
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
@@ -141,16 +143,15 @@ class FacePredictor(FindingPredictor):
         if self._gallery_is_saved():
             with about("--gallery"):
                 return Gallery.read(root, signature)
-        files = require_images(root, "--gallery")
-        files = readable_images(files, self.config.skip_bad, bit_depth=self.config.bit_depth)
+        people = known_people(root)
+        files = readable_images(list(people), self.config.skip_bad, bit_depth=self.config.bit_depth)
         if not (found := self._subjects(files)):
             raise InputError(
                 f"--gallery {root}: no face is found in its images. For crops, pass --detector null."
             )
         warn_of_faceless([str(file) for file in files if file not in found], len(files))
-        places = [file.relative_to(root if root.is_dir() else root.parent) for file in found]
-        names, paths = list(map(person_of, places)), [place.as_posix() for place in places]
-        return Gallery(np.stack(list(found.values())), names, paths, signature)
+        paths = [os.path.relpath(file, root if root.is_dir() else root.parent) for file in found]
+        return Gallery(np.stack(list(found.values())), [people[file] for file in found], paths, signature)
 
     # Files
 

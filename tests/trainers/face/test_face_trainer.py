@@ -74,6 +74,11 @@ def test_predict_names_the_nearest_person_or_nobody(base, people, tmp_path):
     assert records[0] == {"file": "a.png", "identity": "Ann", "similarity": 1, "nearest": "Ann/Ann_0002.png"}
     assert np.linalg.norm(np.load(out / "embeddings.npy"), axis=1) == pytest.approx([1, 1, 1])
 
+    for name in ("Ann", "Bob"):
+        shutil.copytree(people / "Ann", tmp_path / "unpacked/staff" / name)
+    wrapped = trainer("predict", weights=weights, gallery=tmp_path / "unpacked", out=out).predictor().gallery
+    assert (wrapped.people, wrapped.files[0].rpartition("/")[0]) == (["Ann", "Bob"], "staff/Ann")
+
     predictor = trainer("predict", weights=weights, out=out).predictor()
     assert predictor.threshold == ModelFile.read(weights).facts["threshold"]
     face = np.random.default_rng(0).integers(256, size=(16, 8, 3), dtype=np.uint8)
