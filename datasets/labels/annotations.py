@@ -80,8 +80,12 @@ class Annotations:
         dropped = dict(self.dropped)
         if why and not wanted.all():
             dropped[why] = (*dropped.get(why, ()), *self.files[self.owners[~wanted]].tolist())
-        rows: dict[str, Any] = {name: getattr(self, name)[wanted] for name in _PER_OBJECT}
-        return attrs.evolve(self, dropped=dropped, **rows)
+        return attrs.evolve(self.take(np.flatnonzero(wanted)), dropped=dropped)
+
+    def take(self, rows: NDArray[np.int64]) -> "Annotations":
+        """The objects in these rows, which are in ascending order and may repeat."""
+        columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in _PER_OBJECT}
+        return attrs.evolve(self, **columns)
 
     def subset(self, images: ArrayLike) -> "Annotations":
         """Only the images with these indices, in their present order."""
@@ -113,6 +117,10 @@ class Annotations:
         ]
         odd = (name for name in self.classes if not name or any(letter < " " for letter in name))
         lines += [f"the class {name!r} has no name, or a control character in it" for name in odd]
+        if len(self.crowd) and self.crowd.all():
+            lines.append(
+                "all its labels are marked iscrowd, ignore or difficult, so none counts as an object"
+            )
         return [f"{self.source}: {line}" for line in (*lines, *self.remarks)]
 
 

@@ -92,8 +92,8 @@ def positions(values: Iterable[Any], known: Sequence[Any]) -> NDArray[np.int64]:
     return np.array([index.get(_key(value), -1) for value in values], np.int64)
 
 
-def load_json(path: Path) -> Any:
-    """A file's content, without its segmentation outlines."""
+def load_json(path: Path, *, outlines: bool = False) -> Any:
+    """A file's content. Unless `outlines` are wanted, polygons under `segmentation` go, and masks are emptied."""
     collecting = gc.isenabled()
     gc.disable()  # it would search millions of new lists again and again, and JSON has no cycles
     try:
@@ -101,7 +101,7 @@ def load_json(path: Path) -> Any:
             raise InputError(
                 f"{path}: {size:,} bytes is over the limit of {MAX_JSON_BYTES:,}. Split the file."
             )
-        return json.loads(path.read_bytes(), object_hook=_without_outline)
+        return json.loads(path.read_bytes(), object_hook=None if outlines else _without_outline)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -114,7 +114,9 @@ def load_json(path: Path) -> Any:
 def _without_outline(record: Record) -> Record:
     """Outlines are most of a large file, so they go while it is parsed. They stand in for a missing box."""
     outline = record.pop("segmentation", None)
-    if outline and isinstance(outline, list) and not record.get("bbox"):
+    if isinstance(outline, dict):
+        record["segmentation"] = {}  # that it was a mask tells what `iscrowd` means
+    elif outline and isinstance(outline, list) and not record.get("bbox"):
         try:
             points = np.hstack(outline).astype(np.float64).reshape(-1, 2)
             record["bbox"] = [*points.min(0), *np.ptp(points, axis=0)]

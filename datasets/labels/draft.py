@@ -21,6 +21,7 @@ from stepcell.datasets.labels.annotations import (
     some,
     spelled,
 )
+from stepcell.datasets.labels.ignoring import is_ignored_class
 from stepcell.datasets.labels.layouts import images_of_files
 from stepcell.runtime.errors import InputError
 
@@ -74,14 +75,18 @@ class Draft:
         self._dropped[why].append(image)
 
     def finish_files(
-        self, labels: Sequence[Path], root: Path, joints: Sequence[str] | None = None
+        self,
+        labels: Sequence[Path],
+        root: Path,
+        joints: Sequence[str] | None = None,
+        classes: Sequence[str] = (),
     ) -> Annotations:
         """`finish`, where each image came from one of these label files below `root`."""
         files = images_of_files(self.source, labels, self.names, root)
         if lost := [label for label, file in zip(labels, files, strict=True) if not file]:
             count = "1 label file has" if len(lost) == 1 else f"{len(lost):,} label files have"
             self.remarks.append(f"{count} no image ({some(lost)})")
-        found = self.finish(files, joints=joints)
+        found = self.finish(files, classes, joints)
         if len(set(stems := [label.stem for label in labels])) == len(stems):
             found = attrs.evolve(found, image_ids=np.array(stems))
         return found.subset(np.flatnonzero(found.files != "")) if lost else found
@@ -96,6 +101,7 @@ class Draft:
         """Classes beyond the given ones follow in alphabetical order. For keypoints, name all `joints`."""
         objects, sizes = self._objects, measured(files, self._sizes)
         names = [*map(spelled, classes), *sorted({item.label for item in objects}, key=natural_key)]
+        names.sort(key=is_ignored_class)  # last, so that no gap is left in the ids when they go
         labels = {name: i for i, name in enumerate(dict.fromkeys(names))}
         places = {name: i for i, name in enumerate(dict.fromkeys(map(spelled, joints or ())))}
         owners = np.array([item.image for item in objects], np.int64)

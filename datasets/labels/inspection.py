@@ -1,7 +1,8 @@
 """Looking over labelled images: quickly before training, and in full for `check`."""
 
 import logging
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,8 +18,9 @@ log = logging.getLogger(__name__)
 
 
 def verified(found: Annotations, skip_bad: bool, bit_depth: int | None = None) -> Annotations:
-    """Tell what was dropped, and refuse or skip images that are unreadable or not of their declared size."""
-    found = attrs.evolve(found, bit_depth=bit_depth)
+    """Tell what was dropped, and refuse or skip images that are unreadable, of another size, or labelled twice."""
+    conflicts, repeats = _repeated_files(found)
+    found = attrs.evolve(found, bit_depth=bit_depth, remarks=(*found.remarks, *repeats))
     for note in found.notes():
         log.warning("%s", note)
     if found.packed is None:
@@ -27,13 +29,15 @@ def verified(found: Annotations, skip_bad: bool, bit_depth: int | None = None) -
     else:
         keep = np.ones(len(found), bool)
         misfits = _packed_faults(found, np.flatnonzero(skip_bad | ~found.sizes.all(1)).tolist())
+    misfits |= {index: fault for index, fault in conflicts.items() if keep[index]}
     if misfits and (not skip_bad or len(misfits) == keep.sum()):
-        more = f" {len(misfits) - 1} more are like it." if len(misfits) > 1 else ""
+        others = len(set(misfits.values())) - 1
+        more = f" {others} more are like it." if others else ""
         advice = "" if skip_bad else " To go on without them, pass --skip_bad true."
         raise InputError(f"{misfits[min(misfits)]}{more}{advice}")
-    for index, fault in misfits.items():
+    for fault in dict.fromkeys(misfits.values()):
         log.warning("Skipping an image: %s", fault)
-        keep[index] = False
+    keep[list(misfits)] = False
     return found if keep.all() else found.subset(np.flatnonzero(keep))
 
 
@@ -48,7 +52,7 @@ def audit_annotations(found: Annotations) -> Audit:
         "images without objects": int((objects == 0).sum()),
         "objects": int(objects.sum()),
         "most objects in an image": int(objects.max(initial=0)),
-        "crowd regions": int(found.crowd.sum()),
+        "crowd regions": len(np.unique(np.column_stack([found.owners, found.boxes])[found.crowd], axis=0)),
         "dropped labels": sum(map(len, found.dropped.values())),
     }
     sizes = Counter(f"{width}x{height}" for width, height in found.sizes.tolist() if width and height)
@@ -78,6 +82,35 @@ def unlabelled(source: Path, classes: Iterable[str], class_ids: Iterable[int | s
         classes=tuple(classes),
         class_ids=tuple(class_ids),
     )
+
+
+def _repeated_files(found: Annotations) -> tuple[dict[int, str], list[str]]:
+    """Where several images are one file: the fault of each whose labels disagree, and a remark on the rest.
+
+    A pose is a sample of its own, so a file may well be listed once for each.
+    """
+    by_file = defaultdict(list)
+    for index, file in enumerate(found.files.tolist()):
+        by_file[os.path.normpath(file)].append(index)
+    faults: dict[int, str] = {}
+    repeats = []
+    for file, images in by_file.items():
+        if len(images) == 1:
+            continue
+        first, second = found.image_ids[images[:2]].tolist()
+        clash = f"the images {first} and {second} both name {Path(file).name}"
+        if found.joints or len({_labels_of(found, index) for index in images}) == 1:
+            repeats.append(clash)
+        else:
+            fix = "Give each picture a name of its own, or put all labels of one under one id."
+            faults |= dict.fromkeys(images, f"{found.source}: {clash}, and their labels differ. {fix}")
+    more = f", and {len(repeats) - 1} more files are listed twice" if len(repeats) > 1 else ""
+    return faults, [f"{clash}{more}" for clash in repeats[:1]]
+
+
+def _labels_of(found: Annotations, image: int) -> frozenset[tuple[float, ...]]:
+    rows = found.objects(image)
+    return frozenset(map(tuple, np.column_stack([found.labels[rows], found.boxes[rows]]).tolist()))
 
 
 def _misfits(found: Annotations, images: Iterable[int]) -> dict[int, str]:

@@ -4,8 +4,8 @@ import mmap
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote_plus
@@ -28,6 +28,8 @@ from stepcell.runtime.io.written import folded, is_output_folder
 
 IMAGE_FOLDER = re.compile(r"(jpe?g|png)?_?(images?|imgs?|photos|pictures)", re.I)
 CLASS_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_UPLOAD_PREFIX = re.compile(r"(?!20\d\d[01]\d[0-3]\d)[0-9a-f]{8}-")  # Label Studio's, and not a date
+_DOWNLOAD_PREFIX = re.compile(r"\A[0-9a-f]{8}__")  # on the copies that it exports
 
 
 @attrs.frozen(slots=False)
@@ -152,7 +154,7 @@ def images_of_files(source: Path, labels: Sequence[Path], declared: Sequence[str
 
     Images get deleted without their label files, so a minority may be missing. Each of those is "".
     """
-    near = {folder: _images_near(folder.absolute()) for folder in {file.parent for file in labels}}
+    near = {folder: images_near(folder.absolute()) for folder in {file.parent for file in labels}}
     names = []
     for file, name in zip(labels, declared, strict=True):
         choices = near[file.parent].get(file.stem, [])
@@ -163,7 +165,7 @@ def images_of_files(source: Path, labels: Sequence[Path], declared: Sequence[str
     return locate_images(source, names, [root], top, may_lack=(len(names) - 1) // 2)
 
 
-def _images_near(folder: Path) -> dict[str, list[Path]]:
+def images_near(folder: Path) -> dict[str, list[Path]]:
     """By stem, the images in `folder`, or else in its counterpart: images/train for annotations/train."""
     choices = (
         sibling / folder.relative_to(up)
@@ -189,6 +191,7 @@ def locate_images(
     Names are tried in the likeliest of `folders`. A Windows or stale path is then looked for anywhere under
     `root` by its base name, and by as many of its parent folders as it takes to make that unique. There,
     letter case, the storage of accents and URL encoding do not matter, and an image's suffix may be missing.
+    Last, a name that Label Studio has given is matched with the one that it was made from.
     """
     names = [name.strip().replace("\\", "/") for name in names]
     probes = names[:: len(names) // 50 + 1]
@@ -203,10 +206,14 @@ def locate_images(
     files = [os.path.realpath(file) if "/../" in file and "\0" not in file else file for file in files]
     lost = [i for i, file in enumerate(files) if not _is_file(file)]
     by_name = _files_by_name(root) if lost else {}
+    by_upload_name = cache(partial(_by_upload_name, by_name))
     missing: list[str] = []
     taken: dict[str, str] = {}
     for i in lost:
-        found = _closest(names[i], by_name.get(_parts(names[i])[0], []), home)
+        candidates = by_name.get(name := base_name(names[i]), [])
+        if not candidates and (prefix := _UPLOAD_PREFIX.match(name)):
+            candidates = by_upload_name().get(_upload_name(name[prefix.end() :]), [])
+        found = _closest(names[i], candidates, home)
         if not found:
             missing.append(names[i])
             files[i] = ""
@@ -238,10 +245,30 @@ def _files_by_name(root: Path) -> dict[str, list[str]]:
             children.clear()
             continue
         for name in names:
-            if is_image_name(name):
-                found[_parts(name)[0].rpartition(".")[0]].append(f"{folder}/{name}")
-            found[_parts(name)[0]].append(f"{folder}/{name}")
+            own = base_name(name)
+            keys = (
+                {own, own.rpartition(".")[0], _DOWNLOAD_PREFIX.sub("", own)} if is_image_name(name) else {own}
+            )
+            for key in keys:
+                found[key].append(f"{folder}/{name}")
     return found
+
+
+def _by_upload_name(by_name: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = defaultdict(list)
+    for name, files in by_name.items():
+        found[_upload_name(name)] += files
+    return found
+
+
+def _upload_name(name: str) -> str:
+    """What is left of a file's name when Label Studio stores it."""
+    return re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
+
+
+def base_name(path: str) -> str:
+    """The last name of a path or URL, in the form in which two spellings of it are equal."""
+    return _parts(path)[0]
 
 
 def _parts(path: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,13 +17,16 @@ from stepcell.datasets.labels.formats import (
     cvat,
     darknet,
     deeplabcut,
+    label_studio,
     labelme,
     lsp,
     mpii,
+    visdrone,
     voc,
     wider,
     yolo,
 )  # fmt: skip
+from stepcell.datasets.labels.ignoring import without_ignored_classes
 from stepcell.datasets.labels.inspection import verified
 from stepcell.datasets.labels.layouts import Search, head
 from stepcell.datasets.splits import Indices, Splits, role
@@ -54,8 +58,10 @@ FORMATS = {
     "darknet": Format("Darknet", darknet.find, (".txt", ".data", ".names"), keypoints=True, kind_of="yolo"),
     "labelme": Format("LabelMe JSON", labelme.find, (".json",), keypoints=True),
     "cvat": Format("CVAT XML", cvat.find, (".xml",), keypoints=True),
+    "labelstudio": Format("Label Studio JSON", label_studio.find, (".json",), keypoints=True),
     "csv": Format("CSV", box_csv.find, (".csv", ".tsv")),
     "wider": Format("WIDER FACE", wider.find, (".txt", ".mat")),
+    "visdrone": Format("VisDrone", visdrone.find, (".txt",)),
     "deeplabcut": Format("DeepLabCut", deeplabcut.find, (".csv", ".h5"), boxes=False, keypoints=True),
     "mpii": Format("MPII", mpii.find, (".mat",), boxes=False, keypoints=True),
     "lsp": Format("LSP", lsp.find, (".mat",), boxes=False, keypoints=True),
@@ -92,7 +98,11 @@ def find_labels(
     chosen = choose_format(search.source, ranked, wanted)
     others = {suffix for name in found for suffix in formats[name].suffixes} - set(formats[chosen].suffixes)
     set_aside(search.files(*others))
-    return found[chosen].take()
+    return {name: partial(_read, reader) for name, reader in found[chosen].take().items()}
+
+
+def _read(reader: Reader) -> Annotations:
+    return without_ignored_classes(reader())
 
 
 def _why_none(search: Search, formats: Collection[Format]) -> str:

@@ -34,7 +34,10 @@ ARMS = [name.replace("ankle", "wrist").replace("knee", "elbow").replace("hip", "
 # format, and its joints if it is read for pose
 KINDS = {
     **{name: (name, ()) for name, row in FORMATS.items() if row.boxes},
-    **{f"{name} pose": (name, JOINTS) for name in ("coco", "yolo", "labelme", "cvat", "deeplabcut")},
+    **{
+        f"{name} pose": (name, JOINTS)
+        for name in ("coco", "yolo", "labelme", "cvat", "labelstudio", "deeplabcut")
+    },
     "mpii": ("mpii", [*LIMBS, "pelvis", "thorax", "upper_neck", "head_top", *ARMS]),
     "lsp": ("lsp", [*LIMBS, *ARMS, "neck", "head_top"]),
 }
@@ -76,6 +79,8 @@ def test_a_random_set_reads_back(kind, seed):
                 if kind == "wider"
                 else own[: 1 if kind == "lsp" else None]
             )
+            if kind == "visdrone":
+                own[:] = [(label_sets.VISDRONE[item[0]], *item[1:]) for item in own]
     if kind in ("deeplabcut pose", "mpii", "lsp"):  # they have no boxes, classes or splits
         assert poses(found) == poses(data)
     else:

@@ -185,6 +185,52 @@ def cvat(root, data, joints=()):
     write(root / "annotations.xml", "\n".join([*lines, "</annotations>"]))
 
 
+def studio_result(kind, label, size=SIZE, **pixels):
+    """One of Label Studio's results, from lengths in pixels."""
+    across = ("x", "width", "radiusX")
+    value = {key: 100 * length / size[key not in across] for key, length in pixels.items()}
+    declared = {"original_width": size[0], "original_height": size[1], "image_rotation": 0}
+    return {
+        **declared,
+        "value": {**value, kind: [label]},
+        "from_name": kind,
+        "to_name": "image",
+        "type": kind,
+    }
+
+
+def labelstudio(root, data, joints=()):
+    for split, scenes in data.items():
+        images(root / "images", scenes)
+        tasks = []
+        for task, (name, objects) in enumerate(scenes.items(), 1):
+            results = []
+            for i, (label, x1, y1, x2, y2, points) in enumerate(objects):
+                box = studio_result("rectanglelabels", label, x=x1, y=y1, width=x2 - x1, height=y2 - y1)
+                results.append(box | {"id": f"box{i}"})
+                for joint, (x, y) in points.items():
+                    point = studio_result("keypointlabels", joint, x=x, y=y, width=1)
+                    results.append(point | {"id": f"{joint}{i}", "parentID": f"box{i}"})
+            image = f"/data/upload/3/0a1b2c3{task}-{name.replace(' ', '_')}.png"
+            annotations = [{"result": results, "was_cancelled": False}]
+            tasks.append({"id": task, "annotations": annotations, "data": {"image": image}})
+        write(root / f"{split}.json", json.dumps(tasks))
+
+
+VISDRONE = dict(zip(CLASSES, ["pedestrian", "people", "bicycle", "car", "van"], strict=True))
+
+
+def visdrone(root, data):
+    for split, scenes in data.items():
+        images(root / f"VisDrone2019-DET-{split}/images", scenes)
+        for name, objects in scenes.items():
+            rows = (
+                f"{x1},{y1},{x2 - x1},{y2 - y1},1,{CLASSES.index(c) + 1},0,1\n"
+                for c, x1, y1, x2, y2, _ in objects
+            )
+            write(root / f"VisDrone2019-DET-{split}/annotations/{name}.txt", "".join(rows))
+
+
 def box_csv(root, data):
     for split, scenes in data.items():
         images(root / split, scenes)

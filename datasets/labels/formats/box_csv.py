@@ -13,6 +13,7 @@ from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.labels.annotations import Annotations, Reader, measured
 from stepcell.datasets.labels.draft import Draft, cell_number
+from stepcell.datasets.labels.ignoring import flagged
 from stepcell.datasets.labels.layouts import Search, head, images_of_list
 from stepcell.datasets.labels.shapes import UNNAMED
 from stepcell.datasets.splits import split_in
@@ -29,7 +30,8 @@ _TITLES = {
     "cx": "xcenter centerx xcentre centrex cx xc", "cy": "ycenter centery ycentre centrey cy yc",
     "w": "bboxwidth boxwidth bboxw w width", "h": "bboxheight boxheight bboxh h height",
     "width": "imagewidth imgwidth imgw width", "height": "imageheight imgheight imgh height",
-    "bbox": "bbox", "crowd": "iscrowd isgroupof difficult", "split": "split subset set", "angle": "angle rotation",
+    "bbox": "bbox", "split": "split subset set", "angle": "angle rotation",
+    "crowd": "iscrowd isgroupof", "difficult": "difficult", "ignore": "ignore ignored",
 }  # fmt: skip
 _BOXES = (
     ("x1", "y1", "x2", "y2"),
@@ -145,14 +147,7 @@ def _read(file: Path, split: str = "") -> Annotations:
         if any(cells[column] for column in layout.box):  # else the image has no objects
             if not (label := cells.get("class", UNNAMED)):
                 raise InputError(f"{where}: has a box but no class. Give it one.")
-            objects.append(
-                (
-                    images[name],
-                    label,
-                    _box(cells, layout, where),
-                    cells.get("crowd", "").lower() in ("1", "1.0", "true"),
-                )
-            )
+            objects.append((images[name], label, _box(cells, layout, where), flagged(cells)))
     if not images:
         raise InputError(f"{file}: lists no images. Fill it, or remove it.")
     files = images_of_list(file, draft.names, split)

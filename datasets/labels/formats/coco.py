@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -19,6 +20,8 @@ from stepcell.datasets.labels.annotations import (
 )
 from stepcell.datasets.labels.coco_tables import Record, Table, load_json, positions
 from stepcell.datasets.labels.draft import MAX_NUMBER, flip_order, numbered_joints
+from stepcell.datasets.labels.formats.label_studio import is_label_studio
+from stepcell.datasets.labels.ignoring import CROWD_FLAGS, flagged, is_true
 from stepcell.datasets.labels.layouts import Search, images_of_list, mentions
 from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.runtime.errors import InputError
@@ -29,7 +32,7 @@ _OTHER_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
 
 def find(search: Search) -> dict[str, Reader]:
     files = _splits(search)
-    if search.source.is_file() and mentions(search.source, rb'"shapes"\s*:') and not _is_coco(search.source):
+    if search.source.is_file() and _is_another_format(search.source):
         return {}
     return {name: partial(read_coco, file, keypoints=search.keypoints) for name, file in files.items()}
 
@@ -78,6 +81,7 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
     sizes[np.abs(sizes) > MAX_NUMBER] = 0  # as if none were declared
     owners = objects.references("image_id", images.index(), "images")
     boxes, remarks = ordered_corners(_boxes(objects, points), owners, files)
+    crowd, doubts = _crowds(objects, labels, categories.column("name"))
     found = collect(
         path,
         files=files,
@@ -86,14 +90,14 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
         owners=owners,
         boxes=boxes,
         labels=labels,
-        crowd=[str(record.get("iscrowd")).lower() in ("1", "1.0", "true") for record in objects.records],
+        crowd=crowd,
         areas=objects.numbers("area"),
         keypoints=points,
         classes=[str(name).strip() for name in categories.column("name")],
         class_ids=categories.column("id"),
     )
     _check_convention(found)
-    found = _only_classes(attrs.evolve(found, remarks=remarks), wanted)
+    found = _only_classes(attrs.evolve(found, remarks=(*remarks, *doubts)), wanted)
     return _with_skeleton(found, [categories.records[i] for i in wanted]) if keypoints else found
 
 
@@ -138,7 +142,43 @@ def read_results(path: Path, images: Annotations) -> Annotations:
 
 def _is_coco(file: Path) -> bool:
     """Tell annotations from other JSON, such as a run's results, without parsing them."""
-    return not file.name.startswith(_OTHER_TASKS) and mentions(file, rb'"(images|annotations)"\s*:\s*\[\s*\{')
+    if file.name.startswith(_OTHER_TASKS):
+        return False
+    return mentions(file, rb'"(images|annotations)"\s*:\s*\[\s*\{') and not is_label_studio(file)
+
+
+def _is_another_format(file: Path) -> bool:
+    return is_label_studio(file) or (mentions(file, rb'"shapes"\s*:') and not _is_coco(file))
+
+
+def _crowds(
+    objects: Table, labels: NDArray[np.int64], classes: list[Any]
+) -> tuple[NDArray[np.bool_], list[str]]:
+    """Which objects are regions that do not count, and remarks where `iscrowd` may only mean "a mask".
+
+    CVAT sets it on whatever was painted with its brush. It also gives every shape an `occluded` attribute.
+    """
+    crowd, masks, painted = np.zeros(len(labels), bool), [], 0
+    for row, record in enumerate(objects.records):
+        flags = {key for key in CROWD_FLAGS if key in record and is_true(record[key])}
+        attributes = record.get("attributes")
+        crowd[row] = bool(flags) or (attributes is not None and flagged(attributes))
+        if flags == {"iscrowd"} and "segmentation" in record and not flagged(attributes):
+            if isinstance(attributes, dict) and "occluded" in attributes:
+                crowd[row], painted = False, painted + 1
+            else:
+                masks.append(row)
+    remarks = [
+        f"every {classes[label]!r} is a mask with iscrowd 1, which does not train. "
+        "If they are single objects, set it to 0"
+        for label in np.setdiff1d(labels[masks], labels[~crowd])
+    ]
+    if painted:
+        remarks.append(
+            f"{painted} masks were read as objects, as CVAT gives every mask iscrowd 1. "
+            "To mark a real crowd there, give it an attribute `ignore`"
+        )
+    return crowd, remarks
 
 
 def _keypoints(objects: Table) -> NDArray[np.float64]:

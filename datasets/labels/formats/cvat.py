@@ -1,6 +1,5 @@
 """CVAT's own XML, "for images" and "for video": one file for a job, a task or a whole project."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,9 +11,10 @@ import attrs
 from stepcell.datasets.accounting import used
 from stepcell.datasets.labels.annotations import Annotations, Reader, turned
 from stepcell.datasets.labels.draft import Draft, number, numbered_joints
+from stepcell.datasets.labels.ignoring import HIDDEN_FLAGS, flagged
 from stepcell.datasets.labels.layouts import Search, images_of_list
 from stepcell.datasets.labels.markup import Element, read_xml, root_tag
-from stepcell.datasets.labels.shapes import Shape, add_boxes, add_poses, extent
+from stepcell.datasets.labels.shapes import Shape, add_boxes, add_poses, ellipse_extent, extent
 from stepcell.runtime.errors import InputError
 
 MAX_XML_BYTES = 512 << 20
@@ -109,7 +109,8 @@ def _shape(file: Path, element: Element, holder: Element) -> Shape:
     where = f"{file}, line {element.sourceline}"
     if not (label := holder.get("label", "").strip()):
         raise InputError(f"{where}: <{element.tag}> has no label. Give it its class.")
-    shape = Shape(label, group=None if holder.get("group_id", "0") == "0" else holder.get("group_id"))
+    group = None if holder.get("group_id", "0") in ("0", "") else holder.get("group_id")
+    shape = Shape(label, group=group, crowd=flagged(_attributes(element)))
     if element.tag == "skeleton":
         parts = [part for part in element.iterfind("points") if part.get("outside") != "1"]
         joints = {part.get("label", ""): (*_points(part, where)[0], _visibility(part)) for part in parts}
@@ -130,10 +131,7 @@ def _box(element: Element, where: str) -> list[float] | None:
         box = numbers("xtl", "ytl", "xbr", "ybr")
         return turned(box, angle) if angle else box
     if element.tag == "ellipse":
-        x, y, a, b = numbers("cx", "cy", "rx", "ry")
-        cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-        across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
-        return [x - across, y - down, x + across, y + down]
+        return ellipse_extent(numbers("cx", "cy"), numbers("rx", "ry"), angle)
     if element.tag == "mask":
         x, y, width, height = numbers("left", "top", "width", "height")
         return [x, y, x + width, y + height]
@@ -148,7 +146,12 @@ def _points(element: Element, where: str) -> list[list[float]]:
 
 
 def _visibility(element: Element) -> int:
-    return 1 if element.get("occluded") == "1" else 2
+    return 1 if element.get("occluded") == "1" or flagged(_attributes(element), HIDDEN_FLAGS) else 2
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    """Those that the project has defined for the label."""
+    return {attribute.get("name"): attribute.text for attribute in element.iterfind("attribute")}
 
 
 def _limbs(svg: str) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import is_image_name, list_images
 from stepcell.datasets.labels.annotations import Reader
+from stepcell.datasets.labels.formats import visdrone
 from stepcell.datasets.labels.formats.yolo import YoloSplit, readers
 from stepcell.datasets.labels.formats.yolo_paths import LabelFiles, locate_entry
 from stepcell.datasets.labels.formats.yolo_rows import numbers
@@ -101,7 +102,8 @@ def _classes(search: Search) -> tuple[str, ...]:
 
 
 def _has_rows(file: Path) -> bool:
-    return len(numbers(head(file, 4096).partition("\n")[0].rstrip("e-. "))) >= 5
+    line = head(file, 4096).partition("\n")[0]
+    return len(numbers(line.rstrip("e-. "))) >= 5 and not visdrone.is_row(line)
 
 
 def _lists_images(file: Path) -> bool:

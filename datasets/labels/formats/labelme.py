@@ -1,16 +1,23 @@
 """LabelMe's JSON file for each image, which AnyLabeling and X-AnyLabeling write too."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import natural_key
-from stepcell.datasets.labels.annotations import Annotations, Reader, spelled
+from stepcell.datasets.labels.annotations import Annotations, Reader, some, spelled
 from stepcell.datasets.labels.coco_tables import Record, Table, load_json
 from stepcell.datasets.labels.draft import Draft, number
+from stepcell.datasets.labels.ignoring import (
+    CROWD_FLAGS,
+    HIDDEN_FLAGS,
+    IGNORE_FLAGS,
+    flagged,
+    is_ignored_class,
+)
 from stepcell.datasets.labels.layouts import Search, mentions
 from stepcell.datasets.labels.shapes import Shape, add_boxes, add_poses, extent
 from stepcell.runtime.errors import InputError
@@ -29,9 +36,12 @@ def find(search: Search) -> dict[str, Reader]:
 
 
 def _read(files: Sequence[Path], root: Path, joints: Callable[[], list[str]] | None) -> Annotations:
-    draft, read = Draft(files[0].parent), []
+    draft, read, ignored = Draft(files[0].parent), [], []
     for file in files:
         if (document := _document(file)) is None:
+            continue
+        if flagged(document.get("flags"), IGNORE_FLAGS):
+            ignored.append(file)
             continue
         read.append(file)
         size = [number(document.get(key) or 0, f"{file}: {key}") for key in ("imageWidth", "imageHeight")]
@@ -41,7 +51,13 @@ def _read(files: Sequence[Path], root: Path, joints: Callable[[], list[str]] | N
             add_poses(draft, image, _shapes(file, document), str(file))
         else:
             add_boxes(draft, image, _shapes(file, document))
-    used(read)
+    used([*read, *ignored])
+    if ignored and not read:
+        raise InputError(f"{draft.source}: every image has the flag `ignore`. Clear it on those that count.")
+    if ignored:
+        draft.remarks.append(
+            f"{len(ignored)} of its images have the flag `ignore`, and are left out ({some(ignored)})"
+        )
     if not read:
         raise InputError(f"{files[0]}: it has no 'shapes' list, so it is not a LabelMe file.")
     return draft.finish_files(read, root, joints() if joints else None)
@@ -67,15 +83,25 @@ def _shapes(file: Path, document: Record) -> list[Shape]:
     for row, (record, given) in enumerate(zip(table.records, table.column("label"), strict=True)):
         label, points = spelled(str(given)), _points(table, row, record.get("points"))
         kind = str(record.get("shape_type") or "polygon")
-        group = None if record.get("group_id") is None else str(record["group_id"])
-        if kind == "point":
-            shapes.append(Shape(label, joints={label: (*points[0], 2)}, group=group))
-        elif kind == "circle":
-            (x, y), radius = points[0], math.dist(points[0], points[-1])
-            shapes.append(Shape(label, [x - radius, y - radius, x + radius, y + radius], group=group))
+        group = None if record.get("group_id") in (None, "") else str(record["group_id"])
+        if kind == "point" and not is_ignored_class(label):
+            visibility = 1 if _flagged(record, HIDDEN_FLAGS) else 2
+            shapes.append(Shape(label, joints={label: (*points[0], visibility)}, group=group))
         else:
-            shapes.append(Shape(label, extent(points) if kind in _AREAS else None, group=group))
+            shapes.append(Shape(label, _box(kind, points), group=group, crowd=_flagged(record, CROWD_FLAGS)))
     return shapes
+
+
+def _flagged(shape: Record, names: Collection[str]) -> bool:
+    """LabelMe has `flags`. X-AnyLabeling adds `attributes`, and `difficult` on the shape itself."""
+    return any(flagged(flags, names) for flags in (shape, shape.get("flags"), shape.get("attributes")))
+
+
+def _box(kind: str, points: Sequence[Sequence[float]]) -> list[float] | None:
+    if kind == "circle":
+        (x, y), radius = points[0], math.dist(points[0], points[-1])
+        return [x - radius, y - radius, x + radius, y + radius]
+    return extent(points) if kind in _AREAS else None
 
 
 def _points(table: Table, row: int, given: Any) -> list[list[float]]:

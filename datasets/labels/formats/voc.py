@@ -12,6 +12,7 @@ from stepcell.datasets.accounting import set_aside, used
 from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.labels.annotations import Annotations, Reader, turned
 from stepcell.datasets.labels.draft import Draft, number
+from stepcell.datasets.labels.ignoring import flagged
 from stepcell.datasets.labels.layouts import Search, head, walk_files
 from stepcell.datasets.labels.markup import Element, read_xml, root_tag
 from stepcell.datasets.splits import split_in
@@ -88,9 +89,11 @@ def _add_image(draft: Draft, file: Path, tree: Element) -> None:
     for place, item in enumerate(tree.iterfind("object"), 1):
         if not (name := _text(item, "name")):
             raise InputError(f"{file}: object {place} has no <name>. Give it its class.")
-        draft.add(
-            image, name, _box(item, file, place), crowd=_text(item, "difficult").lower() in ("1", "true")
-        )
+        own = {child.tag: child.text for child in item}
+        attributes = {
+            _text(pair, "name"): _text(pair, "value") for pair in item.iterfind("attributes/attribute")
+        }
+        draft.add(image, name, _box(item, file, place), crowd=flagged(own) or flagged(attributes))
 
 
 def _box(item: Element, file: Path, place: int) -> list[float]:

@@ -1,7 +1,6 @@
-"""YOLO text labels with a `data.yaml`, as Ultralytics defines them."""
+"""YOLO text labels with a `data.yaml`, as Ultralytics defines them, or with MindYOLO's settings."""
 
 import os
-import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,12 +15,19 @@ from stepcell.datasets.labels.annotations import Annotations, Reader, collect, m
 from stepcell.datasets.labels.draft import MAX_JOINTS, flip_order, numbered_joints
 from stepcell.datasets.labels.formats import yolo_rows
 from stepcell.datasets.labels.formats.box_lists import MAX_CLASS_NUMBER
+from stepcell.datasets.labels.formats.yolo_merging import renumbered
 from stepcell.datasets.labels.formats.yolo_paths import LabelFiles, locate_entry, unescaped
-from stepcell.datasets.labels.layouts import CLASS_FILES, Search, class_names, head, locate_images, read_names
+from stepcell.datasets.labels.formats.yolo_settings import (
+    classes_in,
+    describes_data,
+    has_key,
+    is_mindyolo,
+    read_settings,
+)
+from stepcell.datasets.labels.layouts import CLASS_FILES, Search, head, locate_images
 from stepcell.datasets.splits import role
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.io.yamlfile import read_yaml
 
 _VAL_KEYS = ("dev", "eval")
 _SIDED = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
@@ -72,16 +78,17 @@ def bare_yolo_splits(source: Path) -> dict[str, YoloSplit]:
 
 def _splits(search: Search) -> dict[str, YoloSplit]:
     files = search.files(".yaml", ".yml", depth=1)
-    found = [file for file in files if file.parent == search.root and _describes_data(file)]
-    found = [file for file in found if _has_key(file, "names")] or found
-    found = found or [file for file in files if file.stem in ("data", "dataset") and _describes_data(file)]
+    found = [file for file in files if file.parent == search.root and describes_data(file)]
+    found = [file for file in found if has_key(file, "names")] or found
+    found = found or [file for file in files if file.stem in ("data", "dataset") and describes_data(file)]
+    found = found or list(filter(is_mindyolo, files))
     if len(found) > 1:
         raise InputError(f"{search.source}: holds {' and '.join(map(str, found))}. Give --data one of them.")
     if not found:
         return {}
     used(found)
-    file, settings = found[0], _settings(found[0])
-    classes, base, entries = _classes(file, settings), unescaped(str(settings.get("path", ""))), {}
+    file, settings = found[0], read_settings(found[0])
+    classes, base, entries = classes_in(file, settings), unescaped(str(settings.get("path", ""))), {}
     for name, given in settings.items():
         paths = tuple(
             unescaped(str(path)) for path in (given if isinstance(given, list) else [given]) if path
@@ -111,6 +118,7 @@ def read_yolo(split: YoloSplit, keypoints: bool = False) -> Annotations:
         )
     used(filter(None, label_files))
     rows = [row for image, file in enumerate(label_files) if file for row in yolo_rows.read_rows(image, file)]
+    rows, clashes = renumbered(split.source, split.classes, rows, files)
     shape = _shape(split) if split.has_keypoints else yolo_rows.guess_shape(rows)
     if keypoints and not shape:
         raise InputError(
@@ -144,52 +152,14 @@ def read_yolo(split: YoloSplit, keypoints: bool = False) -> Annotations:
     found = attrs.evolve(
         found,
         dropped={**found.dropped, **({"a repeat of another row": repeats} if repeats else {})},
-        remarks=(*remarks, *yolo_rows.overruns(fractions), *(() if shape else yolo_rows.remarks(rows))),
+        remarks=(
+            *remarks,
+            *clashes,
+            *yolo_rows.overruns(fractions),
+            *(() if shape else yolo_rows.remarks(rows)),
+        ),
     )
     return _with_joints(found, split.settings) if keypoints else found
-
-
-def _has_key(file: Path, key: str) -> bool:
-    return re.search(rf"""^["']?(?:{key})["']?\s*:""", head(file, 1 << 22), re.M | re.I) is not None
-
-
-def _describes_data(file: Path) -> bool:
-    """Tell a data.yaml from other YAML, such as a run's settings or a network's."""
-    counted = _has_key(file, "nc") or file.stem.lower() in ("data", "dataset")
-    return _has_key(file, "names") or (counted and _has_key(file, "train(ing)?|val(id(ation)?)?"))
-
-
-def _settings(file: Path) -> dict[str, Any]:
-    try:
-        settings = read_yaml(file, as_text=True)  # a class may be called `no` or `007`
-    except InputError as error:
-        if not re.search(r'"[^"\n]*\\', head(file)):
-            raise
-        raise InputError(
-            f"{error} A backslash in double quotes starts an escape: write / in paths."
-        ) from None
-    return {str(key).strip().lower(): value for key, value in settings.items()}
-
-
-def _classes(file: Path, settings: dict[str, Any]) -> tuple[str, ...]:
-    names, count = settings.get("names"), str(settings.get("nc", ""))
-    if names is None and isinstance(settings.get("classes"), list | dict):
-        names = settings["classes"]
-    if isinstance(names, str) and names.endswith((".names", ".txt")):
-        names = list(read_names(locate_entry(file, names)))
-    if names is None and not (names := list(class_names(file.parent) or ())):
-        if count and not (count.isdecimal() and 0 < int(count[:9]) <= MAX_CLASS_NUMBER):
-            raise InputError(f"{file}: `nc` is {count:.20}, where the number of classes should be.")
-        return tuple(map(str, range(int(count or 0))))
-    if isinstance(names, dict):
-        names = [names.get(str(i)) for i in range(len(names))]
-    if not names or not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"{file}: `names` should list the classes, or number them from 0 without gaps.")
-    if len(set(names)) < len(names):
-        raise InputError(f"{file}: `names` has {max(names, key=names.count)!r} twice. Rename one.")
-    if count not in ("", str(len(names))):
-        raise InputError(f"{file}: `nc` is {count:.20}, but `names` has {len(names)}. Correct one.")
-    return tuple(names)
 
 
 def _named(split: YoloSplit, rows: Sequence[yolo_rows.Row]) -> tuple[str, ...]:

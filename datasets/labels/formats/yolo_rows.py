@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.labels.formats import visdrone
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -41,12 +42,14 @@ def numbers(line: str) -> list[float]:
 
 
 def read_rows(image: int, file: Path) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for number, line in read_lines(file):
         if line.startswith("#"):
             continue
         if len(values := numbers(line)) < 5:
             raise InputError(f"{file}, line {number}: {line!r:.80} {_FORM}")
+        if not rows and visdrone.is_row(line):
+            raise InputError(f"{file}: has VisDrone's rows, not YOLO's. Pass --data_format visdrone.")
         rows.append(Row(image, file, number, values[0], tuple(values[1:])))
     return rows
 
@@ -77,8 +80,13 @@ def corners(row: Row, shape: tuple[int, int] | None) -> list[float]:
             )
         values = values[:-1]
     if max(values) > _MOST:
-        other = "; or, if these are keypoints, give `kpt_shape` in data.yaml" if len(values) > 4 else ""
-        raise row.error(f"{max(values):g} looks like pixels. Divide by the image's width and height{other}.")
+        fix = "Divide by the image's width and height."
+        if len(row.values) > 4:
+            fix = (
+                "If this is a polygon, divide by the image's width and height; if it has keypoints, give "
+                "`kpt_shape` in data.yaml. Otherwise these are no YOLO rows."
+            )
+        raise row.error(f"{max(values):g} looks like pixels. {fix}")
     if len(values) > 4:
         return [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
     x, y, width, height = values
