@@ -70,6 +70,8 @@ class Published:
 
     The paths of stock layers' tensors end as in PyTorch: `weight`, `bias`, `running_mean`, `running_var`.
     """
+    common_names: bool = False
+    """Whether any plain chain of layers may have the landmarks, so that only `detect` tells its files."""
     defaults: Settings = attrs.field(factory=dict)
     """The authors' preprocessing, and other settings that a user may change."""
     hinted: Callable[[Shapes, str], Settings] = lambda shapes, file: {}

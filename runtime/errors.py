@@ -44,11 +44,15 @@ class Interrupted(StepcellError):
 
 @contextmanager
 def about(flag: str, advice: str = "") -> Iterator[None]:
-    """Lower layers name a file and a cause. The caller knows the flag that gave the file, and what to change."""
+    """Lower layers name a file and a cause. The caller knows the flag that gave the file, and what to change.
+
+    A message that starts with a flag has both already, and stays as it is.
+    """
     try:
         yield
     except InputError as error:
-        error.args = (f"{flag} {error} {advice}".strip(),)
+        if not re.match(r"--[a-z]", str(error)):
+            error.args = (f"{flag} {error} {advice}".strip(),)
         raise
 
 

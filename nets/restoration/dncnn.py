@@ -98,7 +98,15 @@ def _published(title: str, layers: Layers, eps: Callable[[bool], float], **more:
         return arrays
 
     landmarks = [f"{layers(index, 3, False)[0]}.weight" for index in (0, 1)]
-    return Published(title=title, landmarks=landmarks, detect=detect, name=name, imported=imported, **more)
+    return Published(
+        title=title,
+        landmarks=landmarks,
+        detect=detect,
+        name=name,
+        common_names=True,
+        imported=imported,
+        **more,
+    )
 
 
 def _flat_response(arrays: Arrays, names: list[tuple[str, str]], grey: float, eps: float) -> Any:

@@ -46,6 +46,7 @@ _REAL_ESRGAN = Published(
     landmarks=("body.0.weight", "body.1.weight", "body.2.weight", "body.3.weight"),
     detect=_settings,
     name=lambda path, network: path,
+    common_names=True,
 )
 
 ARCHITECTURE = Architecture(cell=SRVGG, published=(_REAL_ESRGAN,), fine_tuning=FINE_TUNING)

@@ -41,6 +41,14 @@ class Match:
     missing: tuple[str, ...]  # in the network, but not in the file
 
 
+class Misfit(InputError):
+    """A file's tensors are those of another network."""
+
+    def __init__(self, source: str, cause: str) -> None:
+        super().__init__(f"{source}: does not fit the network: {cause}.")
+        self.cause = cause
+
+
 def match_weights(found: Arrays, wanted: Shapes, source: str) -> Match:
     """Pair a file's tensors with those `wanted`, which come in the order that the network defines them.
 
@@ -59,7 +67,7 @@ def match_weights(found: Arrays, wanted: Shapes, source: str) -> Match:
             break
     if not pairs:
         cause = doubts[0] if doubts else f"it holds {_summary(have)}, and the network {_summary(wanted)}"
-        raise InputError(f"{source}: does not fit the network: {cause}.")
+        raise Misfit(source, cause)
     for name in pairs.values():
         if found[name].dtype.kind not in "fiub" or not np.isfinite(found[name]).all():
             raise InputError(f"{source}: {name} holds values that are not finite numbers.")

@@ -1,5 +1,8 @@
 """Where settings come from. Lowest first: the preset, the demo, a model file, a stored run, a file, flags."""
 
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -44,7 +47,21 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
         below = [preset, model.defaults, limits if _is_demo(own, verb) else {}]
     else:
         below = [preset, *demo, model.defaults]
-    return build(cls, _merge([*below, *given, model.final]))
+    with from_file(model.source, model.defaults.keys() - own.keys()):
+        return build(cls, _merge([*below, *given, model.final]))
+
+
+@contextmanager
+def from_file(source: str, names: Collection[str]) -> Iterator[None]:
+    """A refusal of a setting that weights brought, one of `names`, blames their file: nobody gave that flag."""
+    try:
+        yield
+    except InputError as error:
+        refused = re.match(r"--([\w.]+)", str(error))
+        if not refused or refused[1] not in names:
+            raise
+        cause = str(error).removeprefix("--").removesuffix(" See --help.")
+        raise InputError(f"{source}: its settings cannot be used here: {cause} Take another file.") from None
 
 
 def storable(config: TrainConfig) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from mindspore import Tensor, nn
 
 from stepcell.nets.architectures import ARCHITECTURES, architecture
 from stepcell.nets.restoration.discriminator import unet_names
-from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.state import Weights, restore, state_of
-from stepcell.runtime.weights.matching import match_weights
+from stepcell.runtime.weights.matching import Match, match_weights
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.editing import EditingConfig
 from stepcell.trainers.editing.jobs import job_of
@@ -70,11 +70,21 @@ def require_same_residual(
             str(residual).lower(),
         )
         return
-    if trained != residual:
+    if trained == residual:
+        return
+    said, fix = f"--weights {config.weights}", f"--net.residual {str(trained).lower()}"
+    if missing := _match(weights, network, config).missing:  # Another network's weights are refused as such.
         raise InputError(
-            f"--weights {config.weights}: gives {'a correction to bicubic' if trained else 'the whole picture'}, "
-            f"and would give wrong pictures here. Pass --net.residual {str(trained).lower()}."
+            f"{said}: fits only a part of this network, and has nothing for {listed(missing)}. "
+            f"It can only start a training, and with {fix}."
         )
+    gives = "a correction to bicubic" if trained else "the whole picture"
+    raise InputError(f"{said}: gives {gives}, and would give wrong pictures here. Pass {fix}.")
+
+
+def _match(weights: Weights, network: nn.Cell, config: EditingConfig) -> Match:
+    shapes = {path: value.shape for path, value in state_of(network).items()}
+    return match_weights(weights, shapes, str(config.weights))
 
 
 def _arguments(name: str) -> Collection[str]:
@@ -83,9 +93,7 @@ def _arguments(name: str) -> Collection[str]:
 
 def _doubles_contrast(weights: Weights, network: nn.Cell, config: EditingConfig) -> bool:
     """As it does when a whole picture is added to the bicubic one."""
-    state = state_of(network)
-    shapes = {path: value.shape for path, value in state.items()}
-    restore(state, match_weights(weights, shapes, str(config.weights)).loaded)
+    restore(state_of(network), _match(weights, network, config).loaded)
     shape = (1, *job_of(config).shapes()[0])
     dark, light = (network(Tensor(np.full(shape, grey, np.float32))).asnumpy() for grey in (0.3, 0.7))
     return bool(np.median(light - dark) > 1.5 * (0.7 - 0.3))

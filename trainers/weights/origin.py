@@ -31,10 +31,12 @@ class Origin:
     model: ModelFile | None
     """None for a backbone, and for tensors of no known architecture."""
     recognised: Recognised | None = None
+    flag: str = "--weights"
+    """The flag that gave it."""
 
     def tensors(self) -> Arrays:
         """By the file's own names."""
-        with about("--weights"):
+        with about(self.flag):
             return read_weights(self.path) if self.model and not self.recognised else read_foreign(self.path)
 
     @property
@@ -85,7 +87,7 @@ def open_weights(spec: str, flag: str = "--weights") -> Origin:
         path = sources.find(spec)
         status = path.stat()
         model, recognised = _identified(path.absolute(), status.st_size, status.st_mtime_ns)
-    return Origin(redact(spec), path, sources.is_downloaded(spec), model, recognised)
+    return Origin(redact(spec), path, sources.is_downloaded(spec), model, recognised, flag)
 
 
 @lru_cache(maxsize=8)

@@ -42,24 +42,26 @@ def recognise(shapes: Shapes, among: Collection[str] = ARCHITECTURES) -> Recogni
 
 
 def nearest(shapes: Shapes) -> str:
-    """A sentence on the architecture whose names an unknown file comes closest to, and on how it differs."""
+    """A sentence on the network whose landmarks an unknown file has, but for one that it spells a little otherwise.
 
-    def closest(landmark: str) -> tuple[float, str]:
-        [found] = [landmark] if landmark in shapes else difflib.get_close_matches(landmark, shapes, 1, 0)
-        return difflib.SequenceMatcher(None, landmark, found).ratio(), found
-
-    if not shapes:
+    Empty if there is none: unrelated networks share a name or two, such as `conv_first`.
+    """
+    networks = [name for name, row in ARCHITECTURES.items() if row.task != "backbone"]
+    near = []
+    for _, published in _all_published(networks):
+        lacking = [name for name in published.landmarks if name not in shapes]
+        if published.common_names or len(lacking) > 1:
+            continue
+        others = [name for name in shapes if name not in published.landmarks]
+        if not lacking:
+            sizes = ", ".join(f"{name} is {shapes[name]}" for name in published.landmarks)
+            near.append((0, published.title, f"has other layers or sizes: {sizes}"))
+        elif alike := difflib.get_close_matches(lacking[0], others, 1, 0.8):
+            near.append((1, published.title, f"lacks {lacking[0]} (it has {alike[0]})"))
+    if not near:
         return ""
-    fits = [
-        (published, [closest(name) for name in published.landmarks])
-        for _, published in _all_published(ARCHITECTURES)
-    ]
-    published, found = max(fits, key=lambda fit: sum(ratio for ratio, _ in fit[1]) / len(fit[1]))
-    pairs = zip(published.landmarks, found, strict=True)
-    lacking = [f"{ours} (it has {theirs})" for ours, (_, theirs) in pairs if ours != theirs]
-    sizes = ", ".join(f"{name} is {shapes[name]}" for name in published.landmarks if name in shapes)
-    differs = f"lacks {', '.join(lacking[:3])}" if lacking else f"has other layers or sizes: {sizes}"
-    return f"The nearest known architecture is {published.title}, but the file {differs}."
+    _, title, differs = min(near)
+    return f"The nearest known architecture is {title}, but the file {differs}."
 
 
 def _all_published(among: Collection[str]) -> Iterator[tuple[str, Published]]:

@@ -18,8 +18,9 @@ from stepcell.runtime.locate import spec_of
 from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig
 from stepcell.trainers.configs.flags import Flags
 from stepcell.trainers.configs.help import is_listed
+from stepcell.trainers.configs.layers import from_file
 from stepcell.trainers.weights import sharing, trust
-from stepcell.trainers.weights.catalog import DEFAULTS
+from stepcell.trainers.weights.defaults import default_model
 from stepcell.trainers.weights.origin import Origin, open_weights
 
 log = logging.getLogger(__name__)
@@ -35,21 +36,24 @@ class Brought:
     final: dict[str, Any] = attrs.field(factory=dict)
     """Above that too."""
     published: bool = False
+    source: str = ""
+    """The flag and the file that `defaults` come from, for messages."""
 
 
 def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> Brought:
     """By dotted name. `given` holds the user's own settings."""
     spec = given.get("weights")
-    if not spec and verb == "predict" and cls.TASK in DEFAULTS:
-        spec = DEFAULTS[cls.TASK]
-        log.warning("No --weights: taking %s. `models` lists the others.", spec)
+    if not spec and verb == "predict":
+        spec = default_model(cls, given)
     if not spec:
-        return Brought(_backbone_of(given.get("backbone.pretrained")))
+        backbone = given.get("backbone.pretrained")
+        return Brought(_backbone_of(backbone), source=f"--backbone.pretrained {backbone}")
     origin = open_weights(spec).for_task(cls.TASK)
     if origin.recognised and origin.recognised.task == "backbone":
         if cls.TASK not in ("pose", "detection") or verb not in ("train", "check"):
             return Brought()
-        return Brought(dict(origin.recognised.needs), {"weights": None, "backbone.pretrained": spec})
+        final = {"weights": None, "backbone.pretrained": spec}
+        return Brought(dict(origin.recognised.needs), final, source=f"--weights {origin.label}")
     if origin.model is None or (origin.recognised and not cls.TASK):
         return Brought()
     if origin.recognised and origin.model.task != cls.TASK:
@@ -57,6 +61,8 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
         raise InputError(f"--weights {origin.label}: is {what}. Run that task.")
     if origin.recognised and given.get("net.name", origin.recognised.name) != origin.recognised.name:
         return Brought()  # The user's own network gets the tensors that fit it.
+    if verb not in ("train", "check"):
+        _require_its_job(origin, given)
     settings = _model_settings(cls, flags, origin, given, verb)
     if verb in ("train", "check") and "preset" not in given:
         recipe = flags.check(_fine_tuning(cls, flags, origin))
@@ -67,7 +73,23 @@ def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
             "data": None,
             "val_data": given["data"],
         }  # It was trained elsewhere, so nothing is held out.
-    return Brought(settings, final, published=origin.architecture is not None)
+    return Brought(settings, final, origin.architecture is not None, _described(cls, origin))
+
+
+def _described(cls: type[TrainConfig], origin: Origin) -> str:
+    assert origin.model is not None
+    other = "" if origin.model.task == cls.TASK else f", a model of the task {origin.model.task}"
+    return f"--weights {origin.label}{other}"
+
+
+def _require_its_job(origin: Origin, given: Settings) -> None:
+    """A built-in network does only the job that it was trained for."""
+    assert origin.model is not None
+    job, net = origin.model.settings.get("job"), origin.model.settings.get("net")
+    if job and given.get("job", job) != job and isinstance(net, dict) and ":" not in str(net.get("name")):
+        raise InputError(
+            f"--weights {origin.label}: is a model for --job {job}, not {given['job']}. Take another model."
+        )
 
 
 def _fine_tuning(cls: type[TrainConfig], flags: Flags, origin: Origin) -> Settings:
@@ -91,7 +113,7 @@ def _model_settings(
 ) -> dict[str, Any]:
     """What the file may bring, and what its run's folder adds: the places that the file does not hold."""
     assert origin.model is not None
-    stated, said = _stated(flags, origin, verb), f"--weights {origin.label}"
+    stated, said = _stated(cls, flags, origin, verb), f"--weights {origin.label}"
     run, is_own = _run_beside(flags, origin, stated)
     withheld = {name for name in origin.model.provenance.withheld if name in flags.flags}
     withheld |= {name for name in SOURCES if stated.get(name)}
@@ -120,7 +142,8 @@ def _model_settings(
             _WITH_FALLBACK
         ):
             log.warning("%s: a model file brings no path. Give --%s if it is needed.", said, flag.name)
-    settings = flags.check(settings, f"{said}, a {origin.model.task} model")
+    with from_file(_described(cls, origin), settings):
+        settings = flags.check(settings)
     for name, spec in settings.items():
         if "code" in flags.flags[name].metadata and ":" in (spec or ""):
             fix = f"If you have that code and trust it, give it as --{name}."
@@ -131,7 +154,7 @@ def _model_settings(
     return settings | (trust.with_copies(origin.path.with_name(CONFIG), own) if own else {})
 
 
-def _stated(flags: Flags, origin: Origin, verb: str) -> dict[str, Any]:
+def _stated(cls: type[TrainConfig], flags: Flags, origin: Origin, verb: str) -> dict[str, Any]:
     """All that the file says of this task's settings, by dotted name."""
     assert origin.model is not None
     stated = dict(flags.flatten(origin.model.settings))
@@ -140,8 +163,11 @@ def _stated(flags: Flags, origin: Origin, verb: str) -> dict[str, Any]:
         stated |= flags.flatten(learnt)
     groups = {name.partition(".")[0] for name in flags.flags} & {"net", "backbone"}
     if unknown := [name for name in stated if name.partition(".")[0] in groups and name not in flags.flags]:
-        model = f"--weights {origin.label}, a {origin.model.task} model"
-        raise InputError(f"{model}: its network needs {unknown[0]}, which is not a setting of this task.")
+        model = _described(cls, origin)
+        fix = "Run it with the code that trained it." if origin.model.task == cls.TASK else "Run that task."
+        raise InputError(
+            f"{model}: its network needs {unknown[0]}, which is not a setting of this task. {fix}"
+        )
     return {name: value for name, value in stated.items() if name in flags.flags}
 
 

@@ -1,7 +1,7 @@
 """`--weights`: putting the tensors of a file of any origin into a network, and saying what fitted."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from stepcell.nets.architectures import architecture
 from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import Weights, restore, state_of
-from stepcell.runtime.weights.matching import Match, is_training_state, match_weights
+from stepcell.runtime.weights.matching import Match, Misfit, is_training_state, match_weights
 from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.weights.origin import Origin, open_weights
@@ -49,7 +49,7 @@ def load(network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> 
     if found and origin.model and config.TASK and isinstance(network, architecture(found.name).cell):
         match = _by_published_names(origin, network, config, adapt, whole)
     else:
-        match = _by_guessing(origin, network, adapt)
+        match = _by_guessing(origin, network, config, adapt, whole)
     if whole and origin.model and not found and match.left_out and not match.missing:
         raise InputError(
             f"--weights {origin.label}: also has {listed(match.left_out)}, which this network lacks. "
@@ -66,14 +66,16 @@ def _by_published_names(
     origin: Origin, network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool
 ) -> Match:
     found = origin.recognised
-    assert found is not None
+    assert found is not None and origin.model is not None
     said = f"--weights {origin.label}: is {found.published.title}"
     # Another scale or input size shows in the shapes. These could change the function without a trace.
-    if differences := list(disagreements(found.needs, config, ("net.", "backbone."))):
-        raise InputError(f"{said}, which needs {differences[0]}. Leave that setting to the file.")
+    _require_agreement(said, disagreements(found.needs, config, ("net.", "backbone.")))
+    # The file's name may have told another scale than its shapes.
+    stated = {name: origin.model.settings.get(name, value) for name, value in found.needs.items()}
     tensors = origin.tensors()
     own = translated(found, tensors, network, whole)
     if own.lacking or own.surplus:
+        _require_agreement(said, disagreements(stated, config))
         faults = (("lacks", own.lacking), ("also has", own.surplus))
         differs = " and ".join(f"{verb} {listed(names)}" for verb, names in faults if names)
         raise InputError(f"{said} by its look, but it {differs}. This variant is not built in.")
@@ -83,22 +85,46 @@ def _by_published_names(
     left_out += [f"{path} {weights[path].shape}" for path in weights if path not in loaded]
     # What has no published name, such as a fixed filter, is right as it was built.
     missing = [path for path in own.weights if path not in loaded]
+    if whole and missing:
+        _require_agreement(said, disagreements(stated, config))
     return Match(loaded, tuple(left_out), tuple(missing))
 
 
-def _by_guessing(origin: Origin, network: nn.Cell, adapt: Adapter) -> Match:
-    tensors = origin.tensors()
+def _require_agreement(said: str, differences: Iterator[str]) -> None:
+    if difference := next(differences, None):
+        raise InputError(f"{said}, which needs {difference}. Leave that setting to the file.")
+
+
+def _by_guessing(origin: Origin, network: nn.Cell, config: TrainConfig, adapt: Adapter, whole: bool) -> Match:
     try:
-        with about("--weights", "Check --preset and the --net flags."):
-            return match_weights(dict(adapt(tensors, network)), _shapes(network), origin.label)
-    except InputError as error:
-        if origin.recognised:
-            hint = (
-                f"It is {origin.recognised.published.title}: without those flags, it builds its own network."
-            )
-        else:
-            hint = "" if origin.model else nearest({name: array.shape for name, array in tensors.items()})
-        raise InputError(f"{error} {hint}".strip()) from None
+        with about("--weights"):
+            match = match_weights(dict(adapt(origin.tensors(), network)), _shapes(network), origin.label)
+    except Misfit as misfit:
+        raise InputError(_misfit_message(origin, config, misfit.cause)) from None
+    if whole and match.missing and not origin.model:
+        raise InputError(_misfit_message(origin, config, f"it has nothing for {listed(match.missing)}"))
+    return match
+
+
+def _misfit_message(origin: Origin, config: TrainConfig, cause: str) -> str:
+    said, found = f"--weights {origin.label}", origin.recognised
+    if not config.TASK:  # The user's own task has one network, and no flag for another.
+        return f"{said}: does not fit the network: {cause}. Give a file of this network's weights."
+    misfit = f"does not fit the network that the settings build: {cause}."
+    if origin.model:
+        what = f"is {found.published.title}, and " if found else ""
+        return f"{said}: {what}{misfit} Leave the network's settings to the file."
+    if found:
+        hint = f"It holds {found.published.title}, from which pose and detection can train."
+    else:
+        hint = nearest({name: array.shape for name, array in origin.tensors().items()})
+    sentences = (
+        f"{said}: is no model that stepcell knows. Its architecture is unknown, and it {misfit}",
+        hint,
+        "Take a model that docs/models.md lists, or give this one's network: your own class as --net.name,",
+        "or the settings that it was trained with here.",
+    )
+    return " ".join(filter(None, sentences))
 
 
 def _install(network: nn.Cell, match: Match, label: str, whole: bool) -> None:
