@@ -165,7 +165,7 @@ def _size_fault(clip: Clip, scale: int) -> str | None:
             return f"{file} is {size_text(size)}, but {first} is {shown}."
     for file in clip.inputs:
         if not _fits(size := image_size(file), clip.size, scale):
-            fitting = [other for other in (1, 2, 3, 4) if _fits(size, clip.size, other)]
+            fitting = [other for other in (1, 2, 3, 4, 8) if _fits(size, clip.size, other)]
             flag = "--job restore" if fitting == [1] else f"--scale {fitting[0]}" if fitting else None
             return f"{file} is {size_text(size)} and its target is {shown}, which is not scale {scale}." + (
                 f" That fits {flag}." if flag else ""

@@ -102,7 +102,7 @@ class BoxAugmentConfig:
 
 @attrs.frozen(kw_only=True)
 class DetectionConfig(WithBackbone):
-    """Faster R-CNN or DETR, on COCO, Pascal VOC, YOLO, text-list or MindRecord data.
+    """Faster R-CNN or DETR, on boxes in any of the formats of docs/data-formats.md.
 
     Args:
         image_size: The longer side of the canvas that images are scaled to fit.
@@ -110,7 +110,7 @@ class DetectionConfig(WithBackbone):
         short_side: Score and predict each image at its own shape, with this shorter side and a longer one of at
             most `--image_size`, as published detectors do.
         tile: Cut images into overlapping tiles of this side, in their own pixels. For small objects in large images.
-        classes: Names for the class numbers 1, 2, ... of a text list, MindRecord files or foreign weights.
+        classes: Names for the class numbers of a text list (from 0 or 1), MindRecord files or foreign weights.
         mindrecord_dir: Pack the data into MindRecord files here, once, and read it from them.
         two_view: Train on a perturbed copy of each image too, against heads that tell the two apart.
         two_view_weight: The weight of the domain, reconstruction, diversity and consistency terms.

@@ -165,6 +165,12 @@ class DetectionTrainer(Trainer):
         if self.val_data and not self.config.classes:
             found = self._images.val
             return {"classes": found.classes, "class_ids": found.class_ids, "aspect": usual_aspect(found)}
+        if not (self.origin or self.config.classes):
+            raise InputError(
+                f"--weights {self.config.weights}: is no model that stepcell knows. Its architecture is unknown. "
+                "Take a model that docs/models.md lists. A detector that was trained here, or is of your own "
+                "class, needs its network's settings, and --classes or --data."
+            )
         if not (classes := self.config.classes):
             raise InputError(f"--weights {self.config.weights}: names no classes. Give --classes or --data.")
         return {"classes": classes, "class_ids": range(1, len(classes) + 1), "aspect": 1.0}

@@ -20,7 +20,12 @@ from stepcell.trainers.configs.editing import WITH_SPYNET, EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.editing.networks import make_network
 from stepcell.trainers.editing.predictor import EditingPredictor, protocol
-from stepcell.trainers.editing.weights import discriminator_weights, flow_weights, require_same_residual
+from stepcell.trainers.editing.weights import (
+    discriminator_weights,
+    flow_weights,
+    require_same_residual,
+    require_same_scale,
+)
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
 from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
@@ -49,9 +54,10 @@ class EditingTrainer(Trainer):
         return flow_weights(self.config.flow_weights, network) if self.config.flow_weights else {}
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
-        if (
-            type(self).build_network is EditingTrainer.build_network
-        ):  # A subclass's network is its own affair.
+        # A subclass's network is its own affair.
+        if type(self).build_network is EditingTrainer.build_network:
+            if self.origin and self.origin.step and not self.training:
+                require_same_scale(self.config, self.origin)
             require_same_residual(weights, network, self.config, self.origin)
         return weights
 

@@ -13,7 +13,7 @@ from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.state import Weights, restore, state_of
 from stepcell.runtime.weights.matching import Match, match_weights
 from stepcell.runtime.weights.model_file import ModelFile
-from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.configs.editing import JOBS, EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.weights.origin import open_weights
 
@@ -45,6 +45,16 @@ def discriminator_weights(source: str, discriminator: nn.Cell) -> Weights:
             )
         weights[path] = found[0]
     return weights
+
+
+def require_same_scale(config: EditingConfig, trained: ModelFile) -> None:
+    """Some networks have the same tensors at several scales."""
+    scale = trained.settings.get("scale") or JOBS[trained.settings.get("job", config.job)].scales[0]
+    if scale != config.zoom:
+        raise InputError(
+            f"--weights {config.weights}: was trained for scale {scale}, not {config.zoom}. "
+            f"Leave out --scale; for `predict`, --resize {config.zoom} gives that size."
+        )
 
 
 def require_same_residual(

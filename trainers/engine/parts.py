@@ -109,7 +109,9 @@ class Parts:
         if not (config.weights or self.fitted):
             raise InputError(f"{verb} needs --weights, such as a run's best.safetensors.")
         if origin and self.task not in (origin.task, origin.provenance.opens_as):
-            raise InputError(f"--weights {config.weights}: is a {origin.task} model. Run that task.")
+            raise InputError(
+                f"--weights {config.weights}: is a model of the task {origin.task}. Run that task."
+            )
         if origin and origin.needs_its_trainer and spec_of(type(self.hooks)) in map(trainer_spec, TASKS):
             raise InputError(
                 f"--weights {config.weights}: was trained by {origin.trainer}, which changes more than "

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from stored_models import STORED
 
 import stepcell
 from stepcell.cli import main
@@ -100,3 +101,8 @@ def test_it_trains_predicts_and_exports(tmp_path, monkeypatch, name):
     [found] = session.run(None, {session.get_inputs()[0].name: x})
     assert found.shape == (1, 3, 256, 256)
     np.testing.assert_allclose(found, stepcell.load("run/model.safetensors").forward(x)[0], atol=1e-4)
+
+
+def test_a_model_is_not_run_at_another_scale_that_has_the_same_tensors():
+    with pytest.raises(stepcell.InputError, match="was trained for scale .*--resize 8"):
+        stepcell.load(STORED / "editing/model.safetensors", scale=8)

@@ -56,6 +56,8 @@ def compact(scale):
     [
         *([task, "predict", "--input", "a.png"] for task in ("editing", "denoising", "face")),
         ["pose", "predict", "--input", "a.png", *NO_DOWNLOAD],
+        ["detection", "predict", "--input", "a.png"],
+        ["detection", "export"],
         ["detection", "predict", "--input", "a.png", "--classes", "[cat]", *NO_DOWNLOAD],
         *(["editing", verb] for verb in ("train", "check", "find_lr", "eval", "export")),
         ["editing", "predict", "--input", "a.png", "--net.residual", "false"],
