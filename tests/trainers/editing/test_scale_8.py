@@ -104,5 +104,5 @@ def test_it_trains_predicts_and_exports(tmp_path, monkeypatch, name):
 
 
 def test_a_model_is_not_run_at_another_scale_that_has_the_same_tensors():
-    with pytest.raises(stepcell.InputError, match="was trained for scale .*--resize 8"):
+    with pytest.raises(stepcell.InputError, match=r"was trained for scale .*--resize 8"):
         stepcell.load(STORED / "editing/model.safetensors", scale=8)
