@@ -19,7 +19,7 @@ from stepcell.runtime.redaction import redact
 from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
 
 COMMANDS = {
-    "models": ("[TASK]", "stepcell.trainers.weights.listing:models"),
+    "models": ("[TASK]", "stepcell.trainers.models:models"),
     "compare": ("RUN...", "stepcell.trainers.diagnostics.compare:compare"),
     "doctor": ("[--device_target Ascend] [--ranks N]", "stepcell.trainers.doctor.command:doctor"),
 }

@@ -3,7 +3,7 @@
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ("datasets", "kernels", "losses", "metrics", "nets", "runtime", "trainers")
+FOLDERS = ("datasets", "kernels", "losses", "metrics", "nets", "runtime", "trainers", "weights")
 
 
 class Build(build_py):

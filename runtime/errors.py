@@ -60,6 +60,11 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 image" and "2,000 images"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def printable(text: str) -> str:
     """Every line for a terminal or a log. Names may hold escape codes, and URLs credentials."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(text))

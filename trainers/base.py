@@ -25,16 +25,16 @@ from stepcell.runtime.sources.adopting import adopt
 from stepcell.runtime.sources.batching import Arguments, Collate
 from stepcell.runtime.sources.inputs import ManyInputs
 from stepcell.runtime.state import Weights
-from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.trainers import verbs
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.control.callbacks import Callback
-from stepcell.trainers.engine import verbs
+from stepcell.trainers.engine import starting
 from stepcell.trainers.engine.assembly import Objective
+from stepcell.trainers.engine.callbacks import Callback
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.engine.parts import Fitted, Parts
 from stepcell.trainers.engine.schedules import rate_table
 from stepcell.trainers.engine.session import Session, open_session
-from stepcell.trainers.weights import starting
+from stepcell.weights.model_file import ModelFile
 
 __all__ = ["Objective", "Trainer"]
 

@@ -20,9 +20,9 @@ from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.reporting.lines import PlainLog
 from stepcell.runtime.samples import Source
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.detection import DetectionConfig
-from stepcell.trainers.configs.pose import PoseConfig
+from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.data import DetectionSplits
+from stepcell.trainers.pose.config import PoseConfig
 
 log = logging.getLogger(__name__)
 

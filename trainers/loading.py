@@ -9,8 +9,8 @@ from stepcell.runtime.predictor import Predictor
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.tasks import TASKS, trainer_spec
-from stepcell.trainers.weights import trust
-from stepcell.trainers.weights.origin import Origin, open_weights
+from stepcell.weights import trust
+from stepcell.weights.file import Origin, open_weights
 
 
 def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any) -> Predictor:

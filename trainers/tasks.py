@@ -14,4 +14,4 @@ def trainer_spec(task: str) -> str:
 
 
 def config_spec(task: str) -> str:
-    return f"stepcell.trainers.configs.{task}:{task.title()}Config"
+    return f"stepcell.trainers.{task}.config:{task.title()}Config"

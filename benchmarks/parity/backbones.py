@@ -106,7 +106,7 @@ def features_of(file: Path) -> list[Any]:
 
     import stepcell
     from stepcell.runtime.state import load_state
-    from stepcell.trainers.weights.backbones import backbone_weights, build_backbone
+    from stepcell.trainers.vision.backbones import backbone_weights, build_backbone
 
     config = stepcell.resolve(stepcell.PoseConfig, {"data": ".", "backbone.pretrained": str(file)}).backbone
     backbone = build_backbone(config)

@@ -163,8 +163,8 @@ def record_for_tests(file: Path) -> None:
 
 
 def compare(folder: Path) -> dict[str, float]:
-    from stepcell.runtime.weights.foreign import write_pytorch
-    from stepcell.trainers.weights.published import state_dict
+    from stepcell.weights.formats.reading import write_pytorch
+    from stepcell.weights.published import state_dict
 
     differences = {}
     for file in sorted(folder.glob("*.npy")):

@@ -68,8 +68,8 @@ def record_for_tests(file: Path) -> None:
 def compare(folder: Path) -> dict[str, float]:
     """Differences are shares of the output's largest value, where that is above 1."""
     import stepcell
-    from stepcell.runtime.weights.foreign import write_pytorch
-    from stepcell.trainers.weights.published import state_dict
+    from stepcell.weights.formats.reading import write_pytorch
+    from stepcell.weights.published import state_dict
 
     differences = {}
     for depth in DEPTHS:

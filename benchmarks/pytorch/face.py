@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.pytorch.layers import Peer, Source
-from stepcell.trainers.configs.face import MarginConfig
+from stepcell.trainers.face.config import MarginConfig
 
 
 class Block(nn.Module):

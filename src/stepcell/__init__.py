@@ -11,10 +11,8 @@ import lazy_loader
 if not Path(__path__[0], "runtime").is_dir():  # A checkout without links: the folders are at its top.
     __path__.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from stepcell import old_paths
 from stepcell.runtime.process.environment import prepare
 
-old_paths.install()
 prepare()
 
 __version__ = "0.1.0"

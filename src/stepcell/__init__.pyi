@@ -1,3 +1,4 @@
+from .datasets.augmentation import LabelledPicture
 from .runtime.errors import InputError, Interrupted, RunError, StepcellError
 from .runtime.events import Event, Finished, Logged, Notice, Progressed, Result, Saved, Stepped, Validated
 from .runtime.metric import Accuracy, Baseline, Breakdown, Metric, Scores
@@ -9,23 +10,24 @@ from .runtime.sources.batching import padded
 from .runtime.sources.streams import Stream
 from .trainers.base import Objective, Trainer
 from .trainers.configs.base import LossScaleConfig, OptimizerConfig, ScheduleConfig, TrainConfig
-from .trainers.configs.denoising import DenoisingConfig
-from .trainers.configs.detection import DetectionConfig
-from .trainers.configs.editing import EditingConfig
-from .trainers.configs.face import FaceConfig
 from .trainers.configs.layers import resolve
-from .trainers.configs.pose import PoseConfig
-from .trainers.control.callbacks import Callback, Control
+from .trainers.denoising.config import DenoisingConfig
 from .trainers.denoising.trainer import DenoisingTrainer
+from .trainers.detection.config import DetectionConfig
 from .trainers.detection.result import Boxes
 from .trainers.detection.trainer import DetectionTrainer
+from .trainers.editing.config import EditingConfig
 from .trainers.editing.trainer import EditingTrainer
+from .trainers.engine.callbacks import Callback, Control
+from .trainers.face.config import FaceConfig
 from .trainers.face.result import Faces
 from .trainers.face.trainer import FaceTrainer
 from .trainers.loading import load
+from .trainers.pose.config import PoseConfig
 from .trainers.pose.result import Poses
 from .trainers.pose.trainer import PoseTrainer
 from .trainers.step import TrainStep
+from .trainers.vision.trainer import PictureTrainer
 
 __version__: str
 __all__ = [
@@ -49,6 +51,7 @@ __all__ = [
     "Finished",
     "InputError",
     "Interrupted",
+    "LabelledPicture",
     "Logged",
     "LossScaleConfig",
     "Matrix",
@@ -57,6 +60,7 @@ __all__ = [
     "Objective",
     "OptimizerConfig",
     "Panel",
+    "PictureTrainer",
     "Plot",
     "PoseConfig",
     "PoseTrainer",

@@ -19,9 +19,9 @@ from PIL import Image
 from video_files import save_video, timing
 
 from stepcell.datasets.imaging.photos import train_photos
-from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.doctor.miniatures import MINIATURES
 from stepcell.trainers.tasks import TASKS
+from stepcell.weights.model_file import ModelFile
 
 pytestmark = pytest.mark.slow
 

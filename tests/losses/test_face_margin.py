@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stepcell.losses.margin import Margin, MarginSoftmax, Shard, initial_rows
 from stepcell.nets.face.resnet import FaceNet, Style
-from stepcell.trainers.configs.face import MARGINS
+from stepcell.trainers.face.config import MARGINS
 
 CLASSES, LENGTH = 37, 8
 LABELS = np.int32([0, 36, 5, 5, 20, 17])

@@ -26,7 +26,7 @@ from stepcell import resolve
 from stepcell.runtime.locate import locate
 from stepcell.trainers.configs.flags import Flags
 from stepcell.trainers.tasks import TASKS, config_spec
-from stepcell.trainers.weights.catalog import DEFAULTS, MODELS
+from stepcell.weights.catalog import DEFAULTS, MODELS
 
 CHECKOUT = ("cli.py", "benchmarks", "docs", "examples")
 INPUTS = ("--data", "--val_data", "--input", "--config", "--gallery", "--weights", "--discriminator_weights")

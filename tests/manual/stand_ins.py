@@ -13,8 +13,8 @@ from published_stand_ins import provide_model, seeded, upscaler
 import stepcell
 from stepcell.nets.restoration.discriminator import UNetDiscriminator, unet_names
 from stepcell.runtime.state import snapshot, state_of
-from stepcell.runtime.weights.pytorch import write_pytorch
-from stepcell.trainers.weights.catalog import MODELS
+from stepcell.weights.catalog import MODELS
+from stepcell.weights.formats.pytorch import write_pytorch
 
 
 def _hrnet(path):

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from stepcell.nets.backbones.mobilenet import MobileNetV3
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.backbone import BackboneConfig
-from stepcell.trainers.weights.backbones import backbone_weights
+from stepcell.trainers.vision.backbones import backbone_weights
 
 ROOT = Path(__file__).parents[2]
 RECORDED = np.load(ROOT / "tests/formats/backbones.npz")

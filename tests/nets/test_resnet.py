@@ -11,7 +11,7 @@ import safetensors.numpy
 from stepcell.nets.backbones.resnet import ResNet, backbone_path, stem_pool
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.backbone import BackboneConfig
-from stepcell.trainers.weights.backbones import backbone_weights, build_backbone
+from stepcell.trainers.vision.backbones import backbone_weights, build_backbone
 
 # Of each stage's output in PyTorch 2.13: the mean, the mean of the top right pixel, and the maximum.
 PYTORCH_FEATURES = {

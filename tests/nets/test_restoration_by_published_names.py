@@ -28,9 +28,9 @@ from stepcell.nets.video.deformable import DeformableConv
 from stepcell.nets.video.ifrnet import IFRNet
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import load_state, state_of
-from stepcell.runtime.weights.foreign import write_pytorch
 from stepcell.trainers.editing.weights import discriminator_weights
-from stepcell.trainers.weights.published import state_dict, their_names
+from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.published import state_dict, their_names
 
 
 def opened(folder, name, network, **gains):

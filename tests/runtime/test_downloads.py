@@ -16,7 +16,7 @@ import safetensors.numpy
 from stepcell.runtime.errors import InputError, RunError
 from stepcell.runtime.io import remote
 from stepcell.runtime.io.storage import fetch
-from stepcell.trainers.weights import sources
+from stepcell.weights import sources
 
 PAGE = b"\n<!-- portal -->\n<!DOCTYPE html><html><body>Sign in</body></html>"
 CUT_OFF, HUNG_UP = "half of the file", "no answer"

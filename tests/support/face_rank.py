@@ -9,8 +9,8 @@ import numpy as np
 
 from stepcell.losses.margin import Margin, MarginSoftmax, Shard
 from stepcell.runtime.process import device
-from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.trainer import FaceTrainer
 
 CLASSES, BATCH = 53, 4  # On 3 ranks, the last shard is nothing but padding.

@@ -8,9 +8,9 @@ import mindspore as ms
 import pytest
 
 import stepcell
-from stepcell.runtime.weights.pytorch import write_pytorch
-from stepcell.trainers.weights.catalog import MODELS
-from stepcell.trainers.weights.published import state_dict
+from stepcell.weights.catalog import MODELS
+from stepcell.weights.formats.pytorch import write_pytorch
+from stepcell.weights.published import state_dict
 
 
 def seeded(trainer, settings, path):

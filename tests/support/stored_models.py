@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 import stepcell
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import ModelFile, read_weights
 
 STORED = Path(__file__).parents[1] / "released/stored/4671972"
 

@@ -6,7 +6,7 @@ import stepcell
 from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.locate import locate
 from stepcell.trainers.tasks import TASKS, config_spec
-from stepcell.trainers.weights.catalog import MODELS
+from stepcell.weights.catalog import MODELS
 
 
 class Row(NamedTuple):

@@ -81,7 +81,7 @@ def test_a_path_that_looks_like_yaml_stays_text(name):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_preset_survives_its_config_file(task, tmp_path):
-    cls = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
+    cls = locate(f"stepcell.trainers.{task}.config:{task.title()}Config")
     for preset in cls.PRESETS:
         config = resolve(cls, {"preset": preset})
         (tmp_path / "config.yaml").write_text(dump(config))
@@ -145,7 +145,7 @@ def test_compare_shows_scores_and_only_the_settings_that_differ(tmp_path):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_preset_without_data_is_a_short_demo(task):
-    cls = locate(f"stepcell.trainers.configs.{task}:{task.title()}Config")
+    cls = locate(f"stepcell.trainers.{task}.config:{task.title()}Config")
     for preset in cls.PRESETS:
         config = resolve(cls, {"preset": preset})
         # A preset with a demo of its own trains that long enough to learn something.

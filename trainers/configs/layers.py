@@ -38,7 +38,7 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
         given[:0] = [stored, *(_preset(cls, flags, own, verb) if changed else [])]
         return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
 
-    from stepcell.trainers.weights.settings import brought  # NumPy would slow down --help.
+    from stepcell.trainers.configs.model_settings import brought  # NumPy would slow down --help.
 
     model = brought(cls, flags, own, verb)
     preset, *demo = _preset(cls, flags, model.defaults | own, verb)
@@ -67,7 +67,7 @@ def from_file(source: str, names: Collection[str]) -> Iterator[None]:
 def storable(config: TrainConfig) -> dict[str, Any]:
     """All settings, such that they mean the same from any folder and hold no credentials."""
     from stepcell.runtime.io.remote import is_local  # fsspec would slow down --help.
-    from stepcell.trainers.weights.sources import is_name
+    from stepcell.weights.sources import is_name
 
     settings: dict[str, Any] = attrs.asdict(
         config,
@@ -180,7 +180,7 @@ def stored_run(flags: Flags, given: Settings, verb: str) -> dict[str, Any]:
         return {}
     out, url = given.get("out"), given.get("train_url")
     if out and (path := Path(out, CONFIG).expanduser()).is_file():
-        from stepcell.trainers.weights.trust import with_copies
+        from stepcell.weights.trust import with_copies
 
         return with_copies(path, _read(flags, path))
     if not url:

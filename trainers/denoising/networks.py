@@ -8,8 +8,8 @@ from mindspore import nn
 from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.locate import locate
-from stepcell.trainers.configs.denoising import DenoiserConfig, DenoisingConfig
-from stepcell.trainers.networks import build_named, parameters_of
+from stepcell.trainers.denoising.config import DenoiserConfig, DenoisingConfig
+from stepcell.trainers.vision.networks import build_named, parameters_of
 
 _ARGUMENTS = ("depth", "width", "levels", "residual", "batch_norm", "first_bias")
 """The settings that a constructor may name."""

@@ -14,7 +14,7 @@ from stepcell.metrics.fidelity import psnr
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
-from stepcell.trainers.configs.denoising import DenoisingConfig
+from stepcell.trainers.denoising.config import DenoisingConfig
 from stepcell.trainers.prediction.budget import Shape, Tiling, blended_cut
 from stepcell.trainers.prediction.depth import ALL_BITS, ANY_DEPTH
 from stepcell.trainers.prediction.items import Item

@@ -16,17 +16,17 @@ from stepcell.runtime.events import Listener
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Facts, Sampler, Samples, Split
-from stepcell.trainers.base import Trainer
-from stepcell.trainers.configs.denoising import DenoisingConfig
 from stepcell.trainers.configs.flags import Flags
 from stepcell.trainers.configs.layers import dotted, stored_run
-from stepcell.trainers.control.callbacks import Callback
+from stepcell.trainers.denoising.config import DenoisingConfig
 from stepcell.trainers.denoising.networks import as_trained, make_network
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
+from stepcell.trainers.engine.callbacks import Callback
 from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
+from stepcell.trainers.vision.trainer import PictureTrainer
 
 
-class DenoisingTrainer(Trainer):
+class DenoisingTrainer(PictureTrainer):
     """Remove real or Gaussian noise, by default with DnCNN."""
 
     name = "denoising"

@@ -21,7 +21,7 @@ from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
-from stepcell.trainers.configs.detection import DetectionConfig
+from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.result import Boxes
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item

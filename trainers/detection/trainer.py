@@ -30,24 +30,24 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.locate import locate
 from stepcell.runtime.samples import Facts, Split
 from stepcell.runtime.state import Weights
-from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.backbone import BackboneConfig
-from stepcell.trainers.configs.detection import DetectionConfig
+from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.data import DetectionSplits
 from stepcell.trainers.detection.predictor import DetectionPredictor
 from stepcell.trainers.detection.records import pack
 from stepcell.trainers.detection.tiled import TiledPredictor
 from stepcell.trainers.detection.weights import fitted
-from stepcell.trainers.networks import build_named, is_backbone
 from stepcell.trainers.prediction.finding import tuned
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.vision.networks import build_named, is_backbone
+from stepcell.trainers.vision.trainer import PictureTrainer
 
 log = logging.getLogger(__name__)
 
 PHOTOGRAPH = 4 / 3  # the shape at which weights that come without one are exported
 
 
-class DetectionTrainer(Trainer):
+class DetectionTrainer(PictureTrainer):
     """Faster R-CNN with a feature pyramid, its two-view form for unseen domains, and DETR."""
 
     name = "detection"

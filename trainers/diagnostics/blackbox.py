@@ -17,11 +17,11 @@ from stepcell.runtime.process.device import uncompiled
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import cells_of, restore
-from stepcell.runtime.weights.checkpoints import Checkpoints
-from stepcell.runtime.weights.npz import read_npz
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.step import Report, TrainStep
+from stepcell.weights.checkpoints import Checkpoints
+from stepcell.weights.formats.npz import read_npz
 
 REPORT = "report.json"
 

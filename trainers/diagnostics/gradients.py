@@ -22,8 +22,8 @@ from stepcell.runtime.randomness import Uniform
 from stepcell.runtime.samples import Sample
 from stepcell.runtime.state import Weights, cells_of, restore, snapshot
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.diagnostics.diagnosis import check_terms
 from stepcell.trainers.engine.assembly import Assembly
+from stepcell.trainers.engine.diagnosis import check_terms
 from stepcell.trainers.step import TrainStep
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.runtime.locate import locate
 from stepcell.runtime.samples import Samples, Split
-from stepcell.trainers.configs.editing import JOBS, EditingConfig
+from stepcell.trainers.editing.config import JOBS, EditingConfig
 from stepcell.trainers.prediction.items import Input, Item
 from stepcell.trainers.prediction.restoring import RestoringPredictor
 

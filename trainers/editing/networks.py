@@ -5,9 +5,9 @@ from mindspore import Tensor, nn
 
 from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.editing.config import EditingConfig
 from stepcell.trainers.editing.jobs import job_of
-from stepcell.trainers.networks import build_named
+from stepcell.trainers.vision.networks import build_named
 
 
 def make_network(config: EditingConfig) -> nn.Cell:

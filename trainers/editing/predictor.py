@@ -19,7 +19,7 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
-from stepcell.trainers.configs.editing import EditingConfig
+from stepcell.trainers.editing.config import EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.prediction.budget import Shape, Tiling, blended_cut
 from stepcell.trainers.prediction.depth import ANY_DEPTH

@@ -15,8 +15,8 @@ from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Facts, Samples, Split
 from stepcell.runtime.state import Weights, load_state
-from stepcell.trainers.base import Objective, Trainer
-from stepcell.trainers.configs.editing import WITH_SPYNET, EditingConfig
+from stepcell.trainers.base import Objective
+from stepcell.trainers.editing.config import WITH_SPYNET, EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.editing.networks import make_network
 from stepcell.trainers.editing.predictor import EditingPredictor, protocol
@@ -28,12 +28,13 @@ from stepcell.trainers.editing.weights import (
 )
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.vision.trainer import PictureTrainer
 
 FLOW_RATE, FLOW_FROZEN = 0.125, 0.25  # SPyNet's share of the rate, and of the run in which it stays still
 
 
-class EditingTrainer(Trainer):
+class EditingTrainer(PictureTrainer):
     """Image and video restoration: super-resolution, deblurring, inpainting and interpolation."""
 
     name = "editing"

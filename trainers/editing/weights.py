@@ -11,11 +11,11 @@ from stepcell.nets.architectures import ARCHITECTURES, architecture
 from stepcell.nets.restoration.discriminator import unet_names
 from stepcell.runtime.errors import InputError, about, listed
 from stepcell.runtime.state import Weights, restore, state_of
-from stepcell.runtime.weights.matching import Match, match_weights
-from stepcell.runtime.weights.model_file import ModelFile
-from stepcell.trainers.configs.editing import JOBS, EditingConfig
+from stepcell.trainers.editing.config import JOBS, EditingConfig
 from stepcell.trainers.editing.jobs import job_of
-from stepcell.trainers.weights.origin import open_weights
+from stepcell.weights.file import open_weights
+from stepcell.weights.matching import Match, match_weights
+from stepcell.weights.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 

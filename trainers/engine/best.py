@@ -13,9 +13,9 @@ from stepcell.runtime.io.folder import BEST
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.state import Weights
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.validation import Validator, beats
+from stepcell.weights.model_file import ModelFile, read_weights
 
 log = logging.getLogger(__name__)
 

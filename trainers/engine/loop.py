@@ -15,9 +15,9 @@ from stepcell.runtime.process import signals
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.process.turns import turn
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.control.callbacks import Callbacks
-from stepcell.trainers.diagnostics.diagnosis import explained
 from stepcell.trainers.engine.assembly import Assembly
+from stepcell.trainers.engine.callbacks import Callbacks
+from stepcell.trainers.engine.diagnosis import explained
 from stepcell.trainers.engine.monitor import Monitor
 from stepcell.trainers.engine.rescue import Rescue
 from stepcell.trainers.engine.resuming import AFTER_EPOCH, AFTER_STEP, VALIDATION, Progress

@@ -24,16 +24,15 @@ from stepcell.runtime.sources.dealing import StreamLoader
 from stepcell.runtime.sources.stock_metrics import as_metric
 from stepcell.runtime.sources.streams import Stream
 from stepcell.runtime.state import Weights, cells_of, load_state
-from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.engine import assembly, memory
+from stepcell.trainers.engine import assembly, memory, starting
 from stepcell.trainers.engine.assembly import Assembly, Objective
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.schedules import table_steps
 from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
 from stepcell.trainers.step import rate_stride
 from stepcell.trainers.tasks import TASKS, trainer_spec
-from stepcell.trainers.weights import starting
+from stepcell.weights.model_file import ModelFile
 
 
 class Hooks(Protocol):

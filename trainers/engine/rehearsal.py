@@ -28,7 +28,7 @@ from stepcell.runtime.reporting.lines import PlainLog
 from stepcell.runtime.samples import narrowed, stack
 from stepcell.runtime.sources.streams import Stream, rewind
 from stepcell.runtime.state import Weights, cells_of, restore, snapshot
-from stepcell.trainers.diagnostics.diagnosis import check_terms
+from stepcell.trainers.engine.diagnosis import check_terms
 from stepcell.trainers.engine.parts import Parts
 from stepcell.trainers.engine.validation import MeanLoss, Validator, summary, validation_sample
 

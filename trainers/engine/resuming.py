@@ -11,9 +11,9 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.redaction import redacted
 from stepcell.runtime.samples import Facts
 from stepcell.runtime.state import State
-from stepcell.runtime.weights.checkpoints import Checkpoint
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.configs.layers import dotted, storable, upgraded
+from stepcell.weights.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -25,8 +25,7 @@ from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.profile import profiling
 from stepcell.runtime.samples import Samples
 from stepcell.runtime.state import is_sharded
-from stepcell.runtime.weights.checkpoints import Checkpoint, Checkpoints
-from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.trainers.configs import sharing
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.configs.layers import dotted, dump, places, storable
 from stepcell.trainers.engine.assembly import Assembly
@@ -34,7 +33,9 @@ from stepcell.trainers.engine.best import Best
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.engine.resuming import VALIDATION, Progress, check_agreement, check_fit
 from stepcell.trainers.engine.validation import Validator, warn_if_beaten
-from stepcell.trainers.weights import sharing, trust
+from stepcell.weights import trust
+from stepcell.weights.checkpoints import Checkpoint, Checkpoints
+from stepcell.weights.model_file import ModelFile
 
 log = logging.getLogger(__name__)
 

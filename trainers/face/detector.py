@@ -12,9 +12,9 @@ from stepcell.datasets.face.photographs import Photographs, Reframed, is_aligned
 from stepcell.datasets.face.yunet import YuNet
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.files import sha256
-from stepcell.trainers.configs.face import FaceConfig
-from stepcell.trainers.weights import sources
-from stepcell.trainers.weights.catalog import MODELS
+from stepcell.trainers.face.config import FaceConfig
+from stepcell.weights import sources
+from stepcell.weights.catalog import MODELS
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from stepcell.metrics.verification import Floats
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.npz import read_npz
 from stepcell.trainers.face.result import UNKNOWN, Match
+from stepcell.weights.formats.npz import read_npz
 
 SUFFIX = ".npz"
 

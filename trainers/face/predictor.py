@@ -24,7 +24,7 @@ from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.process.turns import in_turn, turn
 from stepcell.runtime.samples import Sample
-from stepcell.trainers.configs.face import FaceConfig
+from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import NOT_CROPS, open_detector
 from stepcell.trainers.face.gallery import SUFFIX, Gallery
 from stepcell.trainers.face.result import UNKNOWN, Faces

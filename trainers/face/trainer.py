@@ -18,17 +18,17 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.samples import Sampler, Samples, Split
 from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, is_under
-from stepcell.trainers.base import Trainer
-from stepcell.trainers.configs.face import FaceConfig
+from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import cropped, cropped_trial
 from stepcell.trainers.face.predictor import FacePredictor
-from stepcell.trainers.networks import build_named
-from stepcell.trainers.weights.origin import open_weights
+from stepcell.trainers.vision.networks import build_named
+from stepcell.trainers.vision.trainer import PictureTrainer
+from stepcell.weights.file import open_weights
 
 log = logging.getLogger(__name__)
 
 
-class FaceTrainer(Trainer):
+class FaceTrainer(PictureTrainer):
     name = "face"
     config: FaceConfig
 

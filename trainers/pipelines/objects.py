@@ -16,9 +16,9 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.loading import load
 from stepcell.trainers.prediction.items import Item
-from stepcell.trainers.weights.catalog import DEFAULTS, MODELS
-from stepcell.trainers.weights.origin import open_weights
-from stepcell.trainers.weights.sources import is_name
+from stepcell.weights.catalog import DEFAULTS, MODELS
+from stepcell.weights.file import open_weights
+from stepcell.weights.sources import is_name
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.nets.pose import pose_resnet
 from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.state import Weights, state_of
-from stepcell.trainers.configs.pose import PoseConfig
-from stepcell.trainers.networks import build_named, is_backbone
-from stepcell.trainers.weights.backbones import backbone_weights, build_backbone
+from stepcell.trainers.pose.config import PoseConfig
+from stepcell.trainers.vision.backbones import backbone_weights, build_backbone
+from stepcell.trainers.vision.networks import build_named, is_backbone
 
 log = logging.getLogger(__name__)
 

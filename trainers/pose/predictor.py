@@ -23,8 +23,8 @@ from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Facts, Sample
-from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pipelines.objects import ObjectFinder
+from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.result import Poses
 from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item

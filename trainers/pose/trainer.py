@@ -22,18 +22,18 @@ from stepcell.runtime.io.remote import redact
 from stepcell.runtime.process.turns import turn
 from stepcell.runtime.samples import Facts, Sample, Split
 from stepcell.runtime.state import Weights
-from stepcell.trainers.base import Trainer
-from stepcell.trainers.configs.pose import PoseConfig
 from stepcell.trainers.pipelines.objects import ObjectFinder, open_finder
+from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.networks import make_network, pretrained_weights, with_new_joints
 from stepcell.trainers.pose.predictor import PosePredictor, candidates
 from stepcell.trainers.prediction.finding import tuned
-from stepcell.trainers.weights.backbones import IMAGENET_MEAN, IMAGENET_STD
+from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD
+from stepcell.trainers.vision.trainer import PictureTrainer
 
 log = logging.getLogger(__name__)
 
 
-class PoseTrainer(Trainer):
+class PoseTrainer(PictureTrainer):
     """Find the joints of people, hands, animals or tools, with a heat-map network."""
 
     name = "pose"

@@ -6,7 +6,7 @@ own values must get a dark picture as dark as it is, while any other does best w
 
 from stepcell.datasets.imaging.depth import DEPTHS
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.weights.model_file import ModelFile
 
 ANY_DEPTH, ALL_BITS = DEPTHS[0], DEPTHS[-1]
 

@@ -9,8 +9,8 @@ from scipy import ndimage
 from stepcell.datasets.imaging.images import read_picture
 from stepcell.nets.restoration.dncnn import DnCNN
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.denoising import DenoisingConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.denoising.config import DenoisingConfig
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
 from stepcell.trainers.denoising.trainer import DenoisingTrainer
 

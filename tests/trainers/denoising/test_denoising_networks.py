@@ -8,7 +8,7 @@ import stepcell
 from stepcell.nets.architectures import architecture
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import state_of
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import ModelFile, read_weights
 
 MINE = """
 from mindspore import nn

@@ -14,8 +14,8 @@ from video_files import save_video
 
 import stepcell
 from stepcell.datasets.detection.demo import drawn_shapes
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
 from stepcell.trainers.configs.layers import resolve
+from stepcell.weights.model_file import ModelFile, read_weights
 
 SOURCE = STORED / "detection/model.safetensors"
 IMAGE = drawn_shapes(1, seed=2).pixels(0)

@@ -19,8 +19,8 @@ from stepcell.nets.detection.faster_rcnn_names import from_model_zoo
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import stack
 from stepcell.runtime.state import load_state, snapshot, state_of
-from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.trainer import DetectionTrainer
 from stepcell.trainers.detection.weights import for_classes
 

@@ -14,12 +14,12 @@ from PIL import Image
 from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
 from stepcell.nets.detection.coco import class_facts
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.foreign import write_pytorch
-from stepcell.trainers.configs.detection import DetectionConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.trainer import DetectionTrainer
 from stepcell.trainers.detection.weights import for_classes
-from stepcell.trainers.weights.published import state_dict
+from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.published import state_dict
 
 parity = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/parity/detection.py")))
 RECORDED = np.load(ROOT / "tests/formats/detection.npz")

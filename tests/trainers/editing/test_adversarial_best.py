@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 import stepcell
-from stepcell.runtime.weights.model_file import ModelFile
+from stepcell.weights.model_file import ModelFile
 
 
 def test_the_best_model_of_an_adversarial_run_is_its_latest(tmp_path, caplog):

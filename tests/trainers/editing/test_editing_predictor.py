@@ -12,7 +12,7 @@ from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.fsrcnn import FSRCNN
 from stepcell.nets.restoration.parts import Inpainter
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.editing import EditingConfig, NetConfig
+from stepcell.trainers.editing.config import EditingConfig, NetConfig
 from stepcell.trainers.editing.predictor import EditingPredictor
 
 VIDEO = {"job": "video", "scale": 1, "net": NetConfig(name="basicvsr")}

@@ -13,8 +13,8 @@ from stepcell.datasets.imaging.images import read_image
 from stepcell.datasets.imaging.photos import train_photos
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import snapshot, state_of
-from stepcell.trainers.configs.editing import EditingConfig, LossConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.editing.config import EditingConfig, LossConfig
 from stepcell.trainers.editing.trainer import EditingTrainer
 from stepcell.trainers.engine.assembly import Assembly
 

@@ -8,8 +8,8 @@ from video_files import save_video, timing
 
 from stepcell.datasets.imaging.images import read_image
 from stepcell.datasets.imaging.photos import train_photos
-from stepcell.trainers.configs.editing import EditingConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.editing.config import EditingConfig
 from stepcell.trainers.editing.predictor import EditingPredictor
 
 ONE, ANOTHER = (read_image(file)[100:196, 100:196] // 2 for file in train_photos()[:2])

@@ -20,14 +20,14 @@ from stepcell.nets.restoration.srvgg import SRVGG
 from stepcell.nets.video.basicvsr import BasicVSR
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import snapshot, state_of
-from stepcell.runtime.weights.foreign import write_pytorch
-from stepcell.trainers.configs.editing import EditingConfig
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.denoising.trainer import DenoisingTrainer
+from stepcell.trainers.editing.config import EditingConfig
 from stepcell.trainers.editing.trainer import EditingTrainer
 from stepcell.trainers.editing.weights import flow_weights
-from stepcell.trainers.weights.published import state_dict
-from stepcell.trainers.weights.recognition import recognise
+from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.published import state_dict
+from stepcell.weights.recognition import recognise
 
 ROOT = Path(__file__).parents[3]
 RECORDED = dict(np.load(ROOT / "tests/formats/restoration.npz"))

@@ -8,7 +8,7 @@ from stored_models import STORED
 
 import stepcell
 from stepcell.cli import main
-from stepcell.runtime.weights.foreign import read_foreign
+from stepcell.weights.formats.reading import read_foreign
 
 RNG = np.random.default_rng(0)
 NETWORKS = {

@@ -7,7 +7,7 @@ import pytest
 from toy import Points, Toy, ToyConfig, fit, notices, run, variant, weights, without_curves
 
 import stepcell
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import ModelFile, read_weights
 
 SHORT = {"steps": 2, "norm": False, "dropout": 0}
 

@@ -192,5 +192,5 @@ def test_a_run_is_the_same_without_the_rehearsal(tmp_path, monkeypatch, kept):
         return result.history, list(map(type, events)), sorted(path.name for path in out.iterdir())
 
     rehearsed = outcome(tmp_path / "with")
-    monkeypatch.setattr("stepcell.trainers.engine.verbs.rehearse", lambda *_: None)
+    monkeypatch.setattr("stepcell.trainers.verbs.rehearse", lambda *_: None)
     assert rehearsed == outcome(tmp_path / "without")

@@ -133,7 +133,7 @@ def test_the_whole_traceback_is_shown_on_request_and_for_our_own_faults(tmp_path
         patch.setenv("STEPCELL_TRACEBACK", "1")
         main(["slips:Slippery", f"--out={tmp_path}"])
     assert re.search(r"Traceback.*rehearsal\.py.*Slip: decode", capsys.readouterr().err, re.S)
-    monkeypatch.setattr("stepcell.trainers.engine.verbs.header", None)
+    monkeypatch.setattr("stepcell.trainers.verbs.header", None)
     assert main(["toy:Toy", f"--out={tmp_path}"]) == 1
     assert re.search(r"Traceback.*verbs\.py.*not callable", capsys.readouterr().err, re.S)
 

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy import Toy, fit, notices, weights, without_curves
 
 import stepcell
-from stepcell.runtime.weights import checkpoints, model_file
 from stepcell.trainers.configs import layers
+from stepcell.weights import checkpoints, model_file
 
 EVERYTHING = {
     "accumulate": 2,

@@ -8,10 +8,10 @@ import pytest
 from face_files import picture, write_people
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
-from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.trainer import FaceTrainer
+from stepcell.weights.model_file import ModelFile, read_weights
 
 TINY = {"net.name": "r9", "net.width": 4, "input_size": [16, 8], "batch_size": 8, "mode": "pynative"}
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.foreign import read_foreign
 from stepcell.trainers.face.gallery import Gallery
+from stepcell.weights.formats.reading import read_foreign
 
 SIGNATURE = np.float32([0.6, 0.8])
 SOUND = {"embeddings": np.eye(2, dtype="f"), "names": ["Zoë", "b"], "files": ["1.png", "2.png"]}

@@ -28,14 +28,14 @@ from stepcell.nets.face.mobilefacenet import MobileFaceNet
 from stepcell.nets.face.resnet import build
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import snapshot, state_of
-from stepcell.runtime.weights.foreign import read_foreign, write_pytorch
-from stepcell.trainers.configs.face import FaceConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import open_detector
 from stepcell.trainers.face.trainer import FaceTrainer
-from stepcell.trainers.weights.catalog import MODELS
-from stepcell.trainers.weights.published import state_dict
-from stepcell.trainers.weights.recognition import recognise
+from stepcell.weights.catalog import MODELS
+from stepcell.weights.formats.reading import read_foreign, write_pytorch
+from stepcell.weights.published import state_dict
+from stepcell.weights.recognition import recognise
 
 ROOT = Path(__file__).parents[3]
 RECORDED = np.load(ROOT / "tests/formats/face.npz")

@@ -18,10 +18,10 @@ from stepcell import load
 from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.pose.demo import figures
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
 from stepcell.trainers.configs.layers import resolve
-from stepcell.trainers.configs.pose import PoseConfig
+from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.trainer import PoseTrainer
+from stepcell.weights.model_file import ModelFile, read_weights
 
 TINY = {
     "backbone.width": 8,

@@ -14,10 +14,10 @@ from mindspore import Tensor, nn
 import stepcell
 from stepcell.nets.pose.hrnet import HRNet
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.foreign import read_foreign
-from stepcell.runtime.weights.pytorch import write_pytorch
-from stepcell.trainers.configs.pose import PoseConfig
+from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.networks import make_network, with_new_joints
+from stepcell.weights.formats.pytorch import write_pytorch
+from stepcell.weights.formats.reading import read_foreign
 
 ROOT = Path(__file__).parents[3]
 RECORDED = np.load(ROOT / "tests/formats/pose.npz")

@@ -9,10 +9,10 @@ from stored_models import stored_model
 
 import stepcell
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.weights.model_file import ModelFile, read_weights
-from stepcell.trainers.configs.editing import NetConfig
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
+from stepcell.trainers.editing.config import NetConfig
 from stepcell.trainers.editing.predictor import EditingPredictor
+from stepcell.weights.model_file import ModelFile, read_weights
 
 TINY = {"net.width": 4, "net.depth": 2, "patch": 8, "batch_size": 2, "steps": 1, "mode": "pynative"}
 CLIP = {"job": "video", "scale": 1, "net": NetConfig(name="basicvsr")}

@@ -12,9 +12,9 @@ from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.imdn import IMDN
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import snapshot, state_of
-from stepcell.runtime.weights.model_file import ModelFile
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
 from stepcell.trainers.editing.predictor import EditingPredictor
+from stepcell.weights.model_file import ModelFile
 
 RAMP = np.linspace(0, 1, 600, dtype=np.float32)[None].repeat(300, 0)
 

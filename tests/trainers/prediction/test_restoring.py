@@ -18,9 +18,9 @@ from stepcell.datasets.imaging.tiling import Cut, run_tiled
 from stepcell.datasets.imaging.video.reading import open_video
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.configs.denoising import DenoisingConfig
-from stepcell.trainers.configs.editing import EditingConfig, NetConfig
+from stepcell.trainers.denoising.config import DenoisingConfig
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
+from stepcell.trainers.editing.config import EditingConfig, NetConfig
 from stepcell.trainers.editing.predictor import EditingPredictor
 
 

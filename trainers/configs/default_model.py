@@ -1,0 +1,48 @@
+"""The published model that `predict` takes without `--weights`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from stepcell.runtime.errors import InputError
+from stepcell.trainers.configs.base import Settings, TrainConfig
+from stepcell.weights.catalog import DEFAULT_FOR, DEFAULTS, MODELS
+from stepcell.weights.file import open_weights
+
+log = logging.getLogger(__name__)
+
+
+def default_model(cls: type[TrainConfig], given: Settings) -> str | None:
+    """The name of the task's model that serves the user's settings. None for a task that has no default."""
+    if cls.TASK not in DEFAULTS:
+        return None
+    default = DEFAULTS[cls.TASK]
+    preset = cls.PRESETS.get(given.get("preset", ""), {})
+    asked: dict[str, Any] = {"job": preset.get("job"), **given}
+    names = [name for name in DEFAULT_FOR if MODELS[name].task == cls.TASK]
+    for setting in DEFAULT_FOR[default]:
+        names = [name for name in names if _serves(DEFAULT_FOR[name], asked, setting)]
+        if not names:
+            _refuse(cls, given, setting if setting in given else "preset")
+    name = default if default in names else names[0]
+    log.warning("No --weights: taking %s. `models` lists the others.", name)
+    # Only the file tells the rest, such as its sizes. Options are compared once their defaults are known.
+    found = open_weights(name, "The default model").recognised
+    needs = found.needs if found else {}
+    for setting in needs:
+        if setting in given and not setting.endswith(".options") and not _serves(needs, given, setting):
+            _refuse(cls, given, setting)
+    return name
+
+
+def _serves(model: Mapping[str, Any], asked: Settings, setting: str) -> bool:
+    return asked.get(setting) is None or np.array_equal(asked[setting], model[setting])
+
+
+def _refuse(cls: type[TrainConfig], given: Settings, setting: str) -> NoReturn:
+    raise InputError(
+        f"--{setting} {given[setting]}: there is no such model among the defaults, so predict needs --weights. "
+        f"Train one and give its best.safetensors, or give a published file. `models {cls.TASK}` lists some."
+    )

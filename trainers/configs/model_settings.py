@@ -1,0 +1,202 @@
+"""The settings that `--weights` brings along, so that a model needs no other flag."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from stepcell.nets.architectures import ARCHITECTURES
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.folder import CONFIG, MODEL
+from stepcell.runtime.io.remote import is_local
+from stepcell.runtime.io.yamlfile import read_yaml
+from stepcell.runtime.locate import spec_of
+from stepcell.trainers.configs import sharing
+from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig
+from stepcell.trainers.configs.default_model import default_model
+from stepcell.trainers.configs.flags import Flags
+from stepcell.trainers.configs.help import is_listed
+from stepcell.trainers.configs.layers import from_file
+from stepcell.weights import trust
+from stepcell.weights.file import Origin, open_weights
+
+log = logging.getLogger(__name__)
+
+_DATA = (*SOURCES, "train_split", "val_split", "data_format", "skip_bad")
+_WITH_FALLBACK = ("words", "stand_in")
+
+
+@attrs.frozen
+class Brought:
+    defaults: dict[str, Any] = attrs.field(factory=dict)
+    """Above the preset, and below what the user gives."""
+    final: dict[str, Any] = attrs.field(factory=dict)
+    """Above that too."""
+    published: bool = False
+    source: str = ""
+    """The flag and the file that `defaults` come from, for messages."""
+
+
+def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> Brought:
+    """By dotted name. `given` holds the user's own settings."""
+    spec = given.get("weights")
+    if not spec and verb == "predict":
+        spec = default_model(cls, given)
+    if not spec:
+        backbone = given.get("backbone.pretrained")
+        return Brought(_backbone_of(backbone), source=f"--backbone.pretrained {backbone}")
+    origin = open_weights(spec).for_task(cls.TASK)
+    if origin.recognised and origin.recognised.task == "backbone":
+        if cls.TASK not in ("pose", "detection") or verb not in ("train", "check"):
+            return Brought()
+        final = {"weights": None, "backbone.pretrained": spec}
+        return Brought(dict(origin.recognised.needs), final, source=f"--weights {origin.label}")
+    if origin.model is None or (origin.recognised and not cls.TASK):
+        return Brought()
+    if origin.recognised and origin.model.task != cls.TASK:
+        what = f"{origin.recognised.published.title}, a model of the task {origin.model.task}"
+        raise InputError(f"--weights {origin.label}: is {what}. Run that task.")
+    if origin.recognised and given.get("net.name", origin.recognised.name) != origin.recognised.name:
+        return Brought()  # The user's own network gets the tensors that fit it.
+    if verb not in ("train", "check"):
+        _require_its_job(origin, given)
+    settings = _model_settings(cls, flags, origin, given, verb)
+    if verb in ("train", "check") and "preset" not in given:
+        recipe = flags.check(_fine_tuning(cls, flags, origin))
+        settings = settings | recipe if origin.recognised else recipe | settings
+    final = {"weights": spec}
+    if origin.recognised and verb == "eval" and given.get("data") and not given.get("val_data"):
+        final |= {
+            "data": None,
+            "val_data": given["data"],
+        }  # It was trained elsewhere, so nothing is held out.
+    return Brought(settings, final, origin.architecture is not None, _described(cls, origin))
+
+
+def _described(cls: type[TrainConfig], origin: Origin) -> str:
+    assert origin.model is not None
+    other = "" if origin.model.task == cls.TASK else f", a model of the task {origin.model.task}"
+    return f"--weights {origin.label}{other}"
+
+
+def _require_its_job(origin: Origin, given: Settings) -> None:
+    """A built-in network does only the job that it was trained for."""
+    assert origin.model is not None
+    job, net = origin.model.settings.get("job"), origin.model.settings.get("net")
+    if job and given.get("job", job) != job and isinstance(net, dict) and ":" not in str(net.get("name")):
+        raise InputError(
+            f"--weights {origin.label}: is a model for --job {job}, not {given['job']}. Take another model."
+        )
+
+
+def _fine_tuning(cls: type[TrainConfig], flags: Flags, origin: Origin) -> Settings:
+    """Of another task's network, only the settings that this task has too."""
+    own = origin.architecture and ARCHITECTURES[origin.architecture].task == cls.TASK
+    return {name: value for name, value in origin.fine_tuning.items() if own or name in flags.flags}
+
+
+def _backbone_of(source: str | None) -> dict[str, Any]:
+    """A backbone's file says which one it holds."""
+    if not source or not Path(source).expanduser().is_file():
+        return {}
+    found = open_weights(source, "--backbone.pretrained").recognised
+    return (
+        {name: value for name, value in found.needs.items() if name.startswith("backbone.")} if found else {}
+    )
+
+
+def _model_settings(
+    cls: type[TrainConfig], flags: Flags, origin: Origin, given: Settings, verb: str
+) -> dict[str, Any]:
+    """What the file may bring, and what its run's folder adds: the places that the file does not hold."""
+    assert origin.model is not None
+    stated, said = _stated(cls, flags, origin, verb), f"--weights {origin.label}"
+    run, is_own = _run_beside(flags, origin, stated)
+    withheld = {name for name in origin.model.provenance.withheld if name in flags.flags}
+    withheld |= {name for name in SOURCES if stated.get(name)}
+    settings = {}
+    for name, value in stated.items():
+        flag = flags.flags[name]
+        if name in given or not sharing.may_bring(flag, verb):
+            continue
+        if (kept := sharing.without_places(flag, value)) != value and value != flag.default:
+            withheld.add(name)
+        if sharing.is_doubtful(flag, kept, cls) and not (is_own and run.get(name) == value):
+            raise InputError(
+                f"{said}: sets {name} to {kept}, which could name a place or code. "
+                f"If it is right, give it as --{name}."
+            )
+        if kept is not sharing.NOTHING:
+            settings[name] = kept
+    for flag in (flags.flags[name] for name in sorted(withheld - given.keys())):
+        if not sharing.may_bring(flag, verb):
+            continue
+        # The built-in tasks only read their places.
+        is_read = verb == "eval" and sharing.is_built_in(flag, cls) and _is_local(run.get(flag.name))
+        if flag.name in run and (is_own or is_read):
+            settings[flag.name] = run[flag.name]
+        elif is_listed(flag.name, flag.metadata, verb, cls) and flag.metadata.keys().isdisjoint(
+            _WITH_FALLBACK
+        ):
+            log.warning("%s: a model file brings no path. Give --%s if it is needed.", said, flag.name)
+    with from_file(_described(cls, origin), settings):
+        settings = flags.check(settings)
+    for name, spec in settings.items():
+        if "code" in flags.flags[name].metadata and ":" in (spec or ""):
+            fix = f"If you have that code and trust it, give it as --{name}."
+            settings[name] = spec_of(origin.code(spec, "mindspore.nn:Cell", fix))
+    if withheld.intersection(SOURCES) and not any(given.get(name) for name in SOURCES):
+        settings |= _data(flags, run, is_own, verb, said)
+    own = {name: value for name, value in settings.items() if is_own and value == run.get(name)}
+    return settings | (trust.with_copies(origin.path.with_name(CONFIG), own) if own else {})
+
+
+def _stated(cls: type[TrainConfig], flags: Flags, origin: Origin, verb: str) -> dict[str, Any]:
+    """All that the file says of this task's settings, by dotted name."""
+    assert origin.model is not None
+    stated = dict(flags.flatten(origin.model.settings))
+    learnt = origin.model.facts.get("settings")  # by the validation, such as a threshold
+    if verb not in ("train", "check") and isinstance(learnt, Mapping):
+        stated |= flags.flatten(learnt)
+    groups = {name.partition(".")[0] for name in flags.flags} & {"net", "backbone"}
+    if unknown := [name for name in stated if name.partition(".")[0] in groups and name not in flags.flags]:
+        model = _described(cls, origin)
+        fix = "Run it with the code that trained it." if origin.model.task == cls.TASK else "Run that task."
+        raise InputError(
+            f"{model}: its network needs {unknown[0]}, which is not a setting of this task. {fix}"
+        )
+    return {name: value for name, value in stated.items() if name in flags.flags}
+
+
+def _run_beside(flags: Flags, origin: Origin, stated: Settings) -> tuple[dict[str, Any], bool]:
+    """The settings of the run whose folder the file lies in, and whether this machine trained that run."""
+    file = origin.path.with_name(CONFIG)
+    if not (origin.downloaded or origin.recognised) and file.is_file():
+        with suppress(InputError):
+            run = dict(flags.flatten(read_yaml(file)))
+            is_named = origin.path.name == MODEL or fnmatch(origin.path.name, "best*.safetensors")
+            agrees = all(run.get(name) == stated.get(name) for name in ("seed", "steps", "epochs", "lr"))
+            if "format_version" in run and (is_named or agrees):
+                return run, trust.is_recorded(file)
+    return {}, False
+
+
+def _data(flags: Flags, run: Settings, is_own: bool, verb: str, said: str) -> dict[str, Any]:
+    """The data that the run was validated on. A run from elsewhere has nothing fetched."""
+    stored = [str(run[name]) for name in SOURCES if run.get(name)]
+    is_usable = stored and (is_own or all(map(is_local, stored)))
+    if verb == "eval" and not is_usable:
+        raise InputError(
+            f"{said}: does not say where its data is; only its run's folder does. Give --data or --val_data."
+        )
+    if verb == "eval" or (verb == "export" and all(Path(source).exists() for source in stored)):
+        return flags.check({name: run[name] for name in _DATA if name in run})
+    return {}
+
+
+def _is_local(value: Any) -> bool:
+    return isinstance(value, str) and is_local(value)

@@ -1,0 +1,126 @@
+"""A network's tensors under the names and in the layout of another code base, in both directions."""
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import attrs
+import numpy as np
+from mindspore import nn
+
+from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, architecture
+from stepcell.runtime.errors import InputError
+from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, snapshot, state_of
+from stepcell.trainers.configs.base import TrainConfig
+from stepcell.weights.formats.raw import SavedByMindSpore
+from stepcell.weights.matching import is_training_state
+from stepcell.weights.recognition import Recognised
+
+_STOCK = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm, nn.PReLU, nn.Embedding)
+_LEAVES = {"gamma": "weight", "beta": "bias", "w": "weight", "embedding_table": "weight"}
+_LEAVES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
+
+
+@attrs.frozen(eq=False)
+class Translated:
+    """A published file's tensors, placed in a network."""
+
+    weights: Weights
+    """By the network's paths. Their shapes are the file's."""
+    used: list[str]
+    lacking: list[str]
+    """The names that the network expects of the file, and that it does not have."""
+    surplus: list[str]
+
+
+def their_names(published: Published, network: nn.Cell) -> dict[str, str]:
+    """The published name of each tensor that has one, by its path in `network`."""
+    stock = {path for path, cell in cells_of(network) if isinstance(cell, _STOCK)}
+    names = {}
+    for path in state_of(network):
+        leaf = path.rpartition(".")[2]
+        layer = path.removesuffix(leaf)
+        if name := published.name(layer + _LEAVES.get(leaf, leaf) if layer in stock else path, network):
+            names[path] = name
+    return names
+
+
+def translated(found: Recognised, arrays: Weights, network: nn.Cell, whole: bool = True) -> Translated:
+    """With `whole`, the weights are to be used as they are, and not only to start a training."""
+    published, prefix = found.published, found.prefix
+    if published.look_alike and isinstance(arrays, SavedByMindSpore):
+        raise InputError(
+            f"--weights: is a MindSpore checkpoint with the names of {published.title}. {published.look_alike}"
+        )
+    if whole and published.inexact:
+        raise InputError(
+            f"--weights: is {published.title}, and would give other results here. {published.inexact} "
+            "Fine-tune it first: train with --weights and --data."
+        )
+    arrays = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+    arrays, names = published.imported(arrays, network), their_names(published, network)
+    known = set(names.values())
+    spare = [name for name in arrays if name not in known and not is_training_state(name)]
+    return Translated(
+        {path: arrays[name] for path, name in names.items() if name in arrays},
+        [name for name in names.values() if name in arrays],
+        [name for name in names.values() if name not in arrays],
+        [name for name in spare if not re.search(published.ignored, name)],
+    )
+
+
+def state_dict(network: nn.Cell, config: TrainConfig) -> tuple[Published, Weights]:
+    """The network as its authors' code saves it. That code must compute the same function from it."""
+    name = getattr(getattr(config, "net", None), "name", None)
+    if name not in ARCHITECTURES or not isinstance(network, architecture(name).cell):
+        raise InputError(f"--format pth: {type(network).__name__} has no published names. Use onnx or ckpt.")
+    weights, obstacles = snapshot(state_of(network)), []
+    for published in architecture(name).published:
+        try:
+            arrays = published.exported(_renamed(weights, their_names(published, network)), network)
+            shapes = {key: array.shape for key, array in arrays.items()}
+            if set(published.landmarks) <= set(shapes):
+                differences = list(disagreements(published.detect(shapes), config))
+                if not differences:
+                    return published, arrays
+                obstacles.append(f"{published.title} has {differences[0]}")
+        except (LookupError, ValueError):
+            continue
+    cause = obstacles[0] if obstacles else f"no published code builds this {name}"
+    raise InputError(f"--format pth: {cause}. Nothing was written. Use --format onnx or ckpt.")
+
+
+def disagreements(needs: Settings, config: Any, groups: Sequence[str] = ("",)) -> Iterator[str]:
+    """Each setting, of those that start with one of `groups`, in which `config` is not what the weights need."""
+    for name, needed in needs.items():
+        # Denoising shares editing's networks, but not all of its settings.
+        given = reduce(_setting, name.split("."), config) if name.startswith(tuple(groups)) else None
+        if name.endswith(".options") and given is not None:
+            given = _defaults(getattr(config, name.partition(".")[0]).name) | given
+            pairs = [(f"{name} {key}", value, given.get(key)) for key, value in needed.items()]
+        else:
+            pairs = [(name, needed, given)]
+        for flag, theirs, ours in pairs:
+            if ours is not None and not np.array_equal(ours, theirs):
+                yield f"--{flag} {theirs}, not {ours}"
+
+
+def _setting(group: Any, name: str) -> Any:
+    return getattr(group, name, None)
+
+
+def _defaults(name: str) -> dict[str, Any]:
+    make = architecture(name).build or architecture(name).cell.__init__  # type: ignore[misc]
+    return {key: parameter.default for key, parameter in inspect.signature(make).parameters.items()}
+
+
+def _renamed(weights: Weights, names: dict[str, str]) -> Weights:
+    """With the counters that PyTorch's BatchNorm expects."""
+    arrays = {}
+    for path, name in names.items():
+        arrays[name] = weights[path]
+        if name.endswith("running_var"):
+            arrays[name.replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
+    return arrays
