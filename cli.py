@@ -16,7 +16,7 @@ from stepcell.runtime.errors import InputError, Interrupted, StepcellError, prin
 from stepcell.runtime.locate import locate
 from stepcell.runtime.process import environment, launch, signals, streams
 from stepcell.runtime.redaction import redact
-from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
+from stepcell.trainers.tasks import TASKS, config_class, trainer_spec
 
 COMMANDS = {
     "models": ("[TASK]", "stepcell.trainers.models:models"),
@@ -60,14 +60,16 @@ def dispatch(arguments: Sequence[str]) -> int:
         raise InputError(f"{verb} is not a verb. Choose {', '.join(VERBS)}.")
 
     from stepcell.trainers.configs.flags import Flags
-    from stepcell.trainers.configs.layers import resolve
 
     # A built-in task's flags are read without its trainer, whose import of MindSpore takes seconds.
     if task in TASKS:
-        trainer, config_class = trainer_spec(task), locate(config_spec(task))
+        trainer, kind = trainer_spec(task), config_class(task)
     else:
-        trainer, config_class = task, _config_class(task)
-    config = resolve(config_class, Flags(config_class, f"{program} {task}", typed).parse(rest), verb)
+        trainer, kind = task, _config_class(task)
+    given = Flags(kind, f"{program} {task}", typed).parse(rest)
+    from stepcell.trainers.configs.layers import resolve  # only now, as NumPy would slow down --help
+
+    config = resolve(kind, given, verb)
     if config.ranks > 1 and environment.world_size() == 1 and verb in ("train", "eval", "find_lr", "replay"):
         command = [sys.executable, str(Path(__file__).resolve()) if __name__ == "__main__" else "-mstepcell"]
         return launch.supervise([*command, *arguments], config.ranks, config.device_target)

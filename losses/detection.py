@@ -125,7 +125,7 @@ class DetectionLoss(nn.Cell):
         self, images: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor
     ) -> tuple[Terms, Tensor, Tensor, Tensor]:
         """The terms; then the finest level, the RoIs' features (N * R, F) and which RoIs are real (N, R)."""
-        levels = self.network.neck(self.network.trunk(images))
+        levels = self.network.neck(self.network.backbone(images))
         logits, deltas = self.network.rpn(levels)
         rpn_class, rpn_box = self.rpn_terms(logits, deltas, boxes, crowds)
         rois, classes, targets, filled = self.draw_rois(logits, deltas, boxes, labels, crowds)

@@ -86,16 +86,16 @@ PIXEL_LOSSES: Mapping[str, type[nn.Cell]] = {
 
 
 class Perceptual(nn.Cell):
-    """The L1 distance between the features of a frozen `trunk`, averaged over the stages that it returns."""
+    """The L1 distance between the features of a frozen `backbone`, averaged over the stages that it returns."""
 
-    def __init__(self, trunk: nn.Cell, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, backbone: nn.Cell, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.trunk = trunk
+        self.backbone = backbone
         self.mean, self.std = (Tensor(np.array(v, np.float32).reshape(1, 3, 1, 1)) for v in (mean, std))
 
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
-        found = self.trunk((output - self.mean) / self.std)  # which also spreads grey over three channels
-        wanted = self.trunk((target - self.mean) / self.std)
+        found = self.backbone((output - self.mean) / self.std)  # which also spreads grey over three channels
+        wanted = self.backbone((target - self.mean) / self.std)
         total = 0.0
         for stage in range(len(found)):
             total += ops.abs(found[stage] - wanted[stage]).mean()

@@ -16,7 +16,9 @@ Settings = Mapping[str, Any]
 Arrays = dict[str, Any]
 
 
-class Row(NamedTuple):
+class Entry(NamedTuple):
+    """What the settings know of a network without importing it."""
+
     task: str
     """The task whose `--net.name` takes it, or "backbone"."""
     home: str
@@ -26,28 +28,28 @@ class Row(NamedTuple):
 
 
 ARCHITECTURES = {
-    "dncnn": Row("denoising", "restoration.dncnn"),
-    "fsrcnn": Row("editing", "restoration.fsrcnn"),
-    "rrdb": Row("editing", "restoration.rrdb"),
-    "nafnet": Row("editing", "restoration.nafnet"),
-    "basicvsr": Row("editing", "video.basicvsr", takes="clip"),
-    "imdn": Row("editing", "restoration.imdn"),
-    "srvgg": Row("editing", "restoration.srvgg"),
-    "swinir": Row("editing", "restoration.swinir"),
-    "mimo": Row("editing", "restoration.mimo"),
-    "basicvsrpp": Row("editing", "video.basicvsrpp", takes="clip"),
-    "ifrnet": Row("editing", "video.ifrnet", takes="pair"),
-    "poseresnet": Row("pose", "pose.pose_resnet"),
-    "omnipose": Row("pose", "pose.omnipose"),
-    "hrnet": Row("pose", "pose.hrnet"),
-    **{f"r{depth}": Row("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
-    **{f"ir{depth}": Row("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
-    "mobilefacenet": Row("face", "face.mobilefacenet"),
-    "fasterrcnn": Row("detection", "detection.faster_rcnn"),
-    "detr": Row("detection", "detection.detr"),
-    "resnet": Row("backbone", "backbones.resnet"),
-    "mobilenetv3_large": Row("backbone", "backbones.mobilenet"),
-    "mobilenetv3_small": Row("backbone", "backbones.mobilenet"),
+    "dncnn": Entry("denoising", "restoration.dncnn"),
+    "fsrcnn": Entry("editing", "restoration.fsrcnn"),
+    "rrdb": Entry("editing", "restoration.rrdb"),
+    "nafnet": Entry("editing", "restoration.nafnet"),
+    "basicvsr": Entry("editing", "video.basicvsr", takes="clip"),
+    "imdn": Entry("editing", "restoration.imdn"),
+    "srvgg": Entry("editing", "restoration.srvgg"),
+    "swinir": Entry("editing", "restoration.swinir"),
+    "mimo": Entry("editing", "restoration.mimo"),
+    "basicvsrpp": Entry("editing", "video.basicvsrpp", takes="clip"),
+    "ifrnet": Entry("editing", "video.ifrnet", takes="pair"),
+    "poseresnet": Entry("pose", "pose.pose_resnet"),
+    "omnipose": Entry("pose", "pose.omnipose"),
+    "hrnet": Entry("pose", "pose.hrnet"),
+    **{f"r{depth}": Entry("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
+    **{f"ir{depth}": Entry("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
+    "mobilefacenet": Entry("face", "face.mobilefacenet"),
+    "fasterrcnn": Entry("detection", "detection.faster_rcnn"),
+    "detr": Entry("detection", "detection.detr"),
+    "resnet": Entry("backbone", "backbones.resnet"),
+    "mobilenetv3_large": Entry("backbone", "backbones.mobilenet"),
+    "mobilenetv3_small": Entry("backbone", "backbones.mobilenet"),
 }
 
 
@@ -92,7 +94,11 @@ class Published:
 
 @attrs.frozen(kw_only=True)
 class Architecture:
-    """A network's cell, and what is published of it."""
+    """All that the tasks know of a network.
+
+    Two facts follow from its sizes, and so are attributes of its cell: `receptive_field`, the input pixels that an
+    output pixel sees to each side (None if it sees all), and `size_multiple`, on which tiles must start.
+    """
 
     cell: type
     build: Callable[..., Any] | None = None
@@ -101,8 +107,25 @@ class Architecture:
     """`export --format pth` writes the first that can hold the network."""
     fine_tuning: Settings = attrs.field(factory=dict)
     """The settings under which a run from published weights does them no harm."""
-    pretrained: Mapping[str, str] = attrs.field(factory=dict)
-    """By row, a backbone's ImageNet weights on the Hugging Face hub, with its settings in braces."""
+    pretrained: Callable[[Any], str] | None = None
+    """From a backbone's settings, the name of its ImageNet weights on the Hugging Face hub, or a `ValueError`."""
+    preset: str | None = None
+    """The preset that trains it, where `quick`'s recipe would not."""
+    sizes: Settings = attrs.field(factory=dict)
+    """Its sizes in its own task, where the settings give none and the published ones are too slow."""
+    smallest_batch: int = 1
+    stride: Callable[[Any], int] = lambda settings: 4
+    """For pose, from its settings: the input pixels for each pixel of its coarsest features."""
+    jobs: Sequence[str] = ()
+    """The jobs of editing that it is limited to."""
+    on_luma: bool = False
+    """Whether it enlarges luma alone, unless told otherwise."""
+    rates: Mapping[str, float] = attrs.field(factory=dict)
+    """Parts with their own multiple of the learning rate."""
+    thaw: Mapping[str, float] = attrs.field(factory=dict)
+    """Parts that stay still for a first share of a run, if they start from trained weights."""
+    is_users: bool = False
+    """Whether it is a class or function of the user's, of which nothing else is known."""
 
 
 def names_for(task: str) -> list[str]:
@@ -112,8 +135,12 @@ def names_for(task: str) -> list[str]:
     return [name for name, row in ARCHITECTURES.items() if row.task == task] + shared
 
 
-def architecture(name: str) -> Architecture:
-    return locate(f"stepcell.nets.{ARCHITECTURES[name].home}:ARCHITECTURE")
+def architecture(name: str, flag: str = "") -> Architecture:
+    """A row of the table, or the user's `module:Class`, which the `flag` gave."""
+    if name in ARCHITECTURES:
+        return locate(f"stepcell.nets.{ARCHITECTURES[name].home}:ARCHITECTURE")
+    own = locate(name, flag)
+    return Architecture(cell=own if isinstance(own, type) else object, build=own, is_users=True)
 
 
 def by_rules(rules: Mapping[str, str | Callable[..., str]]) -> Callable[[str, Any], str | None]:

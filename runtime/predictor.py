@@ -1,7 +1,7 @@
 """The contract for inference: prepare, run, decode, draw. Validation, `predict` and `export` share it."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ class Predictor:
         if not files or files[0].suffix != ".npy":
             raise InputError(
                 f"--input {source}: this task reads .npy files of one input each. "
-                "For other files, override Predictor.predict in build_predictor."
+                "For pictures and video, return a stepcell.PicturePredictor from build_predictor."
             )
         with writing_alone(out):
             folder, names = OutputFolder(out), [f"{file.stem}.prediction.npy" for file in files]
@@ -118,10 +118,14 @@ class Predictor:
 
     def infer(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Any]]:
         """Each sample with its prediction, in order. Neighbours of equal shapes share a batch."""
-        for group in batches(samples, self.batch_size):
+        for group in batches(samples, self.batch_size_for):
             outputs = self.run(*stack(group))
             for row, sample in enumerate(group):
                 yield sample, self.decode(sample, tuple(output[row] for output in outputs))
+
+    def batch_size_for(self, sample: Sample) -> int:
+        """How many samples of these shapes share a batch."""
+        return self.batch_size
 
     def forward(self, *inputs: NDArray[Any]) -> Outputs:
         """The bare network. It runs uncompiled, so that a new shape costs no compilation."""
@@ -156,15 +160,15 @@ def _made(kind: type[Predictor], state: dict[str, Any]) -> Predictor:
     return predictor
 
 
-def batches(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
-    """Runs of at most `size` consecutive samples of equal shapes."""
+def batches(samples: Iterable[Sample], size_for: Callable[[Sample], int]) -> Iterator[list[Sample]]:
+    """Runs of at most `size_for(sample)` consecutive samples of equal shapes."""
     group: list[Sample] = []
     for sample in samples:
         if group and shapes(sample) != shapes(group[0]):
             yield group
             group = []
         group.append(sample)
-        if len(group) == size:
+        if len(group) >= size_for(sample):
             yield group
             group = []
     if group:

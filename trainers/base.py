@@ -27,14 +27,15 @@ from stepcell.runtime.sources.inputs import ManyInputs
 from stepcell.runtime.state import Weights
 from stepcell.trainers import verbs
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.engine import starting
 from stepcell.trainers.engine.assembly import Objective
 from stepcell.trainers.engine.callbacks import Callback
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.engine.parts import Fitted, Parts
 from stepcell.trainers.engine.schedules import rate_table
 from stepcell.trainers.engine.session import Session, open_session
+from stepcell.weights.file import WeightsFile, close_weights, open_weights
 from stepcell.weights.model_file import ModelFile
+from stepcell.weights.placing import pretrained_parts
 
 __all__ = ["Objective", "Trainer"]
 
@@ -125,8 +126,8 @@ class Trainer(ABC):
         return Shuffled(len(samples))
 
     def initial_weights(self, network: nn.Cell) -> Mapping[str, NDArray[Any]]:
-        """Tensors by attribute path, such as a pretrained backbone's, for a new run without `--weights`."""
-        return {}
+        """Tensors by attribute path, for a new run without `--weights`. By default, pretrained backbones'."""
+        return pretrained_parts(network)
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Mapping[str, NDArray[Any]]:
         """Rename or drop the tensors of `--weights` before they are matched to `network`."""
@@ -157,7 +158,10 @@ class Trainer(ABC):
     @property
     def origin(self) -> ModelFile | None:
         """What `--weights` says of itself; after `fit`, what the trained model does."""
-        return self._fitted.model if self._fitted and not self.training else self._origin
+        if self._fitted and not self.training:
+            return self._fitted.model
+        file = self._weights_file  # Published architectures mean nothing to a task that builds none.
+        return file.model if file and (self.config.TASK or not file.recognised) else None
 
     @property
     def ranks(self) -> Ranks:
@@ -243,12 +247,23 @@ class Trainer(ABC):
             fitted and verb == "eval" and config.out == fitted.config.out
         ):  # The run keeps its own result.json.
             config = attrs.evolve(config, out=str(fitted.folder / verb), train_url=None)
+        vars(self).pop("_weights_file", None)  # The flag or the file may have changed since the last verb.
         with open_session(self.name, verb, config, self._listeners, self._quiet) as session:
-            yield Parts(self.name, self, self._split, session.device, fitted), session
+            file = None if fitted and not training else self._weights_file
+            try:
+                yield Parts(self.name, self, self._split, session.device, file, fitted), session
+            finally:
+                close_weights()
 
     @cached_property
-    def _origin(self) -> ModelFile | None:
-        return starting.origin_of(self.config)
+    def _weights_file(self) -> WeightsFile | None:
+        config = self.config
+        try:
+            return open_weights(config.weights).for_task(config.TASK) if config.weights else None
+        except InputError:
+            if config.resume and self.training:
+                return None  # A checkpoint does not need the run's first weights.
+            raise
 
     def _split(self, split: Split) -> Samples | None:
         if split not in self._splits:

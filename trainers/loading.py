@@ -10,7 +10,7 @@ from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.tasks import TASKS, trainer_spec
 from stepcell.weights import trust
-from stepcell.weights.file import Origin, open_weights
+from stepcell.weights.file import WeightsFile, open_weights
 
 
 def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any) -> Predictor:
@@ -26,17 +26,17 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
     return trainer(config, quiet=True).predictor()
 
 
-def _trainer_of(origin: Origin) -> type[Trainer]:
+def _trainer_of(file: WeightsFile) -> type[Trainer]:
     """A model file alone never has code imported."""
-    if (model := origin.model) is None:
+    if (model := file.model) is None:
         raise InputError(
-            f"{origin.label}: is no model that stepcell knows. Pass trainer=, and the network's settings."
+            f"{file.label}: is no model that stepcell knows. Pass trainer=, and the network's settings."
         )
     spec, task = model.trainer, model.task
-    if task in TASKS and spec.replace(".trainer:", ":") == trainer_spec(task).replace(".trainer:", ":"):
+    if task in TASKS and spec in ("", trainer_spec(task)):
         return locate(trainer_spec(task))
     if (built_in := model.provenance.opens_as) in TASKS:
         imported = trust.imported_class(spec, model.provenance.code.get(spec), Trainer)
         return imported or locate(trainer_spec(str(built_in)))
     fix = "If you have that code and trust it, import the class first, or pass it as trainer=."
-    return origin.code(spec, "stepcell.trainers.base:Trainer", fix)
+    return file.code(spec, "stepcell.trainers.base:Trainer", fix)

@@ -1,4 +1,8 @@
-"""The built-in tasks, by name. Their classes are imported on use: MindSpore's import takes seconds."""
+"""The built-in tasks, by the name of their folder. Their classes are imported on use: MindSpore takes seconds."""
+
+from typing import Any
+
+from stepcell.runtime.locate import locate
 
 TASKS = {
     "denoising": "Remove noise from images",
@@ -13,5 +17,5 @@ def trainer_spec(task: str) -> str:
     return f"stepcell.trainers.{task}.trainer:{task.title()}Trainer"
 
 
-def config_spec(task: str) -> str:
-    return f"stepcell.trainers.{task}.config:{task.title()}Config"
+def config_class(task: str) -> Any:
+    return locate(f"stepcell.trainers.{task}.config:{task.title()}Config")

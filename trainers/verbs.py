@@ -30,7 +30,7 @@ from stepcell.trainers.configs import sharing
 from stepcell.trainers.diagnostics import blackbox, lr_search
 from stepcell.trainers.diagnostics import check as checks
 from stepcell.trainers.diagnostics.gradients import check_gradients
-from stepcell.trainers.engine import starting, validation
+from stepcell.trainers.engine import validation
 from stepcell.trainers.engine.assembly import uses_fast_path
 from stepcell.trainers.engine.callbacks import Callbacks, Control
 from stepcell.trainers.engine.loop import Loop, Poll
@@ -58,7 +58,7 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
         raise InputError("--schedule.name plateau: follows the validation, and this task has none.")
     checkpoint = find_checkpoint(output) if config.resume else None
     progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
-    progress.fine_tuned |= checkpoint is None and starting.is_fine_tuning(config)
+    progress.fine_tuned |= checkpoint is None and bool(config.TASK and parts.file and parts.file.architecture)
     assembly, loss = parts.assemble(loader, progress, fresh=checkpoint is None)
     validator = None if val is None else parts.validator(parts.network(), loss)
     steering = as_callbacks([*hooks.build_callbacks(), *callbacks], output.stack)

@@ -134,21 +134,3 @@ MODELS = {
         terms="see torchvision",
     ),
 }
-DEFAULTS = {
-    "denoising": "dncnn-color",
-    "editing": "imdn-x4",
-    "face": "mobilefacenet",
-    "detection": "detr-r50",
-}
-"""What `predict` takes without `--weights`."""
-DEFAULT_FOR: dict[str, dict[str, Any]] = {
-    "dncnn-color": {"net.name": "dncnn", "channels": 3},
-    "dncnn-gray": {"net.name": "dncnn", "channels": 1},
-    **{
-        f"imdn-x{scale}": {"job": "sr", "holes": None, "net.name": "imdn", "scale": scale, "channels": 3}
-        for scale in (4, 2, 3)
-    },
-    "mobilefacenet": {"net.name": "mobilefacenet"},
-    "detr-r50": {"net.name": "detr"},
-}
-"""The settings that each default serves, and those of the siblings that are taken for others."""

@@ -21,11 +21,10 @@ from stepcell.runtime.io import files
 from stepcell.runtime.io.folder import MANIFEST
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.state import State, is_sharded, restore
-from stepcell.weights.model_file import check_format
+from stepcell.weights import migrations
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
 REPLICATED = "state.safetensors"
 
 
@@ -41,17 +40,23 @@ class Checkpoint:
 
     def misfits(self, state: State) -> list[str]:
         """Why the tensors cannot go into `state`. Empty if they can."""
-        found = [f"{name} is no longer there" for name in self.shapes if name not in state]
+        stored = self._stored_names(state)
+        found = [f"{name} is no longer there" for name in stored if name not in state]
         for name, parameter in state.items():
-            rows = int(is_sharded(parameter) or name in self.notes["sharded"])  # Rows are dealt out anew.
-            if name not in self.shapes:
+            if name not in stored:
                 found.append(f"{name} is new")
-            elif (stored := tuple(self.shapes[name]))[rows:] != tuple(parameter.shape)[rows:]:
-                found.append(f"{name} was {stored} and is now {tuple(parameter.shape)}")
+                continue
+            rows = int(
+                is_sharded(parameter) or stored[name] in self.notes["sharded"]
+            )  # Rows are dealt out anew.
+            if (shape := tuple(self.shapes[stored[name]]))[rows:] != tuple(parameter.shape)[rows:]:
+                found.append(f"{name} was {shape} and is now {tuple(parameter.shape)}")
         return found
 
     def load(self, state: State, ranks: Ranks) -> None:
         """Rank 0 reads for all, so that hosts need to share a folder only for sharded parameters."""
+        stored = self._stored_names(state)
+        state = {stored[name]: parameter for name, parameter in state.items()}
         dealt = {name: p for name, p in state.items() if is_sharded(p) or name in self.notes["sharded"]}
         if ranks.is_main:
             with safetensors.safe_open(self.path / REPLICATED, "numpy") as file:
@@ -61,6 +66,10 @@ class Checkpoint:
                 first = ranks.rank * parameter.shape[0] * is_sharded(parameter)
                 restore(state, {name: self._rows(name, first, parameter.asnumpy().copy())})
         ranks.broadcast(state)
+
+    def _stored_names(self, state: State) -> dict[str, str]:
+        """The name of each tensor in the files, by its name of today."""
+        return migrations.tensors({name: name for name in self.shapes}, state)
 
     def _rows(self, name: str, first: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Fill `rows` from row `first` of the joined shards. Rows beyond their end are padding, and stay."""
@@ -107,7 +116,7 @@ class Checkpoints:
                 sums[REPLICATED] = files.write_tensors(partial / REPLICATED, arrays)
                 shapes = {name: list(parameter.shape) for name, parameter in state.items()}
                 body = {"files": sums, "shapes": shapes, "notes": {**notes, "sharded": list(sharded)}}
-                manifest = {"format": FORMAT, **json.loads(files.to_json(body))}
+                manifest = {"format": migrations.FORMAT, **json.loads(files.to_json(body))}
                 files.write_text(partial / MANIFEST, json.dumps({**manifest, "sha256": _digest(manifest)}))
                 self._drop(path)
                 partial.rename(path)
@@ -162,12 +171,14 @@ def _verify(path: Path) -> Checkpoint:
     manifest = json.loads((path / MANIFEST).read_bytes())
     if manifest.pop("sha256") != _digest(manifest):
         raise ValueError(f"the checksum of {MANIFEST} is wrong")
-    check_format(path, manifest["format"], FORMAT)
+    version = migrations.check_format(path, manifest["format"])
     for name, checksum in manifest["files"].items():
         if files.sha256(path / name) != checksum:
             raise ValueError(f"the checksum of {name} is wrong")
     shards = sorted(name for name in manifest["files"] if name != REPLICATED)
-    return Checkpoint(path, manifest["notes"], manifest["shapes"], shards)
+    notes, shapes = manifest["notes"], manifest["shapes"]
+    notes["settings"] = migrations.settings(notes.get("settings", {}), version, shapes)
+    return Checkpoint(path, notes, shapes, shards)
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

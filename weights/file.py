@@ -1,6 +1,8 @@
-"""What `--weights` says of itself. A published file, once recognised, says it as one of our model files would."""
+"""A file of weights, read once. A published one, once recognised, says of itself what one of our own would."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -8,36 +10,41 @@ from typing import Any
 
 import attrs
 
-from stepcell.nets.architectures import ARCHITECTURES, architecture
+from stepcell.nets.architectures import ARCHITECTURES, architecture, names_for
 from stepcell.runtime.errors import InputError, about
-from stepcell.runtime.io.files import sha256
 from stepcell.runtime.locate import locate
 from stepcell.runtime.redaction import redact
-from stepcell.trainers.tasks import trainer_spec
 from stepcell.weights import sources, trust
 from stepcell.weights.catalog import MODELS
-from stepcell.weights.formats.raw import Arrays
-from stepcell.weights.formats.reading import read_foreign
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.formats.raw import Tensors
+from stepcell.weights.formats.reading import parse_tensors, read_content, with_plain_names
+from stepcell.weights.model_file import ModelFile
 from stepcell.weights.recognition import Recognised, recognise
 
 
 @attrs.frozen(eq=False)
-class Origin:
-    label: str
-    """How the user named it."""
+class WeightsFile:
     path: Path
-    downloaded: bool
+    tensors: Tensors
+    """By the file's own names. They are shared, and not to be written to."""
     model: ModelFile | None
     """None for a backbone, and for tensors of no known architecture."""
     recognised: Recognised | None = None
+    """The published architecture that it holds. None for a file of ours."""
+    checksum: str | None = None
+    """The SHA-256 of a file from elsewhere."""
+    label: str = ""
+    """How the user named it."""
     flag: str = "--weights"
     """The flag that gave it."""
+    downloaded: bool = False
 
-    def tensors(self) -> Arrays:
-        """By the file's own names."""
-        with about(self.flag):
-            return read_weights(self.path) if self.model and not self.recognised else read_foreign(self.path)
+    def __str__(self) -> str:
+        return f"{self.flag} {self.label}"
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.tensors.items()}
 
     @property
     def architecture(self) -> str | None:
@@ -52,20 +59,15 @@ class Origin:
     def fine_tuning(self) -> dict[str, Any]:
         return dict(architecture(self.architecture).fine_tuning) if self.architecture else {}
 
-    def for_task(self, task: str | None) -> "Origin":
-        """A published network that restores an image at its own size serves denoising as well."""
-        if (
-            task != "denoising"
-            or not (self.model and self.recognised)
-            or self.recognised.needs.get("job") != "restore"
-        ):
+    def for_task(self, task: str | None) -> "WeightsFile":
+        """A published network that restores an image at its own size serves every task that shares it."""
+        found, model = self.recognised, self.model
+        if not (task and found and model) or task == model.task or found.name not in names_for(task):
             return self
-        settings = {
-            name: value for name, value in self.model.settings.items() if name not in ("job", "scale")
-        }
-        return attrs.evolve(
-            self, model=attrs.evolve(self.model, task=task, trainer=trainer_spec(task), settings=settings)
-        )
+        if found.needs.get("job") != "restore":
+            return self
+        settings = {name: value for name, value in model.settings.items() if name not in ("job", "scale")}
+        return attrs.evolve(self, model=attrs.evolve(model, task=task, settings=settings))
 
     def code(self, spec: str, base: str, fix: str) -> type:
         """The subclass of `base` that the file names, if the user has imported it or trained with its file here."""
@@ -74,42 +76,67 @@ class Origin:
         if found := trust.imported_class(*wanted) or trust.recorded_class(*wanted):
             return found
         raise InputError(
-            f"--weights {self.label}: names the code {spec}, which a model file cannot have run "
+            f"{self}: names the code {spec}, which a model file cannot have run "
             f"unless this machine trained with that very file. {fix}"
         )
 
 
-def open_weights(spec: str, flag: str = "--weights") -> Origin:
-    """A path, a URL, `hf://owner/repository/file`, or the name of a published model."""
-    if sources.is_name(spec) and MODELS[spec].task == "--detector":
+def open_weights(spec: str, flag: str = "--weights") -> WeightsFile:
+    """A path, a URL, `hf://owner/repository/file`, or the name of a published model.
+
+    A command looks at a file for its task, its settings and its tensors. So the file is kept until `close_weights`.
+    """
+    named = MODELS[spec] if sources.is_name(spec) else None
+    if named and named.task == "--detector":
         raise InputError(f"{flag} {spec}: only finds faces. Pass it as `face predict --detector {spec}`.")
     with about(flag):
         path = sources.find(spec)
         status = path.stat()
-        model, recognised = _identified(path.absolute(), status.st_size, status.st_mtime_ns)
-    return Origin(redact(spec), path, sources.is_downloaded(spec), model, recognised, flag)
+        file = _opened(path.absolute(), status.st_size, status.st_mtime_ns)
+        if named:
+            require_published(spec, path, file.checksum)
+    return attrs.evolve(
+        file, path=path, label=redact(spec), flag=flag, downloaded=sources.is_downloaded(spec)
+    )
 
 
-@lru_cache(maxsize=8)
-def _identified(path: Path, *version: int) -> tuple[ModelFile | None, Recognised | None]:
-    if model := ModelFile.read(path):
-        return model, None
-    shapes = {name: array.shape for name, array in read_foreign(path).items()}
-    found = recognise(shapes)
-    if found is None or found.task == "backbone":
-        return None, found
-    own = {name.removeprefix(found.prefix): shape for name, shape in shapes.items()}
-    hinted = found.published.hinted(own, path.name)
-    settings = {**found.published.defaults, **hinted}
-    facts = found.published.facts(own)
-    if note := _exported_with(path, found.task):
+def close_weights() -> None:
+    """Let go of the files that were opened, once their tensors are in a network."""
+    _opened.cache_clear()
+
+
+def require_published(name: str, path: Path, checksum: str | None) -> None:
+    if checksum != MODELS[name].sha256:
+        raise InputError(
+            f"{name}: {path} is not the published file, as its SHA-256 differs. "
+            f"Replace it with {sources.address(MODELS[name].url)}, or give its path to use it as it is."
+        )
+
+
+@lru_cache(maxsize=2)
+def _opened(path: Path, *version: int) -> WeightsFile:
+    content = read_content(path)
+    tensors = parse_tensors(content, path)
+    if model := ModelFile.of(tensors, path):
+        return WeightsFile(path, tensors, model)
+    file = WeightsFile(path, with_plain_names(tensors), None, checksum=hashlib.sha256(content).hexdigest())
+    found = recognise(file.shapes)
+    model = _described(file, found) if found and found.task != "backbone" else None
+    return attrs.evolve(file, model=model, recognised=found)
+
+
+def _described(file: WeightsFile, found: Recognised) -> ModelFile:
+    """From the tensors' shapes, the file's name, the JSON file beside it, and the catalog."""
+    shapes = {name.removeprefix(found.prefix): shape for name, shape in file.shapes.items()}
+    hinted = found.published.hinted(shapes, file.path.name)
+    settings, facts = {**found.published.defaults, **hinted}, found.published.facts(shapes)
+    if note := _exported_with(file.path, found.task):
         settings = {name: note["flags"].get(name, value) for name, value in settings.items()}
         facts = {name: note[name] for name in (*facts, "settings") if name in note}
     settings |= {name: value for name, value in found.needs.items() if name not in hinted}
-    checksum = sha256(path)
-    for known in (known for known in MODELS.values() if known.sha256 == checksum):
+    for known in (known for known in MODELS.values() if known.sha256 == file.checksum):
         settings, facts = {**settings, **known.settings}, {**facts, **known.facts}
-    return ModelFile(found.task, trainer_spec(found.task), _nested(settings), facts, 0), found
+    return ModelFile(found.task, "", _nested(settings), facts, 0)
 
 
 def _exported_with(path: Path, task: str) -> dict[str, Any]:
@@ -121,7 +148,7 @@ def _exported_with(path: Path, task: str) -> dict[str, Any]:
     return {}
 
 
-def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for name, value in settings.items():
         group, dot, rest = name.partition(".")

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import safetensors
 from attrs.validators import deep_iterable, deep_mapping, instance_of, optional
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.files import to_json, write_tensors
 from stepcell.runtime.redaction import anonymous
+from stepcell.weights import migrations
+from stepcell.weights.formats.raw import Tensors
+from stepcell.weights.formats.reading import parse_tensors, read_content
 
-FORMAT = 2
 _KEY, _PROVENANCE = "stepcell", "provenance"
 _TEXT, _TABLE = instance_of(str), instance_of(dict)
 
@@ -40,7 +41,7 @@ class ModelFile:
 
     task: str = attrs.field(validator=_TEXT)
     trainer: str = attrs.field(validator=_TEXT)
-    """The class, as `module:Class` or `file.py:Class`."""
+    """The class, as `module:Class` or `file.py:Class`. Empty for a published model, which the task itself runs."""
     settings: dict[str, Any] = attrs.field(validator=_TABLE)
     facts: dict[str, Any] = attrs.field(converter=dict)
     step: int
@@ -55,48 +56,34 @@ class ModelFile:
         fields = attrs.asdict(self)
         provenance = to_json(fields.pop("provenance"))
         facts = anonymous(fields["facts"])
-        header = to_json({"format": FORMAT, **fields, "facts": facts})
+        header = to_json({"format": migrations.FORMAT, **fields, "facts": facts})
         metadata = {_KEY: header, _PROVENANCE: provenance, "sha256": _checksum(header, weights)}
         write_tensors(path, weights, metadata)
         return path
 
     @classmethod
-    def read(cls, path: Path) -> "ModelFile | None":
-        """The header alone, or None for weights from elsewhere."""
-        if not path.is_file():
-            hint = (
-                f"Name a file in it, such as {path / 'best.safetensors'}"
-                if path.is_dir()
-                else "Check the path"
-            )
-            raise InputError(f"{path}: is not a file. {hint}.")
+    def of(cls, tensors: Tensors, path: Path) -> "ModelFile | None":
+        """What the file at `path`, which holds `tensors`, says. None for weights from elsewhere."""
+        if (header := tensors.metadata.get(_KEY)) is None:
+            return None
         try:
-            with path.open("rb") as stream:
-                if stream.read(10)[8:] != b'{"':  # what follows the header's length in safetensors
-                    return None
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
-            if _KEY not in metadata:
-                return None
-            fields = json.loads(metadata[_KEY])
-            check_format(path, fields.pop("format"), FORMAT)
-            return cls(**fields, provenance=Provenance(**json.loads(metadata.get(_PROVENANCE, "{}"))))
-        except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+            fields, provenance = json.loads(header), json.loads(tensors.metadata.get(_PROVENANCE, "{}"))
+            version = migrations.check_format(path, fields.pop("format"))
+            model = cls(**fields, provenance=Provenance(**provenance))
+        except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path}: is damaged or cut short ({error}). Copy it again.") from error
+        if tensors.metadata.get("sha256") != _checksum(header, tensors):
+            raise InputError(f"{path}: is damaged (its checksum is wrong). Copy it again.")
+        settings = migrations.settings(model.settings, version)
+        return attrs.evolve(model, settings=settings, trainer=migrations.trainer(model.trainer))
 
 
-def read_weights(path: Path) -> dict[str, NDArray[Any]]:
-    """The tensors of one of our own model files."""
-    with safetensors.safe_open(path, "numpy") as file:
-        header, weights = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if header.get("sha256") != _checksum(header[_KEY], weights):
-        raise InputError(f"{path}: is damaged (its checksum is wrong). Copy it again.")
-    return weights
-
-
-def check_format(path: Path, found: int, known: int) -> None:
-    if found > known:
-        raise InputError(f"{path}: has format {found}, and this stepcell reads up to {known}. Upgrade it.")
+def read_model(path: Path) -> tuple[ModelFile, Tensors]:
+    """One of our own model files."""
+    tensors = parse_tensors(read_content(path), path)
+    if (model := ModelFile.of(tensors, path)) is None:
+        raise InputError(f"{path}: is no model file of stepcell's.")
+    return model, tensors
 
 
 def _checksum(header: str, weights: Mapping[str, NDArray[Any]]) -> str:

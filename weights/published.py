@@ -1,38 +1,20 @@
 """A network's tensors under the names and in the layout of another code base, in both directions."""
 
 import inspect
-import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-import attrs
 import numpy as np
 from mindspore import nn
 
 from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, architecture
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, snapshot, state_of
-from stepcell.trainers.configs.base import TrainConfig
-from stepcell.weights.formats.raw import SavedByMindSpore
-from stepcell.weights.matching import is_training_state
-from stepcell.weights.recognition import Recognised
 
 _STOCK = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm, nn.PReLU, nn.Embedding)
 _LEAVES = {"gamma": "weight", "beta": "bias", "w": "weight", "embedding_table": "weight"}
 _LEAVES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
-
-
-@attrs.frozen(eq=False)
-class Translated:
-    """A published file's tensors, placed in a network."""
-
-    weights: Weights
-    """By the network's paths. Their shapes are the file's."""
-    used: list[str]
-    lacking: list[str]
-    """The names that the network expects of the file, and that it does not have."""
-    surplus: list[str]
 
 
 def their_names(published: Published, network: nn.Cell) -> dict[str, str]:
@@ -47,31 +29,7 @@ def their_names(published: Published, network: nn.Cell) -> dict[str, str]:
     return names
 
 
-def translated(found: Recognised, arrays: Weights, network: nn.Cell, whole: bool = True) -> Translated:
-    """With `whole`, the weights are to be used as they are, and not only to start a training."""
-    published, prefix = found.published, found.prefix
-    if published.look_alike and isinstance(arrays, SavedByMindSpore):
-        raise InputError(
-            f"--weights: is a MindSpore checkpoint with the names of {published.title}. {published.look_alike}"
-        )
-    if whole and published.inexact:
-        raise InputError(
-            f"--weights: is {published.title}, and would give other results here. {published.inexact} "
-            "Fine-tune it first: train with --weights and --data."
-        )
-    arrays = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-    arrays, names = published.imported(arrays, network), their_names(published, network)
-    known = set(names.values())
-    spare = [name for name in arrays if name not in known and not is_training_state(name)]
-    return Translated(
-        {path: arrays[name] for path, name in names.items() if name in arrays},
-        [name for name in names.values() if name in arrays],
-        [name for name in names.values() if name not in arrays],
-        [name for name in spare if not re.search(published.ignored, name)],
-    )
-
-
-def state_dict(network: nn.Cell, config: TrainConfig) -> tuple[Published, Weights]:
+def state_dict(network: nn.Cell, config: Any) -> tuple[Published, Weights]:
     """The network as its authors' code saves it. That code must compute the same function from it."""
     name = getattr(getattr(config, "net", None), "name", None)
     if name not in ARCHITECTURES or not isinstance(network, architecture(name).cell):

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import attrs
 
@@ -26,18 +27,19 @@ class Recognised:
 def recognise(shapes: Shapes, among: Collection[str] = ARCHITECTURES) -> Recognised | None:
     """Whole networks go before backbones, which they hold too."""
     for name, published in _all_published(among):
-        for prefix in _prefixes(shapes, published):
-            own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
-            try:
-                needs = published.detect(own)
-            except (
-                LookupError,
-                ValueError,
-            ):  # It has the landmarks, but not the layers or ranks between them.
-                continue
+        if found := recognise_as(published, shapes):
             group = "backbone" if ARCHITECTURES[name].task == "backbone" else "net"
-            needs = {f"{group}.name": name, **needs}
-            return Recognised(needs[f"{group}.name"], published, needs, prefix)
+            needs = {f"{group}.name": name, **found.needs}
+            return attrs.evolve(found, name=needs[f"{group}.name"], needs=needs)
+    return None
+
+
+def recognise_as(published: Published, shapes: Shapes) -> Recognised | None:
+    """For a part that has no row in the table, such as a discriminator."""
+    for prefix in _prefixes(shapes, published):
+        own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+        with suppress(LookupError, ValueError):  # It has the landmarks, but not the layers between them.
+            return Recognised("", published, published.detect(own), prefix)
     return None
 
 

@@ -11,15 +11,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.files import sha256
-from stepcell.runtime.io.remote import is_local
-from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.locate import locate, spec_of
-from stepcell.runtime.redaction import redact
-from stepcell.trainers.configs.base import SOURCES, Fetched, Settings
 from stepcell.weights import sources
 
 
@@ -36,23 +30,9 @@ def is_recorded(file: Path) -> bool:
     return bool(_places(sha256(file)))
 
 
-def record_run(config_file: Path, places: Settings) -> None:
-    """With the local copy of each of `places` whose URL has lost its credentials in that file."""
-    copies = {}
-    for name, place in places.items():
-        if isinstance(place, Fetched):
-            copies[name] = str(place)
-        elif isinstance(place, str) and not is_local(place) and redact(place) != place:
-            with suppress(InputError):
-                copies[name] = str((fetch if name in SOURCES else sources.find)(place).absolute())
-    record(config_file, copies)
-
-
-def with_copies(config_file: Path, settings: Settings) -> dict[str, Any]:
-    """The settings of that file, such that its run needs no credentials for what it has fetched already."""
-    copies = _places(sha256(config_file)).get(str(config_file.resolve()), {})
-    kept = {name: copy for name, copy in copies.items() if Path(copy).exists()}
-    return {name: Fetched.of(url, kept[name]) if name in kept else url for name, url in settings.items()}
+def notes_on(file: Path) -> dict[str, str]:
+    """What was recorded with the file, if it lies where it did."""
+    return _places(sha256(file)).get(str(file.resolve()), {})
 
 
 def code_file(spec: str) -> Path | None:

@@ -106,11 +106,11 @@ def features_of(file: Path) -> list[Any]:
 
     import stepcell
     from stepcell.runtime.state import load_state
-    from stepcell.trainers.vision.backbones import backbone_weights, build_backbone
+    from stepcell.trainers.vision.backbones import build_backbone, pretrained_weights
 
     config = stepcell.resolve(stepcell.PoseConfig, {"data": ".", "backbone.pretrained": str(file)}).backbone
     backbone = build_backbone(config)
-    load_state(backbone, backbone_weights(config, ""))
+    load_state(backbone, pretrained_weights(config, backbone))
     return [output.asnumpy() for output in backbone(Tensor(picture(IMAGE)))]
 
 

@@ -19,7 +19,7 @@ class Detection(Peer):
         super().__init__(reference)
         network, head = self.source["network"], self.source["network.head"]
         self.net, self.targets = self.config["net"], self.config["targets"]
-        self.trunk = ResNet(network["trunk"])
+        self.backbone = ResNet(network["backbone"])
         self.laterals = nn.ModuleList(layer.conv() for layer in network["neck.laterals"].children())
         self.outputs = nn.ModuleList(layer.conv() for layer in network["neck.outputs"].children())
         self.rpn = nn.Sequential(network["rpn.hidden.0"].conv(), nn.ReLU(inplace=True))
@@ -33,7 +33,7 @@ class Detection(Peer):
         self.dense_part = torch.compile(self.dense_part)
 
     def dense_part(self, images: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
-        levels = self.pyramid(self.trunk(images))
+        levels = self.pyramid(self.backbone(images))
         hidden = [self.rpn(level) for level in levels]
         logits = torch.cat([self.rpn_logits(x).permute(0, 2, 3, 1).flatten(1) for x in hidden], 1)
         deltas = torch.cat([self.rpn_deltas(x).permute(0, 2, 3, 1).flatten(1) for x in hidden], 1)

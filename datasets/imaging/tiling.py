@@ -1,6 +1,7 @@
 """Running a network over an array that is too large for one call, without seams."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -10,8 +11,8 @@ Array = NDArray[np.float32]
 
 
 @attrs.frozen
-class Cut:
-    """How one axis, of space or time, is cut. Lengths count input elements."""
+class Tile:
+    """The tiles along one axis, of space or time. Lengths count input elements."""
 
     axis: int  # the same in input and output; negative counts from the end
     size: int  # of every tile, so that a network compiles once
@@ -30,35 +31,41 @@ class Cut:
         return stride - stride % self.multiple if stride >= self.multiple else stride
 
 
-def run_tiled(run: Callable[[Array], Array], array: Array, cuts: Sequence[Cut]) -> Array:
+def run_tiled(run: Callable[[Array], Array], array: Array, tiles: Sequence[Tile]) -> Array:
     """`run(array)`, computed tile by tile. An axis no longer than its tile is left whole."""
-    if not cuts:
+    if not tiles:
         return run(np.ascontiguousarray(array))
-    cut, rest = cuts[0], cuts[1:]
-    length = array.shape[cut.axis]
-    if length <= cut.size:
+    tile, rest = tiles[0], tiles[1:]
+    length = array.shape[tile.axis]
+    if length <= tile.size:
         return run_tiled(run, array, rest)
-    last = length - cut.size + (-(length - cut.size) % cut.multiple if cut.stride >= cut.multiple else 0)
-    starts = [*range(0, last, cut.stride), last]
+    last = length - tile.size + (-(length - tile.size) % tile.multiple if tile.stride >= tile.multiple else 0)
+    starts = [*range(0, last, tile.stride), last]
     total = np.empty(0, np.float32)  # with the cut axis last, as are the tiles below
-    for start, weights in zip(starts, _weights(cut, starts, length), strict=True):
-        tile = np.moveaxis(np.moveaxis(array, cut.axis, 0)[start : start + cut.size], 0, cut.axis)
-        result = np.moveaxis(run_tiled(run, tile, rest), cut.axis, -1)
+    for start, weights in zip(starts, _weights(tile, starts, length), strict=True):
+        part = np.moveaxis(np.moveaxis(array, tile.axis, 0)[start : start + tile.size], 0, tile.axis)
+        result = np.moveaxis(run_tiled(run, part, rest), tile.axis, -1)
         if start == 0:
-            total = np.zeros((*result.shape[:-1], length * cut.scale), np.float32)
-        total[..., start * cut.scale : (start + cut.size) * cut.scale] += result * weights
-    return np.moveaxis(total, -1, cut.axis)
+            total = np.zeros((*result.shape[:-1], length * tile.scale), np.float32)
+        total[..., start * tile.scale : (start + tile.size) * tile.scale] += result * weights
+    return np.moveaxis(total, -1, tile.axis)
 
 
-def _weights(cut: Cut, starts: list[int], length: int) -> list[Array]:
+def _weights(tile: Tile, starts: list[int], length: int) -> list[Array]:
     """Each tile's share of the output elements that it covers. The shares of an element sum to 1."""
-    centres = (np.arange(cut.size * cut.scale) + 0.5) / cut.scale
-    rising = np.clip((centres - cut.margin) / max(cut.blend, 1e-6), 0, 1)
+    centres = (np.arange(tile.size * tile.scale) + 0.5) / tile.scale
+    rising = np.clip((centres - tile.margin) / max(tile.blend, 1e-6), 0, 1)
     flat = np.ones_like(rising)
     weights = [(rising if at > 0 else flat) * (rising[::-1] if at < starts[-1] else flat) for at in starts]
-    spans = [slice(at * cut.scale, (at + cut.size) * cut.scale) for at in starts]
-    weights[-1] = weights[-1][: (length - starts[-1]) * cut.scale]
-    coverage = np.zeros(length * cut.scale)
+    spans = [slice(at * tile.scale, (at + tile.size) * tile.scale) for at in starts]
+    weights[-1] = weights[-1][: (length - starts[-1]) * tile.scale]
+    coverage = np.zeros(length * tile.scale)
     for span, weight in zip(spans, weights, strict=True):
         coverage[span] += weight
     return [(weight / coverage[span]).astype(np.float32) for span, weight in zip(spans, weights, strict=True)]
+
+
+def middle(image: NDArray[Any], side: int) -> NDArray[Any]:
+    """The middle of (C, H, W), for `samples.png`: shrinking a whole image would hide what differs."""
+    top, left = (max(length - side, 0) // 2 for length in image.shape[1:])
+    return image[:, top : top + side, left : left + side]

@@ -2,6 +2,7 @@
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from stepcell.datasets.imaging.images import Picture
@@ -15,3 +16,19 @@ def without_hidden_colour(picture: Picture) -> Picture:
         picture.alpha == 0, return_distances=False, return_indices=True
     )
     return attrs.evolve(picture, pixels=np.ascontiguousarray(picture.pixels[rows, columns]))
+
+
+def planes_of(picture: Picture, channels: int | None = None) -> NDArray[np.float32]:
+    """(C, H, W) where 1 is white, without the colour that transparent pixels hide."""
+    return without_hidden_colour(picture).to_float(channels).transpose(2, 0, 1)
+
+
+def with_planes(picture: Picture, planes: NDArray[np.float32]) -> Picture:
+    """`planes` (C, H, W) at the depth of `picture` and with its alpha. A grey picture stays grey."""
+    if picture.pixels.shape[2] < len(planes):
+        planes = planes.mean(0, keepdims=True)
+    result = picture.with_values(planes.transpose(1, 2, 0))
+    if picture.alpha is not None and result.pixels.shape == picture.pixels.shape and picture.alpha.any():
+        hidden = picture.alpha == 0  # some files keep data there, and at this size it does not show
+        result.pixels[hidden] = picture.pixels[hidden]
+    return result

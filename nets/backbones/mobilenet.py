@@ -198,8 +198,7 @@ ARCHITECTURE = Architecture(
             name=partial(_name, _torchvision_layer),
         ),
     ],
-    pretrained={
-        "mobilenetv3_large": "timm/mobilenetv3_large_100.ra_in1k",
-        "mobilenetv3_small": "timm/mobilenetv3_small_100.lamb_in1k",
-    },
+    pretrained=lambda settings: (
+        f"timm/{settings.name}_100.{'ra' if 'large' in settings.name else 'lamb'}_in1k"
+    ),
 )

@@ -191,6 +191,12 @@ def _in_torchvision_names(arrays: Arrays, network: nn.Cell) -> Arrays:
     return renamed
 
 
+def _name_on_hub(settings: Any) -> str:
+    if settings.width != 64:
+        raise ValueError(f"width {settings.width}: ImageNet weights exist only for width 64")
+    return f"timm/resnet{settings.depth}.a1_in1k"
+
+
 ARCHITECTURE = Architecture(
     cell=ResNet,
     published=[
@@ -202,5 +208,5 @@ ARCHITECTURE = Architecture(
             imported=_in_torchvision_names,
         )
     ],
-    pretrained={"resnet": "timm/resnet{depth}.a1_in1k"},
+    pretrained=_name_on_hub,
 )

@@ -109,6 +109,7 @@ class DETR(nn.Cell):
 
 ARCHITECTURE = Architecture(
     cell=DETR,
+    preset="detr",
     published=[HUB, AUTHORS, TRANSFORMERS_5],
     fine_tuning={  # over the preset `detr`
         "steps": 800,

@@ -47,7 +47,7 @@ class FasterRCNN(nn.Cell):
     (N, 2), each image's width and height in the canvas's top left corner, no box reaches into the padding.
 
     Args:
-        trunk: Images -> stages.
+        backbone: Images -> stages.
         neck: Stages -> pyramid levels.
         rpn: Levels -> a logit and four deltas for each anchor.
         proposals: Those -> boxes worth a closer look.
@@ -58,7 +58,7 @@ class FasterRCNN(nn.Cell):
 
     def __init__(
         self,
-        trunk: nn.Cell,
+        backbone: nn.Cell,
         neck: nn.Cell,
         rpn: nn.Cell,
         proposals: Proposals,
@@ -67,13 +67,13 @@ class FasterRCNN(nn.Cell):
         anchors: Anchors | None = None,
     ) -> None:
         super().__init__()
-        self.trunk, self.neck, self.rpn = trunk, neck, rpn
+        self.backbone, self.neck, self.rpn = backbone, neck, rpn
         self.proposals, self.pool, self.head = proposals, pool, head
         self.anchors, self.takes_sizes = anchors, anchors is not None and anchors.torchvision
         self.delta_std = Tensor(DELTA_STD, ms.float32)
 
     def construct(self, images: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        levels = self.neck(self.trunk(images))
+        levels = self.neck(self.backbone(images))
         proposals = self.proposals
         if images.shape[2:] != proposals.canvas:
             proposals = self.proposals_for(images, levels)

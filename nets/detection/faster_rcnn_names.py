@@ -50,8 +50,8 @@ _beyond_backbone = by_rules(
 
 
 def _torchvision_name(path: str, network: Any) -> str | None:
-    if path.startswith("trunk."):
-        return (name := torchvision_name(path.removeprefix("trunk."), network)) and f"backbone.body.{name}"
+    if path.startswith("backbone."):
+        return (name := torchvision_name(path.removeprefix("backbone."), network)) and f"backbone.body.{name}"
     return _beyond_backbone(path, network)
 
 
@@ -134,14 +134,14 @@ def _zoo_head(found: Arrays) -> Arrays:
 
 def _zoo_path(name: str, backbone: str) -> str | None:
     if name.startswith(backbone) and (path := backbone_path(name.removeprefix(backbone))):
-        return f"trunk.{path}"
+        return f"backbone.{path}"
     return by_rules(_ZOO_LAYERS)(name.removeprefix(backbone.removesuffix("backbone.")), None)
 
 
 def _zoo_name(path: str, network: Any) -> str | None:
     """What `from_model_zoo` calls a tensor, whose path here ends as in PyTorch."""
-    name = torchvision_name(path.removeprefix("trunk."), network) if path.startswith("trunk.") else None
-    return f"trunk.{backbone_path(name)}" if name else path
+    name = torchvision_name(path.removeprefix("backbone."), network) if path.startswith("backbone.") else None
+    return f"backbone.{backbone_path(name)}" if name else path
 
 
 def _zoo_settings(shapes: Shapes) -> Settings:

@@ -152,8 +152,6 @@ class FaceNet(nn.Cell):
         blocks = [path for path, cell in self.cells_and_names() if isinstance(cell, Block)]
         return ["stem", *(f"{block}.{part}" for block in blocks for part in ("branch", "shortcut"))]
 
-    trunk_paths = backbone_paths  # its released name
-
 
 def build(
     name: str,

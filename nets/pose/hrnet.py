@@ -174,6 +174,7 @@ _NAMES: dict[str, Any] = {
 
 ARCHITECTURE = Architecture(
     cell=HRNet,
+    stride=lambda net: int(4 * 2 ** len(net.modules)),
     published=[
         Published(
             title="HRNet for pose",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.architectures import Architecture
+from stepcell.nets.architectures import Architecture, architecture
 from stepcell.nets.blocks import conv, conv_bn
 from stepcell.nets.pose import hrnet
 from stepcell.nets.pose.pose_resnet import heat_map_layer
@@ -93,8 +93,6 @@ class OmniPose(hrnet.Branches):
         separable: Make the 3x3 convolutions after the stem separable: OmniPose-Lite.
     """
 
-    smallest_batch = 2  # BatchNorm follows a global mean, which is one value for each sample
-
     def __init__(
         self,
         joints: int,
@@ -114,4 +112,5 @@ class OmniPose(hrnet.Branches):
         return self.maps(self.waterfall(finest, stem))
 
 
-ARCHITECTURE = Architecture(cell=OmniPose)
+# BatchNorm follows a global mean, which is one value for each sample.
+ARCHITECTURE = Architecture(cell=OmniPose, smallest_batch=2, stride=architecture("hrnet").stride)

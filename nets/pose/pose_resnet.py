@@ -21,16 +21,16 @@ def heat_map_layer(cin: int, joints: int) -> nn.Conv2d:
 class PoseResNet(nn.Cell):
     """(N, 3, H, W) -> (N, joints, H/4, W/4), on any backbone whose last stride divides H and W."""
 
-    def __init__(self, trunk: nn.Cell, joints: int, width: int = 256) -> None:
+    def __init__(self, backbone: nn.Cell, joints: int, width: int = 256) -> None:
         super().__init__()
-        self.trunk = trunk
-        stride = trunk.strides[-1] if hasattr(trunk, "strides") else 2 ** (len(trunk.channels) + 1)
-        *inputs, last = [trunk.channels[-1]] + [width] * (int(stride).bit_length() - 3)
+        self.backbone = backbone
+        stride = backbone.strides[-1] if hasattr(backbone, "strides") else 2 ** (len(backbone.channels) + 1)
+        *inputs, last = [backbone.channels[-1]] + [width] * (int(stride).bit_length() - 3)
         self.upsample = nn.SequentialCell([_doubling(cin, width) for cin in inputs])
         self.maps = heat_map_layer(last, joints)
 
     def construct(self, image: Tensor) -> Tensor:
-        return self.maps(self.upsample(self.trunk(image)[-1]))
+        return self.maps(self.upsample(self.backbone(image)[-1]))
 
 
 def _doubling(cin: int, cout: int) -> nn.SequentialCell:
@@ -58,6 +58,7 @@ _head_name = by_rules(
 
 ARCHITECTURE = Architecture(
     cell=PoseResNet,
+    stride=lambda net: int(2 ** (net.stages + 1)),
     build=build,
     published=[
         Published(
@@ -65,7 +66,7 @@ ARCHITECTURE = Architecture(
             landmarks=("deconv_layers.0.weight", published.HEAD, "layer1.0.conv1.weight"),
             detect=_settings,
             name=lambda path, net: (
-                _head_name(path, net) or torchvision_name(path.removeprefix("trunk."), net)
+                _head_name(path, net) or torchvision_name(path.removeprefix("backbone."), net)
             ),
             defaults={**published.DEFAULTS, "bgr": True},  # as OpenCV read them
             hinted=published.hinted,

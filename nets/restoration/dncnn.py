@@ -32,7 +32,9 @@ class DnCNN(nn.Cell):
         eps: float = 1e-4,
     ) -> None:
         super().__init__()
-        self.reach, self.batch_norm, self.eps = depth, batch_norm, eps
+        if depth < 2:
+            raise InputError(f"--net.depth must be >= 2, not {depth}.")
+        self.receptive_field, self.batch_norm, self.eps = depth, batch_norm, eps
         bias = not batch_norm if bias is None else bias
         # Without BatchNorm, the gain makes up for the half that each ReLU drops.
         start = Orthogonal(1.0 if batch_norm else math.sqrt(2))
@@ -85,10 +87,13 @@ def _published(title: str, layers: Layers, eps: Callable[[bool], float], **more:
 
     def name(path: str, network: DnCNN) -> str:
         _, index, *within, role = path.split(".")
-        return f"{layers(int(index), network.reach, network.batch_norm)[within == ['1']]}.{role}"
+        return f"{layers(int(index), network.receptive_field, network.batch_norm)[within == ['1']]}.{role}"
 
     def imported(arrays: Arrays, network: DnCNN) -> Arrays:
-        names = [layers(index, network.reach, network.batch_norm) for index in range(network.reach)]
+        names = [
+            layers(index, network.receptive_field, network.batch_norm)
+            for index in range(network.receptive_field)
+        ]
         if all(
             abs(_flat_response(arrays, names, grey, network.eps) - grey).max() < 0.05 for grey in (0.3, 0.7)
         ):
@@ -142,6 +147,8 @@ def _with_biases(arrays: Arrays, network: DnCNN) -> Arrays:
 
 ARCHITECTURE = Architecture(
     cell=DnCNN,
+    jobs=("restore",),
+    sizes={"depth": 12, "width": 32},
     published=(
         _published("DnCNN (KAIR)", _in_sequence("model"), lambda _: 1e-4, exported=_with_biases),
         # The authors' PyTorch code has a bias in the first layer alone. Others keep PyTorch's default epsilon.

@@ -25,7 +25,7 @@ class FSRCNN(nn.Cell):
     ) -> None:
         super().__init__()
         radius = max(4, scale)  # At scale 8, the paper's 9x9 kernel would leave most pixels a single input.
-        self.reach = 2 + depth + -(-radius // scale)
+        self.receptive_field = 2 + depth + -(-radius // scale)
         narrow = max(4, width * 12 // 56)
         shapes = [
             (in_channels, width, 5),
@@ -56,4 +56,4 @@ class FSRCNN(nn.Cell):
         return self.bicubic(x) + self.enlarge(self.body(x - 0.5))
 
 
-ARCHITECTURE = Architecture(cell=FSRCNN)
+ARCHITECTURE = Architecture(cell=FSRCNN, on_luma=True)

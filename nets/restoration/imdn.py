@@ -109,7 +109,7 @@ class IMDN(nn.Cell):
         simplified: bool = False,
     ) -> None:
         super().__init__()
-        self.reach = 4 * depth + 3 if simplified else None
+        self.receptive_field = 4 * depth + 3 if simplified else None
         self.stem = he_conv(in_channels, width)
         self.blocks = nn.CellList([DistillationBlock(width, not simplified) for _ in range(depth)])
         self.fuse = (

@@ -48,13 +48,13 @@ class MIMOUNet(nn.Cell):
     pixel-shuffled and added to the bicubic enlargement.
     """
 
-    multiple = 4
+    size_multiple = 4
 
     def __init__(
         self, in_channels: int = 3, out_channels: int = 3, scale: int = 1, width: int = 32, depth: int = 8
     ) -> None:
         super().__init__()
-        self.scale, self.reach = scale, 28 * depth + 24
+        self.scale, self.receptive_field = scale, 28 * depth + 24
         widths = (width, 2 * width, 4 * width)
 
         def stages() -> nn.CellList:
@@ -85,7 +85,7 @@ class MIMOUNet(nn.Cell):
 
     def decode(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The image and the decoder's features at each size."""
-        x = to_multiple(x, self.multiple)
+        x = to_multiple(x, self.size_multiple)
         h, w = x.shape[2:]
         images = [x, _nearest(x, h // 2, w // 2), _nearest(x, h // 4, w // 4)]
         full = self.encoders[0](self.downs[0](x))
@@ -147,6 +147,7 @@ _AUTHORS = Published(
 
 ARCHITECTURE = Architecture(
     cell=MIMOUNet,
+    preset="mimo",
     published=(_AUTHORS,),
     fine_tuning={**FINE_TUNING, "loss.frequency": 0.1, "patch": 256, "batch_size": 1},
 )

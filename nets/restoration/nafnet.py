@@ -112,7 +112,7 @@ class NAFNet(nn.Cell):
     middle's and the decoders'.
     """
 
-    reach = None
+    receptive_field = None
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class NAFNet(nn.Cell):
             raise InputError(
                 f"NAFNet with {levels} levels needs {2 * levels + 1} counts of blocks: {blocks}."
             )
-        self.multiple, self.scale = 2**levels, scale
+        self.size_multiple, self.scale = 2**levels, scale
         self.stem = conv(in_channels, width, bias=True)
         self.body = Level(width, levels, depth, blocks)
         self.head = last_conv(width, out_channels * scale**2)
@@ -137,7 +137,7 @@ class NAFNet(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         n, c, h, w = x.shape
-        below, right = -h % self.multiple, -w % self.multiple
+        below, right = -h % self.size_multiple, -w % self.size_multiple
         # Concatenated, because `ops.pad` has a wrong gradient in graph mode and no ONNX form.
         padded = ops.concat((x, ops.zeros((n, c, below, w), x.dtype)), 2) if below else x
         padded = ops.concat((padded, ops.zeros((n, c, h + below, right), x.dtype)), 3) if right else padded
@@ -183,7 +183,7 @@ _IN_BLOCK = by_rules(
 def _name(path: str, network: NAFNet) -> str | None:
     """Their encoders count from the finest level, and their decoders from the coarsest."""
     level = path.count(".inner")
-    rising = network.multiple.bit_length() - 2 - level
+    rising = network.size_multiple.bit_length() - 2 - level
     rules = {
         "stem": "intro",
         "head": "ending",

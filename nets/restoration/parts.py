@@ -1,6 +1,6 @@
 """What the restoration networks share: initialisation, fine-tuning, and the frame that makes one inpaint.
 
-A network's `reach` is how many input pixels to each side an output pixel sees, or None if it sees the whole image.
+A network's `receptive_field` is the input pixels that an output pixel sees to each side, or None if it sees all.
 """
 
 import math
@@ -77,7 +77,7 @@ class Inpainter(nn.Cell):
     def __init__(self, body: nn.Cell) -> None:
         super().__init__()
         self.body = body
-        self.reach = getattr(body, "reach", None)
+        self.receptive_field = getattr(body, "receptive_field", None)
 
     def construct(self, x: Tensor) -> Tensor:
         holes = x[:, -1:]

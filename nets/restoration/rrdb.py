@@ -64,7 +64,7 @@ class RRDB(nn.Cell):
         unshuffle: int = 1,
     ) -> None:
         super().__init__()
-        self.scale, self.multiple, self.reach = scale, unshuffle, (15 * depth + 5) * unshuffle
+        self.scale, self.size_multiple, self.receptive_field = scale, unshuffle, (15 * depth + 5) * unshuffle
         self.unshuffle = Unshuffle(unshuffle) if unshuffle > 1 else None
         self.stem = he_conv(in_channels * unshuffle**2, width)
         # Every block multiplies its input by about 1.2 at the start; the gain takes that out again.

@@ -17,7 +17,7 @@ class SRVGG(nn.Cell):
         self, in_channels: int = 3, out_channels: int = 3, scale: int = 4, width: int = 64, depth: int = 32
     ) -> None:
         super().__init__()
-        self.channels, self.reach = out_channels, depth + 2
+        self.channels, self.receptive_field = out_channels, depth + 2
         layers = [
             layer
             for cin in (in_channels, *[width] * depth)

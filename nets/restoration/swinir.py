@@ -94,8 +94,8 @@ class SwinIR(nn.Cell):
             raise InputError(f"SwinIR's {heads} heads must divide its width of {width}.")
         if upsampler not in UPSAMPLERS:
             raise InputError(f"SwinIR's upsampler is one of {', '.join(UPSAMPLERS)}, not {upsampler}.")
-        self.scale, self.multiple, self.white = scale, window, float(white)
-        self.reach = depth * (window + (blocks - 1) * (window // 2) + 1) + 6
+        self.scale, self.size_multiple, self.white = scale, window, float(white)
+        self.receptive_field = depth * (window + (blocks - 1) * (window // 2) + 1) + 6
         self.mean = Tensor(np.array(_DIV2K_MEAN if in_channels == 3 else 0, np.float32).reshape(1, -1, 1, 1))
         self.stem, self.first_norm = he_conv(in_channels, width), PixelNorm(width)
         stages = (SwinStage(width, blocks, heads, window, round(mlp_ratio * width)) for _ in range(depth))
@@ -108,7 +108,7 @@ class SwinIR(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         h, w = x.shape[2:]
-        first = self.stem((to_multiple(x, self.multiple) - self.mean) * self.white)
+        first = self.stem((to_multiple(x, self.size_multiple) - self.mean) * self.white)
         features = first + self.smooth(self.last_norm(self.groups(self.first_norm(first))))
         out = self.head(features)[:, :, : h * self.scale, : w * self.scale] / self.white
         return out + (self.mean if self.bicubic is None else self.bicubic(x))
@@ -164,7 +164,7 @@ def _name(path: str, network: SwinIR) -> str | None:
 
 def _with_buffers(arrays: Arrays, network: SwinIR) -> Arrays:
     """The authors' code saves its indices, and its masks for the patches that each form was trained on."""
-    window, buffers = network.multiple, {}
+    window, buffers = network.size_multiple, {}
     side = window * (8 if network.scale > 1 else 128 // window)
     sides = regions(side, side, window)
     mask = np.float32(APART) * (sides[:, None] != sides[:, :, None])
@@ -190,5 +190,8 @@ _AUTHORS = Published(
 
 # A patch of 56 is whole windows of 7 and of 8.
 ARCHITECTURE = Architecture(
-    cell=SwinIR, published=(_AUTHORS,), fine_tuning={**FINE_TUNING, "patch": 56, "batch_size": 2}
+    cell=SwinIR,
+    preset="swinir",
+    published=(_AUTHORS,),
+    fine_tuning={**FINE_TUNING, "patch": 56, "batch_size": 2},
 )

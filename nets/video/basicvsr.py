@@ -51,7 +51,7 @@ class ClipNetwork(nn.Cell):
     features are those of centred frames.
     """
 
-    reach = None
+    receptive_field = None
 
     def __init__(
         self, in_channels: int, out_channels: int, scale: int, levels: int, flow_width: int, residual: bool
@@ -177,6 +177,8 @@ def _published(base: str, branch: str) -> Published:
 
 ARCHITECTURE = Architecture(
     cell=BasicVSR,
+    rates={"flow": 0.125},
+    thaw={"flow": 0.25},
     published=(_published("BasicSR", "trunk"), _published("MMEditing", "resblocks")),
     # SPyNet's six levels need a patch of 64 pixels.
     fine_tuning={

@@ -145,6 +145,9 @@ def _published(title: str, enlarge: str, flow_layer: Callable[[int], str]) -> Pu
 
 ARCHITECTURE = Architecture(
     cell=BasicVSRPlusPlus,
+    preset="basicvsrpp",
+    rates=basicvsr.ARCHITECTURE.rates,
+    thaw=basicvsr.ARCHITECTURE.thaw,
     published=[_published(f"BasicVSR++ ({base})", *names) for base, names in basicvsr.CODE_BASES.items()],
     fine_tuning=basicvsr.ARCHITECTURE.fine_tuning,
 )

@@ -52,7 +52,7 @@ class IFRNet(nn.Cell):
     `sharp`, the blur of bilinear warping is undone, which the published form takes a long run to learn.
     """
 
-    reach = None  # It subtracts the frames' mean.
+    receptive_field = None  # It subtracts the frames' mean.
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class IFRNet(nn.Cell):
         super().__init__()
         if levels < 2:
             raise InputError(f"IFRNet needs at least 2 levels, not {levels}.")
-        self.channels, self.damping, self.multiple = out_channels, float(damping), 2**levels
+        self.channels, self.damping, self.size_multiple = out_channels, float(damping), 2**levels
         self.sharp = sharp
         widths = [out_channels, *(round(width * min(GROWTH**level, 3)) for level in range(levels))]
         self.encoders = nn.CellList(
@@ -87,7 +87,7 @@ class IFRNet(nn.Cell):
     def construct(self, pair: Tensor) -> Tensor:
         n, _, h, w = pair.shape
         mean = pair.reshape(n, -1).mean(1).reshape(n, 1, 1, 1)
-        frames = _as_batch(to_multiple(pair - mean, self.multiple))
+        frames = _as_batch(to_multiple(pair - mean, self.size_multiple))
         pyramid = [frames]
         for encoder in self.encoders:
             pyramid = pyramid + [encoder(pyramid[-1])]
@@ -164,6 +164,7 @@ _AUTHORS = Published(
 
 ARCHITECTURE = Architecture(
     cell=IFRNet,
+    preset="ifrnet",
     published=(_AUTHORS,),
     fine_tuning={**FINE_TUNING, "loss.name": "charbonnier", "loss.census": 1, "patch": 224, "batch_size": 2},
 )

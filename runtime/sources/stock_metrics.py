@@ -85,7 +85,7 @@ class _Stock(Metric):
         """One score, or one for each class."""
         try:
             metric.clear()
-            for group in batches(records, self._batch_size):
+            for group in batches(records, lambda _: self._batch_size):
                 metric.update(*stack(group))
             values = np.asarray(metric.eval(), float)
         except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:

@@ -1,4 +1,6 @@
 from .datasets.augmentation import LabelledPicture
+from .datasets.imaging.picture import Picture
+from .metrics.segmentation import MeanIoU
 from .runtime.errors import InputError, Interrupted, RunError, StepcellError
 from .runtime.events import Event, Finished, Logged, Notice, Progressed, Result, Saved, Stepped, Validated
 from .runtime.metric import Accuracy, Baseline, Breakdown, Metric, Scores
@@ -9,8 +11,10 @@ from .runtime.samples import Sampler, Samples
 from .runtime.sources.batching import padded
 from .runtime.sources.streams import Stream
 from .trainers.base import Objective, Trainer
+from .trainers.configs.backbone import BackboneConfig
 from .trainers.configs.base import LossScaleConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 from .trainers.configs.layers import resolve
+from .trainers.configs.pictures import PictureConfig
 from .trainers.denoising.config import DenoisingConfig
 from .trainers.denoising.trainer import DenoisingTrainer
 from .trainers.detection.config import DetectionConfig
@@ -26,12 +30,17 @@ from .trainers.loading import load
 from .trainers.pose.config import PoseConfig
 from .trainers.pose.result import Poses
 from .trainers.pose.trainer import PoseTrainer
+from .trainers.prediction.items import Item
+from .trainers.prediction.predictor import PicturePredictor
+from .trainers.prediction.results import Found, Mask
 from .trainers.step import TrainStep
+from .trainers.vision.backbones import build_backbone, normalised
 from .trainers.vision.trainer import PictureTrainer
 
 __version__: str
 __all__ = [
     "Accuracy",
+    "BackboneConfig",
     "Baseline",
     "Boxes",
     "Breakdown",
@@ -49,17 +58,24 @@ __all__ = [
     "FaceTrainer",
     "Faces",
     "Finished",
+    "Found",
     "InputError",
     "Interrupted",
+    "Item",
     "LabelledPicture",
     "Logged",
     "LossScaleConfig",
+    "Mask",
     "Matrix",
+    "MeanIoU",
     "Metric",
     "Notice",
     "Objective",
     "OptimizerConfig",
     "Panel",
+    "Picture",
+    "PictureConfig",
+    "PicturePredictor",
     "PictureTrainer",
     "Plot",
     "PoseConfig",
@@ -82,7 +98,9 @@ __all__ = [
     "Trainer",
     "Uniform",
     "Validated",
+    "build_backbone",
     "load",
+    "normalised",
     "padded",
     "resolve",
 ]

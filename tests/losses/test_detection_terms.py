@@ -183,7 +183,7 @@ def test_the_four_terms(inside_only):
     def reference(w, hold):
         return named(detection_terms(w["network"], np.float64(IMAGES), inside_only, hold)[0].mean(0))
 
-    parts = [] if inside_only else ["trunk.", "neck.", "rpn.deltas.", "rpn.logits.", "head."]
+    parts = [] if inside_only else ["backbone.", "neck.", "rpn.deltas.", "rpn.logits.", "head."]
     assert_terms_and_gradients(detection_loss(inside_only), reference, (IMAGES, BOXES, LABELS, CROWDS), parts)
 
 

@@ -26,7 +26,7 @@ def test_resnet(depth, stages, training):
 
 def test_pose_resnet():
     def reference(w, image):
-        x = resnet(w["trunk"], image)[-1]
+        x = resnet(w["backbone"], image)[-1]
         for i in range(3):
             x = relu(w["upsample", i, 1].batch_norm(w["upsample", i, 0].conv_transpose(x, 2, 1)))
         return w["maps"].conv(x)

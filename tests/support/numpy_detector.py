@@ -70,7 +70,7 @@ def rpn(w, levels):
 
 
 def first_stage(w, images):
-    levels = pyramid(w["neck"], resnet(w["trunk"], images, stages=2))
+    levels = pyramid(w["neck"], resnet(w["backbone"], images, stages=2))
     return levels, *rpn(w["rpn"], levels)
 
 

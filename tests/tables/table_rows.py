@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import stepcell
 from stepcell.nets.architectures import ARCHITECTURES
-from stepcell.runtime.locate import locate
-from stepcell.trainers.tasks import TASKS, config_spec
+from stepcell.trainers.tasks import TASKS
 from stepcell.weights.catalog import MODELS
 
 
@@ -14,7 +13,7 @@ class Row(NamedTuple):
     settings: dict
 
     def config(self, **more):
-        return stepcell.resolve(locate(config_spec(self.task)), self.settings | more)
+        return stepcell.resolve(config_class(self.task), self.settings | more)
 
 
 def presets():
@@ -22,7 +21,7 @@ def presets():
     return {
         f"{task}-{preset}": Row(task, {"preset": preset})
         for task in TASKS
-        for preset in locate(config_spec(task)).PRESETS
+        for preset in config_class(task).PRESETS
     }
 
 

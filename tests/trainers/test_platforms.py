@@ -18,7 +18,7 @@ from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.doctor.miniatures import MINIATURES
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.step import TrainStep
-from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
+from stepcell.trainers.tasks import TASKS, config_class, trainer_spec
 
 NARROW = {"backbone.width": 4, "backbone.pretrained": "none"}
 SIZES = {
@@ -67,7 +67,7 @@ def configs():
     """Presets that differ only in sizes and rates are run once."""
     found = {}
     for task in TASKS:
-        kind = locate(config_spec(task))
+        kind = config_class(task)
         for settings in [*({"preset": name} for name in kind.PRESETS), *OPTIONS.get(task, [])]:
             config = resolve(kind, {**SIZES[task], **settings})
             loss = getattr(getattr(config, "loss", None) or getattr(config, "margin", None), "name", "")

@@ -6,7 +6,9 @@ from attrs import field, frozen, validators
 
 from stepcell.trainers.configs.base import CODE, PATH
 from stepcell.trainers.configs.network import NamedNetwork
-from stepcell.trainers.configs.pictures import PictureConfig
+
+SMALL_BACKBONE = {"backbone.name": "stepcell.trainers.doctor.backbone:SmallBackbone"}
+"""The settings of one that compiles in a moment, for miniatures."""
 
 
 @frozen(kw_only=True)
@@ -36,23 +38,3 @@ class BackboneConfig(NamedNetwork):
     @property
     def from_scratch(self) -> bool:
         return self.pretrained.lower() in ("none", "false", "")
-
-
-@frozen(kw_only=True)
-class WithBackbone(PictureConfig):
-    """The settings of a task with a backbone. That was released as `trunk`, which is still read as it."""
-
-    backbone: BackboneConfig = BackboneConfig()
-    _trunk: BackboneConfig | None = field(default=None, repr=False, eq=False, metadata={"now": "backbone"})
-
-    def __init_subclass__(cls) -> None:
-        """A subclass may restate the default under the old name."""
-        annotations = vars(cls).get("__annotations__", {})
-        if "trunk" in annotations:
-            annotations["backbone"] = annotations.pop("trunk")
-            cls.backbone = vars(cls)["trunk"]
-            del cls.trunk
-
-    @property
-    def trunk(self) -> BackboneConfig:
-        return self.backbone

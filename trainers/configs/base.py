@@ -11,6 +11,8 @@ from attrs.validators import ge, gt, le, lt, optional
 
 Settings = Mapping[str, Any]
 
+Format = Literal["mindir", "onnx", "ckpt", "pth", "coco", "yolo", "voc", "png", "jpg", "webp", "tif", "same"]
+
 SOURCES = ("data", "data_url", "val_data")
 RUN_ONLY = {"run_only": True}
 """Metadata for a task's field that belongs to one command, so that a model file does not bring it along."""
@@ -21,6 +23,23 @@ A model file holds and brings such a value only if it is one of the metadata's `
 """
 CODE = {"code": True}
 """Metadata for a field that may name a class, as `module:Class` or `file.py:Class`."""
+
+
+def read_by(verbs: str) -> dict[str, Any]:
+    """Metadata for a field that only these verbs read, and list in their help."""
+    return {"verbs": verbs.split()}
+
+
+TRAINING, LABELS, PREDICTING = (
+    read_by("train check"),
+    read_by("train check eval"),
+    read_by("predict") | RUN_ONLY,
+)
+_DATA, _DEVICE = (
+    read_by("train eval check find_lr convert"),
+    read_by("train eval predict check find_lr replay"),
+)
+_STEP = read_by("train find_lr")
 
 
 class Fetched(str):
@@ -174,43 +193,49 @@ class TrainConfig:
     """Settings laid over the `quick` preset when there is no `--data`."""
     DEMOS: ClassVar[Mapping[str, Settings]] = {}
     """The same for other presets, and for "published" models. A full-length run is cut to a few small steps."""
-    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {}
-    """The default preset of each `--net.name` that `quick`'s recipe would not train."""
+    BORROWED_PRESET: ClassVar[str | None] = None
+    """The default preset for a network of another task."""
+    DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {}
+    """What `predict` takes without `--weights`: the first published model that serves the user's settings."""
+    MINIATURES: ClassVar[Mapping[str, Settings]] = {}
+    """For `doctor`, by title: the task's real data path, network and loss at the smallest size."""
 
-    data: str | None = None
-    val_data: str | None = None
-    train_split: str | None = None
-    val_split: str | None = None
-    data_format: str | None = None
-    bit_depth: int | None = field(default=None, validator=optional([ge(8), le(16)]))
-    skip_bad: bool = False
-    out: str | None = None
-    weights: str | None = None
-    input: str | None = None
-    format: Literal[
-        "mindir", "onnx", "ckpt", "pth", "coco", "yolo", "voc", "png", "jpg", "webp", "tif", "same"
-    ] = "mindir"
-    dynamic: bool = False
-    preset: str = "quick"
+    data: str | None = field(default=None, metadata=read_by("train eval export check find_lr convert"))
+    val_data: str | None = field(default=None, metadata=read_by("train eval export check find_lr convert"))
+    train_split: str | None = field(default=None, metadata=_DATA)
+    val_split: str | None = field(default=None, metadata=_DATA)
+    data_format: str | None = field(default=None, metadata=_DATA)
+    bit_depth: int | None = field(
+        default=None,
+        validator=optional([ge(8), le(16)]),
+        metadata=read_by("train eval predict check find_lr convert"),
+    )
+    skip_bad: bool = field(default=False, metadata=read_by("train eval predict check find_lr convert"))
+    out: str | None = field(default=None, metadata=read_by("train eval predict export check find_lr convert"))
+    weights: str | None = field(default=None, metadata=read_by("train eval predict export check find_lr"))
+    input: str | None = field(default=None, metadata=read_by("predict replay"))
+    format: Format = field(default="mindir", metadata=read_by("export convert"))
+    dynamic: bool = field(default=False, metadata=read_by("export"))
+    preset: str = field(default="quick", metadata=read_by("train check find_lr"))
 
     steps: int | None = 1000
     epochs: int | None = None
-    batch_size: int = 16
-    accumulate: int = 1
+    batch_size: int = field(default=16, metadata=read_by("train eval predict check find_lr"))
+    accumulate: int = field(default=1, metadata=_STEP)
     lr: float = 1e-3
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: OptimizerConfig = field(default=OptimizerConfig(), metadata=_STEP)
     schedule: ScheduleConfig = ScheduleConfig()
-    clip_norm: float | None = None
+    clip_norm: float | None = field(default=None, metadata=_STEP)
     ema: float | None = field(default=None, validator=optional([gt(0), lt(1)]))
-    amp: Literal["O0", "O2", "O3"] = "O0"
+    amp: Literal["O0", "O2", "O3"] = field(default="O0", metadata=read_by("train check find_lr"))
     amp_dtype: Literal["float16", "bfloat16"] = "float16"
     loss_scale: LossScaleConfig = LossScaleConfig()
-    seed: int = 0
+    seed: int = field(default=0, metadata=_DATA)
     deterministic: bool = False
-    mode: Literal["graph", "pynative"] = "graph"
+    mode: Literal["graph", "pynative"] = field(default="graph", metadata=read_by("train find_lr replay"))
     jit_level: Literal["O0", "O1"] = "O0"
 
-    resume: bool = False
+    resume: bool = field(default=False, metadata=read_by("train predict"))
     save_every: int | None = None
     keep: int = 3
     val_every: int | None = None
@@ -219,15 +244,15 @@ class TrainConfig:
     max_time: float | None = None
     max_skips: int = 30
 
-    ranks: int = 1
-    workers: int = 1
-    threads: int | None = None
-    fast_kernels: bool = True
+    ranks: int = field(default=1, metadata=read_by("train eval find_lr replay"))
+    workers: int = field(default=1, metadata=_STEP)
+    threads: int | None = field(default=None, metadata=_DEVICE)
+    fast_kernels: bool = field(default=True, metadata=_DEVICE)
     profile: bool = False
-    device_target: Literal["CPU", "GPU", "Ascend"] = "CPU"
-    device_id: int | None = None
+    device_target: Literal["CPU", "GPU", "Ascend"] = field(default="CPU", metadata=_DEVICE)
+    device_id: int | None = field(default=None, metadata=_DEVICE)
     sink: bool = False
-    data_url: str | None = None
+    data_url: str | None = field(default=None, metadata=_DATA)
     train_url: str | None = None
     logger: Literal["mlflow", "wandb"] | None = None
 
@@ -244,33 +269,14 @@ class TrainConfig:
             raise ValueError("'steps' or --epochs must give the run's length")
 
 
-def settings_of(cls: type) -> list["attrs.Attribute[Any]"]:
-    """A config class's fields, without those that only take a setting under its old name."""
-    return [own for own in attrs.fields(cls) if "now" not in own.metadata]
-
-
-def old_names(cls: type) -> dict[str, str]:
-    """Today's name of each setting that was released under another."""
-    return {str(own.alias): own.metadata["now"] for own in attrs.fields(cls) if "now" in own.metadata}
-
-
-def renamed(cls: type, stored: Settings) -> dict[str, Any]:
-    names = old_names(cls)
-    return {names.get(name, name): value for name, value in stored.items()}
-
-
 def _normalise(config: Any) -> None:
-    """What Python programs hand to a constructor: old names, a `Path` for text, and a dict for a group."""
+    """What Python programs hand to a constructor: a `Path` for text, and a dict for a group."""
     for own in attrs.fields(type(config)):
-        if "now" in own.metadata and (value := getattr(config, own.name)) is not None:
-            object.__setattr__(config, own.metadata["now"], value)
-            object.__setattr__(config, own.name, None)
-    for own in settings_of(type(config)):
         value, group = getattr(config, own.name), attrs.has(type(own.default))
         if isinstance(value, os.PathLike) and "str" in str(own.type):
             value = os.fspath(value)
         elif group and isinstance(value, Mapping):
-            value = attrs.evolve(own.default, **value)  # type: ignore[misc]
+            value = attrs.evolve(own.default, **value)
         elif group and value is not None and not attrs.has(type(value)):
             raise TypeError(f"'{own.name}' must be a {type(own.default).__name__} or a dict: {value!r}")
         if attrs.has(type(value)):

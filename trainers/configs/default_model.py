@@ -8,7 +8,6 @@ import numpy as np
 
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.base import Settings, TrainConfig
-from stepcell.weights.catalog import DEFAULT_FOR, DEFAULTS, MODELS
 from stepcell.weights.file import open_weights
 
 log = logging.getLogger(__name__)
@@ -16,17 +15,16 @@ log = logging.getLogger(__name__)
 
 def default_model(cls: type[TrainConfig], given: Settings) -> str | None:
     """The name of the task's model that serves the user's settings. None for a task that has no default."""
-    if cls.TASK not in DEFAULTS:
+    if not (models := cls.DEFAULT_MODELS):
         return None
-    default = DEFAULTS[cls.TASK]
     preset = cls.PRESETS.get(given.get("preset", ""), {})
     asked: dict[str, Any] = {"job": preset.get("job"), **given}
-    names = [name for name in DEFAULT_FOR if MODELS[name].task == cls.TASK]
-    for setting in DEFAULT_FOR[default]:
-        names = [name for name in names if _serves(DEFAULT_FOR[name], asked, setting)]
+    names = list(models)
+    for setting in models[names[0]]:
+        names = [name for name in names if _serves(models[name], asked, setting)]
         if not names:
             _refuse(cls, given, setting if setting in given else "preset")
-    name = default if default in names else names[0]
+    name = names[0]
     log.warning("No --weights: taking %s. `models` lists the others.", name)
     # Only the file tells the rest, such as its sizes. Options are compared once their defaults are known.
     found = open_weights(name, "The default model").recognised

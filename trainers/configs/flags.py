@@ -6,7 +6,8 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import attrs
@@ -15,8 +16,8 @@ import jsonargparse
 
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.yamlfile import require_tame
-from stepcell.trainers.configs.base import Settings, TrainConfig, old_names, settings_of
-from stepcell.trainers.configs.help import VERBS, is_listed
+from stepcell.trainers.configs.base import Settings, TrainConfig
+from stepcell.trainers.configs.help import VERBS
 
 Config = TypeVar("Config")
 
@@ -29,22 +30,34 @@ class Flag:
     help: str
     metadata: Mapping[str, Any] = attrs.field(factory=dict)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether every task has the setting."""
+        return self.name.partition(".")[0] in attrs.fields_dict(TrainConfig)
 
-def flags_of(cls: type, defaults: Any = None, prefix: str = "") -> Iterator[Flag]:
-    """One flag for each setting that is not itself a group."""
+    def is_read_by(self, verb: str) -> bool:
+        """A field says so in its `verbs`. By default, shared ones are about training, and a task's about its model."""
+        if self.is_shared:
+            return verb in self.metadata.get("verbs", ["train"])
+        own = "train" if verb == "find_lr" else verb
+        return own in self.metadata.get("verbs", ["train", "eval", "predict", "export", "check"])
+
+
+def flags_of(cls: type, defaults: Any = None, prefix: str = "", verbs: Any = None) -> Iterator[Flag]:
+    """One flag for each setting that is not itself a group. The `verbs` of a group hold for its members."""
     kinds = typing.get_type_hints(cls)
     docs = {
         entry.arg_name: " ".join((entry.description or "").split())
         for owner in reversed(cls.__mro__[:-1])
         for entry in docstring_parser.parse(inspect.getdoc(owner) or "").params
     }
-    for field in settings_of(cls):
+    for field in attrs.fields(cls):
         default = _default(field) if defaults is None else getattr(defaults, field.name)
+        metadata = ({"verbs": verbs} if verbs else {}) | _metadata(cls, field.name)
         if attrs.has(kinds[field.name]):
-            yield from flags_of(kinds[field.name], default, f"{prefix}{field.name}.")
+            yield from flags_of(kinds[field.name], default, f"{prefix}{field.name}.", metadata.get("verbs"))
         else:
-            about_it = docs.get(field.name, ""), _metadata(cls, field.name)
-            yield Flag(prefix + field.name, kinds[field.name], default, *about_it)
+            yield Flag(prefix + field.name, kinds[field.name], default, docs.get(field.name, ""), metadata)
 
 
 class Flags:
@@ -52,7 +65,6 @@ class Flags:
 
     def __init__(self, cls: type[TrainConfig], program: str = "stepcell", verb: str | None = None) -> None:
         self.flags = {flag.name: flag for flag in flags_of(cls)}
-        self.old_names = old_names(cls)
         summary = docstring_parser.parse(inspect.getdoc(cls) or "").short_description or ""
         self.parser = _Parser(
             prog=program,
@@ -67,18 +79,16 @@ class Flags:
         )
         own = self.parser.add_argument_group("Settings of this task")
         common = self.parser.add_argument_group("Settings of every task")
-        shared = {field.name for field in attrs.fields(TrainConfig)}
         for flag in self.flags.values():
-            is_shared, options = flag.name.partition(".")[0] in shared, _options(flag, cls)
+            options = _options(flag, cls)
             options |= VERBS[verb].reworded.get(flag.name, {}) if verb else {}
-            if verb and not is_listed(flag.name, flag.metadata, verb, cls):
+            if verb and not flag.is_read_by(verb):
                 options["help"] = argparse.SUPPRESS
-            group = common if is_shared else own
+            group = common if flag.is_shared else own
             group.add_argument(f"--{flag.name}", type=_TEXTS.get(flag.kind, flag.kind), **options)
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Only the settings that `arguments` give."""
-        arguments = [f"--{self._current(word[2:])}" if word.startswith("--") else word for word in arguments]
         for name in (word[2:].partition("=")[0] for word in arguments if word.startswith("--")):
             if name not in ("config", "help"):
                 self._require(name, "--")
@@ -102,17 +112,13 @@ class Flags:
 
     def flatten(self, settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in settings.items():
-            name = self._current(f"{prefix}{key}")
+            name = f"{prefix}{key}"
             value = attrs.asdict(value) if attrs.has(type(value)) else value
             group = any(flag.startswith(f"{name}.") for flag in self.flags)
             if group and isinstance(value, Mapping | None):
                 yield from self.flatten(value or {}, f"{name}.")
             else:
                 yield name, value
-
-    def _current(self, name: str) -> str:
-        head, dot, rest = name.partition(".")
-        return self.old_names.get(head, head) + dot + rest
 
     def _given(self, parsed: jsonargparse.Namespace) -> dict[str, Any]:
         return {name: parsed[name] for name in ("config", *self.flags) if name in parsed}
@@ -130,7 +136,7 @@ class Flags:
 def build(cls: type[Config], settings: Settings, defaults: Any = None, prefix: str = "") -> Config:
     """The config from checked, dotted settings."""
     values = {}
-    for field in settings_of(cls):
+    for field in attrs.fields(cls):  # type: ignore[arg-type]
         name = prefix + field.name
         default = _default(field) if defaults is None else getattr(defaults, field.name)
         nested = attrs.has(type(default))
@@ -143,6 +149,19 @@ def build(cls: type[Config], settings: Settings, defaults: Any = None, prefix: s
     except ValueError as error:
         message = re.sub(r"^'(\w+)'", rf"--{prefix}\1", str(error.args[0]))
         raise InputError(re.sub(r"(must be [<>]=? \S+):", r"\1, not", message).rstrip(".") + ".") from error
+
+
+@contextmanager
+def from_file(source: str, names: Collection[str]) -> Iterator[None]:
+    """A refusal of a setting that weights brought, one of `names`, blames their file: nobody gave that flag."""
+    try:
+        yield
+    except InputError as error:
+        refused = re.match(r"--([\w.]+)", str(error))
+        if not refused or refused[1] not in names:
+            raise
+        cause = str(error).removeprefix("--").removesuffix(" See --help.")
+        raise InputError(f"{source}: its settings cannot be used here: {cause} Take another file.") from None
 
 
 class _Parser(jsonargparse.ArgumentParser):
@@ -187,7 +206,7 @@ def _metavar(kind: Any) -> str:
         return "|".join(map(str, parts))
     if origin in (list, tuple):
         inner = [_metavar(part) if part is not ... else "..." for part in parts]
-        return f"[{','.join(inner + ['...'] * (origin is list))}]"
+        return f"[{','.join([*inner, '...'] if origin is list else inner)}]"
     if origin is dict:
         return f"{{NAME: {_metavar(parts[1])}}}"
     return "|".join(map(_metavar, parts)) if origin else _METAVARS.get(kind, "VALUE")

@@ -18,11 +18,10 @@ from stepcell.runtime.locate import spec_of
 from stepcell.trainers.configs import sharing
 from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig
 from stepcell.trainers.configs.default_model import default_model
-from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.configs.help import is_listed
-from stepcell.trainers.configs.layers import from_file
+from stepcell.trainers.configs.flags import Flags, from_file
+from stepcell.trainers.configs.storing import read_settings, with_copies
 from stepcell.weights import trust
-from stepcell.weights.file import Origin, open_weights
+from stepcell.weights.file import WeightsFile, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,9 @@ _WITH_FALLBACK = ("words", "stand_in")
 
 
 @attrs.frozen
-class Brought:
+class ModelSettings:
+    """What a file of weights adds to a config, by dotted name."""
+
     defaults: dict[str, Any] = attrs.field(factory=dict)
     """Above the preset, and below what the user gives."""
     final: dict[str, Any] = attrs.field(factory=dict)
@@ -41,62 +42,64 @@ class Brought:
     """The flag and the file that `defaults` come from, for messages."""
 
 
-def brought(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> Brought:
+def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> ModelSettings:
     """By dotted name. `given` holds the user's own settings."""
     spec = given.get("weights")
     if not spec and verb == "predict":
         spec = default_model(cls, given)
     if not spec:
         backbone = given.get("backbone.pretrained")
-        return Brought(_backbone_of(backbone), source=f"--backbone.pretrained {backbone}")
-    origin = open_weights(spec).for_task(cls.TASK)
-    if origin.recognised and origin.recognised.task == "backbone":
-        if cls.TASK not in ("pose", "detection") or verb not in ("train", "check"):
-            return Brought()
+        return ModelSettings(_backbone_of(backbone), source=f"--backbone.pretrained {backbone}")
+    file = open_weights(spec).for_task(cls.TASK)
+    if file.recognised and file.recognised.task == "backbone":
+        if (
+            "backbone.pretrained" not in flags.flags
+            or cls.TASK == "editing"
+            or verb not in ("train", "check")
+        ):
+            return ModelSettings()
         final = {"weights": None, "backbone.pretrained": spec}
-        return Brought(dict(origin.recognised.needs), final, source=f"--weights {origin.label}")
-    if origin.model is None or (origin.recognised and not cls.TASK):
-        return Brought()
-    if origin.recognised and origin.model.task != cls.TASK:
-        what = f"{origin.recognised.published.title}, a model of the task {origin.model.task}"
-        raise InputError(f"--weights {origin.label}: is {what}. Run that task.")
-    if origin.recognised and given.get("net.name", origin.recognised.name) != origin.recognised.name:
-        return Brought()  # The user's own network gets the tensors that fit it.
+        return ModelSettings(dict(file.recognised.needs), final, source=str(file))
+    if file.model is None or (file.recognised and not cls.TASK):
+        return ModelSettings()
+    if file.recognised and file.model.task != cls.TASK:
+        what = f"{file.recognised.published.title}, a model of the task {file.model.task}"
+        raise InputError(f"{file}: is {what}. Run that task.")
+    if file.recognised and given.get("net.name", file.recognised.name) != file.recognised.name:
+        return ModelSettings()  # The user's own network gets the tensors that fit it.
     if verb not in ("train", "check"):
-        _require_its_job(origin, given)
-    settings = _model_settings(cls, flags, origin, given, verb)
+        _require_its_job(file, given)
+    settings = _from_model(cls, flags, file, given, verb)
     if verb in ("train", "check") and "preset" not in given:
-        recipe = flags.check(_fine_tuning(cls, flags, origin))
-        settings = settings | recipe if origin.recognised else recipe | settings
+        recipe = flags.check(_fine_tuning(cls, flags, file))
+        settings = settings | recipe if file.recognised else recipe | settings
     final = {"weights": spec}
-    if origin.recognised and verb == "eval" and given.get("data") and not given.get("val_data"):
+    if file.recognised and verb == "eval" and given.get("data") and not given.get("val_data"):
         final |= {
             "data": None,
             "val_data": given["data"],
         }  # It was trained elsewhere, so nothing is held out.
-    return Brought(settings, final, origin.architecture is not None, _described(cls, origin))
+    return ModelSettings(settings, final, file.architecture is not None, _described(cls, file))
 
 
-def _described(cls: type[TrainConfig], origin: Origin) -> str:
-    assert origin.model is not None
-    other = "" if origin.model.task == cls.TASK else f", a model of the task {origin.model.task}"
-    return f"--weights {origin.label}{other}"
+def _described(cls: type[TrainConfig], file: WeightsFile) -> str:
+    assert file.model is not None
+    other = "" if file.model.task == cls.TASK else f", a model of the task {file.model.task}"
+    return f"{file}{other}"
 
 
-def _require_its_job(origin: Origin, given: Settings) -> None:
+def _require_its_job(file: WeightsFile, given: Settings) -> None:
     """A built-in network does only the job that it was trained for."""
-    assert origin.model is not None
-    job, net = origin.model.settings.get("job"), origin.model.settings.get("net")
+    assert file.model is not None
+    job, net = file.model.settings.get("job"), file.model.settings.get("net")
     if job and given.get("job", job) != job and isinstance(net, dict) and ":" not in str(net.get("name")):
-        raise InputError(
-            f"--weights {origin.label}: is a model for --job {job}, not {given['job']}. Take another model."
-        )
+        raise InputError(f"{file}: is a model for --job {job}, not {given['job']}. Take another model.")
 
 
-def _fine_tuning(cls: type[TrainConfig], flags: Flags, origin: Origin) -> Settings:
+def _fine_tuning(cls: type[TrainConfig], flags: Flags, file: WeightsFile) -> Settings:
     """Of another task's network, only the settings that this task has too."""
-    own = origin.architecture and ARCHITECTURES[origin.architecture].task == cls.TASK
-    return {name: value for name, value in origin.fine_tuning.items() if own or name in flags.flags}
+    own = file.architecture and ARCHITECTURES[file.architecture].task == cls.TASK
+    return {name: value for name, value in file.fine_tuning.items() if own or name in flags.flags}
 
 
 def _backbone_of(source: str | None) -> dict[str, Any]:
@@ -109,14 +112,14 @@ def _backbone_of(source: str | None) -> dict[str, Any]:
     )
 
 
-def _model_settings(
-    cls: type[TrainConfig], flags: Flags, origin: Origin, given: Settings, verb: str
+def _from_model(
+    cls: type[TrainConfig], flags: Flags, file: WeightsFile, given: Settings, verb: str
 ) -> dict[str, Any]:
     """What the file may bring, and what its run's folder adds: the places that the file does not hold."""
-    assert origin.model is not None
-    stated, said = _stated(cls, flags, origin, verb), f"--weights {origin.label}"
-    run, is_own = _run_beside(flags, origin, stated)
-    withheld = {name for name in origin.model.provenance.withheld if name in flags.flags}
+    assert file.model is not None
+    stated, said = _stated(cls, flags, file, verb), str(file)
+    run, is_own = _run_beside(flags, file, stated)
+    withheld = {name for name in file.model.provenance.withheld if name in flags.flags}
     withheld |= {name for name in SOURCES if stated.get(name)}
     settings = {}
     for name, value in stated.items():
@@ -139,49 +142,47 @@ def _model_settings(
         is_read = verb == "eval" and sharing.is_built_in(flag, cls) and _is_local(run.get(flag.name))
         if flag.name in run and (is_own or is_read):
             settings[flag.name] = run[flag.name]
-        elif is_listed(flag.name, flag.metadata, verb, cls) and flag.metadata.keys().isdisjoint(
-            _WITH_FALLBACK
-        ):
+        elif flag.is_read_by(verb) and flag.metadata.keys().isdisjoint(_WITH_FALLBACK):
             log.warning("%s: a model file brings no path. Give --%s if it is needed.", said, flag.name)
-    with from_file(_described(cls, origin), settings):
+    with from_file(_described(cls, file), settings):
         settings = flags.check(settings)
     for name, spec in settings.items():
         if "code" in flags.flags[name].metadata and ":" in (spec or ""):
             fix = f"If you have that code and trust it, give it as --{name}."
-            settings[name] = spec_of(origin.code(spec, "mindspore.nn:Cell", fix))
+            settings[name] = spec_of(file.code(spec, "mindspore.nn:Cell", fix))
     if withheld.intersection(SOURCES) and not any(given.get(name) for name in SOURCES):
         settings |= _data(flags, run, is_own, verb, said)
     own = {name: value for name, value in settings.items() if is_own and value == run.get(name)}
-    return settings | (trust.with_copies(origin.path.with_name(CONFIG), own) if own else {})
+    return settings | (with_copies(file.path.with_name(CONFIG), own) if own else {})
 
 
-def _stated(cls: type[TrainConfig], flags: Flags, origin: Origin, verb: str) -> dict[str, Any]:
+def _stated(cls: type[TrainConfig], flags: Flags, file: WeightsFile, verb: str) -> dict[str, Any]:
     """All that the file says of this task's settings, by dotted name."""
-    assert origin.model is not None
-    stated = dict(flags.flatten(origin.model.settings))
-    learnt = origin.model.facts.get("settings")  # by the validation, such as a threshold
+    assert file.model is not None
+    stated = dict(flags.flatten(file.model.settings))
+    learnt = file.model.facts.get("settings")  # by the validation, such as a threshold
     if verb not in ("train", "check") and isinstance(learnt, Mapping):
         stated |= flags.flatten(learnt)
     groups = {name.partition(".")[0] for name in flags.flags} & {"net", "backbone"}
     if unknown := [name for name in stated if name.partition(".")[0] in groups and name not in flags.flags]:
-        model = _described(cls, origin)
-        fix = "Run it with the code that trained it." if origin.model.task == cls.TASK else "Run that task."
+        model = _described(cls, file)
+        fix = "Run it with the code that trained it." if file.model.task == cls.TASK else "Run that task."
         raise InputError(
             f"{model}: its network needs {unknown[0]}, which is not a setting of this task. {fix}"
         )
     return {name: value for name, value in stated.items() if name in flags.flags}
 
 
-def _run_beside(flags: Flags, origin: Origin, stated: Settings) -> tuple[dict[str, Any], bool]:
+def _run_beside(flags: Flags, file: WeightsFile, stated: Settings) -> tuple[dict[str, Any], bool]:
     """The settings of the run whose folder the file lies in, and whether this machine trained that run."""
-    file = origin.path.with_name(CONFIG)
-    if not (origin.downloaded or origin.recognised) and file.is_file():
+    stored = file.path.with_name(CONFIG)
+    if not (file.downloaded or file.recognised) and stored.is_file():
         with suppress(InputError):
-            run = dict(flags.flatten(read_yaml(file)))
-            is_named = origin.path.name == MODEL or fnmatch(origin.path.name, "best*.safetensors")
+            run = dict(flags.flatten(read_settings(stored)))
+            is_named = file.path.name == MODEL or fnmatch(file.path.name, "best*.safetensors")
             agrees = all(run.get(name) == stated.get(name) for name in ("seed", "steps", "epochs", "lr"))
-            if "format_version" in run and (is_named or agrees):
-                return run, trust.is_recorded(file)
+            if "format_version" in read_yaml(stored) and (is_named or agrees):
+                return run, trust.is_recorded(stored)
     return {}, False
 
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from stepcell.nets.architectures import names_for
+from stepcell.nets.architectures import Architecture, architecture, names_for
 from stepcell.trainers.configs.base import CODE
 
 
@@ -20,6 +20,11 @@ class NamedNetwork:
 
     name: str = attrs.field(metadata=CODE)
     options: dict[str, Any] = attrs.field(factory=dict)
+
+    @property
+    def architecture(self) -> Architecture:
+        """It imports the network, and so MindSpore."""
+        return architecture(self.name, "--backbone.name" if self.TASK == "backbone" else "--net.name")
 
     def __attrs_post_init__(self) -> None:
         if self.name not in names_for(self.TASK) and ":" not in self.name:

@@ -6,9 +6,8 @@ import re
 from attrs import field, frozen
 from attrs.validators import ge, le, optional
 
-from stepcell.trainers.configs.base import RUN_ONLY, TrainConfig
+from stepcell.trainers.configs.base import PREDICTING, RUN_ONLY, Format, TrainConfig, read_by
 
-_FOR_PREDICT = RUN_ONLY | {"verbs": ["predict"]}
 _SIZE = re.compile(r"(?P<width>\d*)[x×*](?P<height>\d*)")  # noqa: RUF001
 _TIMES, _LARGEST_FACTOR = re.compile(r"([\d.]+)x|x([\d.]+)"), 16  # `2x` is a factor, and `1920x` a width
 
@@ -18,6 +17,8 @@ class PictureConfig(TrainConfig):
     """Settings of a task on pictures.
 
     Args:
+        tile: Run larger pictures in overlapping tiles of this side. By default a picture is run whole if that takes
+            under 4 GB.
         quality: Of the JPEG, WebP and video files that `predict` writes, from 1 to 100. By default JPEG has 95,
             video 90, and WebP loses nothing.
         resize: The size of the pictures that `predict` writes: a factor on the input's, as `2` or `50%`, or a
@@ -25,9 +26,13 @@ class PictureConfig(TrainConfig):
         keep_gps: Leave the GPS position in annotated pictures and in the copies that go with labels.
     """
 
-    quality: int | None = field(default=None, validator=optional([ge(1), le(100)]), metadata=_FOR_PREDICT)
-    resize: str | None = field(default=None, metadata=_FOR_PREDICT)
-    keep_gps: bool = field(default=False, metadata=_FOR_PREDICT)
+    format: Format = field(default="mindir", metadata=read_by("predict export convert"))
+    tile: int | None = field(
+        default=None, validator=optional(ge(1)), metadata=RUN_ONLY | read_by("train eval predict export")
+    )
+    quality: int | None = field(default=None, validator=optional([ge(1), le(100)]), metadata=PREDICTING)
+    resize: str | None = field(default=None, metadata=PREDICTING)
+    keep_gps: bool = field(default=False, metadata=PREDICTING)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

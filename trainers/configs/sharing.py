@@ -16,12 +16,12 @@ from typing import Any
 import attrs
 
 from stepcell.runtime.io.files import sha256
-from stepcell.runtime.locate import locate, spec_of
+from stepcell.runtime.locate import spec_of
 from stepcell.runtime.samples import Facts
 from stepcell.trainers.configs.base import SOURCES, TrainConfig
 from stepcell.trainers.configs.flags import Flag, flags_of
-from stepcell.trainers.configs.layers import storable
-from stepcell.trainers.tasks import TASKS, config_spec, trainer_spec
+from stepcell.trainers.configs.storing import storable
+from stepcell.trainers.tasks import TASKS, config_class, trainer_spec
 from stepcell.weights import trust
 from stepcell.weights.catalog import MODELS
 from stepcell.weights.model_file import ModelFile, Provenance
@@ -36,13 +36,13 @@ _MAYBE_PLACE = re.compile(r"[/\\]|^\.[^\d]|\.[A-Za-z]\w*$|\w:[A-Za-z_]")
 _TRAINING_HOOKS = {
     *("build_dataset", "build_loss", "build_lr", "build_optimizer", "build_objectives", "build_metric"),
     *("build_callbacks", "build_sampler", "initial_weights", "adapt_weights", "name", "config", "_abc_impl"),
-    *("collate", "data", "val_data", "source", "samples"),
+    *("build_augmentation", "collate", "data", "val_data", "source", "samples"),
 }
 
 
 def may_bring(flag: Flag, verb: str) -> bool:
     """The settings of a task, less those of one command. Of those that every task has, the few that a score needs."""
-    if flag.name.partition(".")[0] not in attrs.fields_dict(TrainConfig):
+    if not flag.is_shared:
         return not flag.metadata.get("run_only")
     # The seed picks the hold-out.
     return flag.name == "bit_depth" or (verb != "train" and flag.name in ("seed", "fast_kernels"))
@@ -69,7 +69,7 @@ def is_doubtful(flag: Flag, value: Any, cls: type[TrainConfig]) -> bool:
 
 
 def is_built_in(flag: Flag, cls: type[TrainConfig]) -> bool:
-    own = locate(config_spec(cls.TASK)) if cls.TASK in TASKS else TrainConfig
+    own = config_class(cls.TASK) if cls.TASK in TASKS else TrainConfig
     for name in flag.name.split("."):
         if not attrs.has(own) or name not in attrs.fields_dict(own):
             return False

@@ -7,8 +7,16 @@ import attrs
 from attrs import field
 from attrs.validators import ge, gt, le, optional
 
-from stepcell.nets.architectures import ARCHITECTURES, names_for
-from stepcell.trainers.configs.base import CODE, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.nets.architectures import ARCHITECTURES
+from stepcell.trainers.configs.base import (
+    CODE,
+    LABELS,
+    RUN_ONLY,
+    TRAINING,
+    ScheduleConfig,
+    Settings,
+    read_by,
+)
 from stepcell.trainers.configs.network import NamedNetwork
 from stepcell.trainers.configs.pictures import PictureConfig
 
@@ -51,7 +59,7 @@ class DenoiserConfig(NamedNetwork):
             built with the count of channels and those of these settings that you give: noisy in, clean out.
         depth: DnCNN's convolutions (12), or as in `editing`. Other networks keep their own by default.
         width: DnCNN's channels (32), or likewise.
-        reach: How many pixels your own class sees to each side, which tiles then overlap by.
+        receptive_field: How many pixels your own class sees to each side, which tiles then overlap by.
         levels: NAFNet's encoder stages (4).
         residual: Add the output of FSRCNN, IMDN or RRDB to the input, as the others always do.
         batch_norm: Without it every convolution has a bias, as in the authors' released weights.
@@ -63,7 +71,7 @@ class DenoiserConfig(NamedNetwork):
     name: str = field(default="dncnn", metadata=CODE)
     depth: int | None = field(default=None, validator=optional(ge(1)))
     width: int | None = field(default=None, validator=optional(ge(1)))
-    reach: int | None = field(default=None, validator=optional(ge(1)))
+    receptive_field: int | None = field(default=None, validator=optional(ge(1)))
     batch_norm: bool = True
     first_bias: bool = False
     levels: int | None = field(default=None, validator=optional([ge(1), le(8)]))
@@ -71,16 +79,14 @@ class DenoiserConfig(NamedNetwork):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.name == "dncnn" and self.depth == 1:
-            raise ValueError(f"'depth' must be >= 2: {self.depth}")
-        if self.reach and self.name in ARCHITECTURES:
-            raise ValueError(f"'reach' is for a class of your own, not for {self.name}")
+        if self.receptive_field and self.name in ARCHITECTURES:
+            raise ValueError(f"'receptive_field' is for a class of your own, not for {self.name}")
 
     @property
     def margin(self) -> int:
         """The pixels that a tile loses at each inner edge, or 0 where tiles fade into each other instead."""
-        is_editing_network = self.name in ARCHITECTURES and self.name != "dncnn"
-        return 0 if is_editing_network else self.reach or self.depth or 0
+        is_borrowed = self.name in ARCHITECTURES and ARCHITECTURES[self.name].task != self.TASK
+        return 0 if is_borrowed else self.receptive_field or self.depth or 0
 
 
 @attrs.frozen(kw_only=True)
@@ -122,8 +128,13 @@ class DenoisingConfig(PictureConfig):
             "val_every": None,
         },
     }
-    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {
-        name: "swinir" if name == "swinir" else "large" for name in names_for("denoising") if name != "dncnn"
+    BORROWED_PRESET: ClassVar[str | None] = "large"
+    DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {
+        "dncnn-color": {"net.name": "dncnn", "channels": 3},
+        "dncnn-gray": {"net.name": "dncnn", "channels": 1},
+    }
+    MINIATURES: ClassVar[Mapping[str, Settings]] = {
+        "denoising": {"net.depth": 3, "net.width": 8, "patch": 16, "batch_size": 2}
     }
     DEMO: ClassVar[Settings] = {"net.depth": 6, "steps": 400}
 
@@ -131,13 +142,12 @@ class DenoisingConfig(PictureConfig):
     blind: bool = False
     max_sigma: float = field(default=55.0, validator=gt(0))
     channels: Literal[1, 3] = 1
-    patch: int = field(default=40, validator=ge(2))
-    stride: int = field(default=40, validator=ge(1))
-    tile: int | None = field(default=None, metadata=RUN_ONLY)
-    input_dir: str | None = None
-    target_dir: str | None = None
-    strength: float = field(default=1.0, validator=[ge(0), le(1)], metadata=RUN_ONLY)
-    net: DenoiserConfig = DenoiserConfig()
+    patch: int = field(default=40, validator=ge(2), metadata=TRAINING)
+    stride: int = field(default=40, validator=ge(1), metadata=TRAINING)
+    input_dir: str | None = field(default=None, metadata=LABELS)
+    target_dir: str | None = field(default=None, metadata=LABELS)
+    strength: float = field(default=1.0, validator=[ge(0), le(1)], metadata=read_by("predict") | RUN_ONLY)
+    net: DenoiserConfig = field(default=DenoiserConfig(), metadata=TRAINING)
 
     steps: int | None = 4000
     batch_size: int = 8
@@ -146,9 +156,13 @@ class DenoisingConfig(PictureConfig):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.net.name == "dncnn":  # As the fields' defaults, its sizes would be every network's.
-            sized = attrs.evolve(self.net, depth=self.net.depth or 12, width=self.net.width or 32)
-            object.__setattr__(self, "net", sized)
+        if (
+            self.net.name in ARCHITECTURES
+        ):  # As the fields' defaults, one network's sizes would be every network's.
+            sizes = {
+                name: getattr(self.net, name) or size for name, size in self.net.architecture.sizes.items()
+            }
+            object.__setattr__(self, "net", attrs.evolve(self.net, **sizes))
         overlap = 2 * self.net.margin or _BLENDED_OVERLAP
         if self.tile is not None and self.tile <= overlap:
             raise ValueError(f"'tile' must be > {overlap}, the overlap of this network's tiles: {self.tile}")

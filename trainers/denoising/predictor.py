@@ -9,25 +9,26 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.denoising.noise_level import estimate_sigma, with_chroma_noise
 from stepcell.datasets.imaging.images import Picture
-from stepcell.datasets.imaging.tiling import Array, Cut
+from stepcell.datasets.imaging.tiling import Array, middle
+from stepcell.datasets.imaging.transparency import planes_of
 from stepcell.metrics.fidelity import psnr
 from stepcell.runtime.pictures import Panel, Row
-from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.denoising.config import DenoisingConfig
-from stepcell.trainers.prediction.budget import Shape, Tiling, blended_cut
-from stepcell.trainers.prediction.depth import ALL_BITS, ANY_DEPTH
+from stepcell.trainers.prediction.depth import ALL_BITS, ANY_DEPTH, BitDepth
 from stepcell.trainers.prediction.items import Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, middle, planes_of
+from stepcell.trainers.prediction.predictor import PicturePredictor
+from stepcell.trainers.prediction.tiling import Tiling
 
 SHOWN_SIDE = 256  # of the middle that `samples.png` shows: shrinking a whole image would average its noise
 TILE = 512  # of an export, and of tiles that change nothing
 
 
-class DenoisingPredictor(RestoringPredictor):
+class DenoisingPredictor(PicturePredictor[None]):
     """Tiles overlap by all that DnCNN sees, so the result is that of the whole image."""
 
     config: DenoisingConfig
+    tiling: Tiling
 
     def __init__(
         self,
@@ -37,17 +38,18 @@ class DenoisingPredictor(RestoringPredictor):
         least_bits: int | None = ANY_DEPTH,
     ) -> None:
         """A model of `real_noise` was trained on pairs, so `config.sigma` says nothing of it."""
-        margin = config.net.margin
-        side = config.tile or max(TILE, 4 * margin)
-        cut = Cut(-1, side, margin) if margin else blended_cut(side)
-        super().__init__(network, Tiling.of(network, cut, bool(config.tile), config.net.reach), least_bits)
-        self.config, self.real_noise = config, real_noise
+        net, depth = (
+            config.net,
+            BitDepth(least_bits) if real_noise else _DepthByNoise(least_bits, config=config),
+        )
+        usual = max(TILE, 4 * net.margin)
+        tiling = Tiling.of(network, config.tile, usual, net.margin, net.receptive_field, config.channels)
+        super().__init__(network, config, tiling=tiling, depth=depth)
+        self.real_noise = real_noise
 
-    def row_shape(self, frames: int) -> Shape:
-        return (self.config.channels,)
-
-    def run(self, *batch: NDArray[Any]) -> Outputs:
-        return (self.in_tiles(batch[0]),)
+    def prepare(self, image: NDArray[Any]) -> Sample:
+        """From the network's own (C, H, W) floats."""
+        return (np.asarray(image, np.float32),)
 
     def draw(self, sample: Sample, prediction: Any) -> Row:
         noisy, clean = sample
@@ -59,7 +61,7 @@ class DenoisingPredictor(RestoringPredictor):
         return [Panel(title, middle(image, SHOWN_SIDE).transpose(1, 2, 0)) for title, image in images.items()]
 
     def example(self, sample: Sample) -> Sample:
-        return (self.one_tile(sample[0]),)
+        return (self.tiling.example(sample[0]),)
 
     def describe(self) -> dict[str, Any]:
         config = self.config
@@ -68,54 +70,41 @@ class DenoisingPredictor(RestoringPredictor):
             "preprocessing": f"{'RGB' if config.channels == 3 else 'grey'} from 0 to 1",
             "output": "the clean image in the input's range, not clipped",
             "sigma": [0, config.max_sigma] if config.blind else config.sigma,
-            "tile_margin": self.tiling.cut.margin,
+            "tile_margin": self.tiling.tile.margin,
         }
 
-    def depth_for(self, found: int, first: Item) -> int:
-        """A dark picture is not spread out so far that its noise outgrows the model's, unless it reaches white."""
-        bits = super().depth_for(found, first)
-        while bits < ALL_BITS and not self.real_noise:
-            picture = attrs.evolve(first.picture, bit_depth=bits)
-            if picture.pixels.max() == picture.white or not self._is_too_strong(estimate_sigma(picture) or 0):
-                break
-            bits = min(bits + 2, ALL_BITS)
-        return bits
-
-    def network_input(self, item: Item) -> Array:
+    def samples(self, item: Item) -> list[Sample]:
         """A grey model takes the colours one at a time."""
         rows = self._rows(item.picture)
         sigma = None if self.real_noise else estimate_sigma(item.picture)
         if sigma is not None:
             self._compare_noise(item, sigma)
         if not self._lacks_colour(item.picture):
-            return rows
+            return [(row,) for row in rows]
         self.warn_once(
             "grey", f"{item.name} is grey: dncnn-gray, or a model of --channels 1, would denoise it better."
         )
-        return with_chroma_noise(rows[0], sigma)[None] if sigma else rows
+        return [(with_chroma_noise(rows[0], sigma) if sigma else rows[0],)]
 
-    def restored(self, item: Item, output: Array) -> Picture:
+    def result(self, item: Item, predictions: list[Array]) -> Array:
+        output = predictions[0][None] if len(predictions) == 1 else np.stack(predictions)
         if self._lacks_colour(item.picture):
             output = output.mean(1, keepdims=True).repeat(3, 1)
         if self.config.strength < 1:
             noisy = self._rows(item.picture)
             output = noisy + np.float32(self.config.strength) * (output - noisy)
-        return finished(item.picture, output.reshape(-1, *output.shape[2:]))
+        return output.reshape(-1, *output.shape[2:])
 
     def _lacks_colour(self, picture: Picture) -> bool:
         """Whether a colour model is given a grey picture, which may be stored as RGB."""
         return self.config.channels == 3 and bool((picture.pixels == picture.pixels[..., :1]).all())
-
-    def _is_too_strong(self, sigma: float) -> bool:
-        """Fine texture is taken for noise, hence the few levels of slack."""
-        return sigma > 1.15 * (self.config.max_sigma if self.config.blind else self.config.sigma) + 3
 
     def _compare_noise(self, item: Item, found: float) -> None:
         config = self.config
         low, high = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         known = f"up to {high:g}" if config.blind else f"{high:g}"
         start = f"{item.name} has noise of about sigma {found:.0f}, and the model was trained for {known}"
-        if self._is_too_strong(found):
+        if _is_too_strong(found, config):
             self.warn_once("strong", f"{start}, so noise will remain. Use a model for stronger noise.")
         elif found < 0.7 * low and config.strength == 1:
             self.warn_once(
@@ -125,3 +114,25 @@ class DenoisingPredictor(RestoringPredictor):
     def _rows(self, picture: Picture) -> Array:
         planes = planes_of(picture, max(picture.pixels.shape[2], self.config.channels))
         return planes.reshape(-1, self.config.channels, *planes.shape[1:])
+
+
+@attrs.frozen
+class _DepthByNoise(BitDepth):
+    config: DenoisingConfig = attrs.field(kw_only=True)
+
+    def to_read(self, found: int, first: Picture, name: str) -> int:
+        """A dark picture is not spread out so far that its noise outgrows the model's, unless it reaches white."""
+        bits = BitDepth.to_read(self, found, first, name)
+        while bits < ALL_BITS:
+            picture = attrs.evolve(first, bit_depth=bits)
+            if picture.pixels.max() == picture.white or not _is_too_strong(
+                estimate_sigma(picture) or 0, self.config
+            ):
+                break
+            bits = min(bits + 2, ALL_BITS)
+        return bits
+
+
+def _is_too_strong(sigma: float, config: DenoisingConfig) -> bool:
+    """Fine texture is taken for noise, hence the few levels of slack."""
+    return sigma > 1.15 * (config.max_sigma if config.blind else config.sigma) + 3

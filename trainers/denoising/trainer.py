@@ -1,27 +1,21 @@
 """Denoising: a network learns from real pairs, or from clean images to which Gaussian noise is added."""
 
-from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
-from mindspore import nn, train
+from mindspore import nn
 
 from stepcell.datasets.denoising.clean_images import CleanImages, Item, RealPair
 from stepcell.datasets.denoising.samples import NoisyImages, NoisyPatches, PatchOrder
 from stepcell.datasets.imaging.depth import bits_in_files
 from stepcell.losses.denoising import DenoisingLoss
 from stepcell.metrics.denoising import DenoisingMetric
-from stepcell.nets.architectures import ARCHITECTURES
-from stepcell.runtime.events import Listener
+from stepcell.runtime.errors import counted
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Facts, Sampler, Samples, Split
-from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.configs.layers import dotted, stored_run
 from stepcell.trainers.denoising.config import DenoisingConfig
-from stepcell.trainers.denoising.networks import as_trained, make_network
+from stepcell.trainers.denoising.networks import make_network
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
-from stepcell.trainers.engine.callbacks import Callback
 from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
 from stepcell.trainers.vision.trainer import PictureTrainer
 
@@ -31,17 +25,6 @@ class DenoisingTrainer(PictureTrainer):
 
     name = "denoising"
     config: DenoisingConfig
-
-    def __init__(
-        self,
-        config: DenoisingConfig | None = None,
-        listeners: Iterable[Listener] = (),
-        quiet: bool = False,
-        callbacks: Iterable[Callback | train.Callback] = (),
-    ) -> None:
-        super().__init__(config, listeners, quiet, callbacks)
-        if self.config.net.name not in ARCHITECTURES:
-            self.config = as_trained(self.config, self._stored_settings())
 
     @property
     def facts(self) -> Facts:
@@ -68,7 +51,7 @@ class DenoisingTrainer(PictureTrainer):
     def build_metric(self) -> Metric:
         files, origin = self._validation.files, self._images.origin
         colours = "colour" if self.config.channels == 3 else "grey"
-        count = f"{len(files):,} image{'s' * (len(files) != 1)}"
+        count = counted(len(files), "image")
         parts = [colours, self._validation.noise(), "no border crop", count, origin]
         return DenoisingMetric(files, ", ".join(parts))
 
@@ -92,15 +75,6 @@ class DenoisingTrainer(PictureTrainer):
         samples = self.samples("train")  # A subclass may bring its own.
         bits = samples.bit_depth if isinstance(samples, NoisyPatches) else None
         return least_bits_after_training(bits, bool(samples.facts().get("real_noise")))
-
-    def _stored_settings(self) -> dict[str, Any]:
-        """Those of the run that is resumed, or else of `--weights`."""
-        config = self.config
-        if config.resume and not config.input and (config.out or config.train_url):
-            place = {"resume": True, "out": config.out, "train_url": config.train_url}
-            if stored := stored_run(Flags(type(config)), place, "train"):
-                return stored
-        return dotted(self.origin.settings) if self.origin else {}
 
 
 def _bits_in(items: list[Item]) -> int | None:

@@ -7,16 +7,20 @@ import attrs
 from attrs import field
 from attrs.validators import deep_iterable, ge, gt, le, lt, min_len, optional
 
-from stepcell.trainers.configs.backbone import BackboneConfig, WithBackbone
+from stepcell.trainers.configs.backbone import SMALL_BACKBONE, BackboneConfig
 from stepcell.trainers.configs.base import (
     CODE,
+    LABELS,
     PATH,
     RUN_ONLY,
+    TRAINING,
     OptimizerConfig,
     ScheduleConfig,
     Settings,
+    read_by,
 )
 from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.trainers.configs.pictures import PictureConfig
 
 _SHARE = attrs.validators.and_(ge(0.0), le(1.0))
 _SCORING_FLOOR = 0.05  # AP gains from detections that no person would count
@@ -51,8 +55,8 @@ class DetectorConfig(NamedNetwork):
     )
     bins: int = field(default=7, validator=ge(1))
     bin_samples: int = field(default=1, validator=ge(1))
-    candidates: int = field(default=600, validator=ge(1))
-    proposals: int = field(default=300, validator=ge(1))
+    candidates: int = field(default=600, validator=ge(1), metadata=read_by("train eval predict export"))
+    proposals: int = field(default=300, validator=ge(1), metadata=read_by("train eval predict export"))
     torchvision: bool = False
 
 
@@ -101,7 +105,7 @@ class BoxAugmentConfig:
 
 
 @attrs.frozen(kw_only=True)
-class DetectionConfig(WithBackbone):
+class DetectionConfig(PictureConfig):
     """Faster R-CNN or DETR, on boxes in any of the formats of docs/data-formats.md.
 
     Args:
@@ -160,7 +164,16 @@ class DetectionConfig(WithBackbone):
             "clip_norm": 0.1,
         },
     }
-    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {"detr": "detr"}
+    DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {"detr-r50": {"net.name": "detr"}}
+    MINIATURES: ClassVar[Mapping[str, Settings]] = {
+        "detection": {
+            **SMALL_BACKBONE,
+            "net": {"pyramid": 8, "head": 16, "bins": 2, "candidates": 20, "proposals": 10},
+            "targets": {"anchors": 16, "proposals": 20, "rois": 8},
+            "image_size": 64,
+            "batch_size": 1,
+        }
+    }
     DEMO: ClassVar[Settings] = {
         "backbone": {"width": 16, "pretrained": "none", "frozen_norm": False, "frozen_stages": 0},
         "net": {"pyramid": 32, "head": 128, "candidates": 100, "proposals": 50},
@@ -206,23 +219,25 @@ class DetectionConfig(WithBackbone):
     schedule: ScheduleConfig = ScheduleConfig(warmup=0.07)
     clip_norm: float | None = 10.0
 
-    backbone: BackboneConfig = BackboneConfig(frozen_norm=True, frozen_stages=2)
-    net: DetectorConfig = DetectorConfig()
-    targets: TargetConfig = TargetConfig()
-    augment: BoxAugmentConfig = BoxAugmentConfig()
+    backbone: BackboneConfig = field(
+        default=BackboneConfig(frozen_norm=True, frozen_stages=2), metadata=TRAINING
+    )
+    net: DetectorConfig = field(default=DetectorConfig(), metadata=TRAINING)
+    targets: TargetConfig = field(default=TargetConfig(), metadata=TRAINING)
+    augment: BoxAugmentConfig = field(default=BoxAugmentConfig(), metadata=TRAINING)
     image_size: int = field(default=320, validator=ge(32))
     aspect: float | None = field(default=None, validator=optional(gt(0)))
     short_side: int | None = field(default=None, validator=optional(ge(32)))
-    tile: int | None = field(default=None, validator=optional(ge(32)))
-    classes: list[str] | None = field(default=None, metadata=RUN_ONLY)
-    mindrecord_dir: str | None = field(default=None, metadata=RUN_ONLY | PATH)
-    two_view: bool = False
-    two_view_weight: float = field(default=0.1, validator=ge(0))
+    tile: int | None = field(default=None, validator=optional(ge(32)), metadata={"run_only": False})
+    classes: list[str] | None = field(default=None, metadata=read_by("train check eval convert") | RUN_ONLY)
+    mindrecord_dir: str | None = field(default=None, metadata=LABELS | RUN_ONLY | PATH)
+    two_view: bool = field(default=False, metadata=TRAINING)
+    two_view_weight: float = field(default=0.1, validator=ge(0), metadata=TRAINING)
     min_score: float = field(default=_SCORING_FLOOR, validator=[ge(0), lt(1)])
-    draw_score: float = field(default=0.5, validator=[ge(0), lt(1)])
+    draw_score: float = field(default=0.5, validator=[ge(0), lt(1)], metadata=read_by("train eval predict"))
     nms_iou: float = field(default=0.5, validator=[gt(0), le(1)])
     max_detections: int = field(default=100, validator=ge(1))
-    export_nms: bool = field(default=False, metadata=RUN_ONLY | {"verbs": ["export"]})
+    export_nms: bool = field(default=False, metadata=RUN_ONLY | read_by("export"))
 
     @property
     def listed_score(self) -> float:
@@ -234,5 +249,3 @@ class DetectionConfig(WithBackbone):
         super().__attrs_post_init__()
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ValueError(f"'classes' must all differ: {self.classes}")
-        if self.two_view and self.net.name == "detr":
-            raise ValueError("'two_view' needs Faster R-CNN's RoIs, and DETR has none")

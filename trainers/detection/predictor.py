@@ -4,14 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
 from stepcell.datasets.detection.drawing import panel_picture
-from stepcell.datasets.imaging.inputs import ImageLike
 from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.labels.inspection import verified
 from stepcell.metrics.boxes import Detections, suppress
@@ -23,17 +21,17 @@ from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.result import Boxes
-from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.predictor import PicturePredictor
 from stepcell.trainers.prediction.prelabels import Labelling
+from stepcell.trainers.prediction.results import write_records
 
-_VIDEO = "video"  # what a video is given in place of category ids: its lines are no COCO results
 
-
-class DetectionPredictor(FindingPredictor):
+class DetectionPredictor(PicturePredictor[Sequence[int | str]]):
     """A sample starts with the canvas and ends with the image's size. A prediction is `Detections`."""
 
     config: DetectionConfig
+    returns = Boxes
     reports = ("detections.json",)
 
     def __init__(
@@ -44,8 +42,8 @@ class DetectionPredictor(FindingPredictor):
         classes: Sequence[str],
         class_ids: Sequence[int | str],
     ) -> None:
-        super().__init__(network, config.batch_size)
-        self.config, self.canvas, self.classes, self.class_ids = config, canvas, classes, class_ids
+        super().__init__(network, config)
+        self.canvas, self.classes, self.class_ids = canvas, classes, class_ids
         self.resizable = isinstance(network, DETR)  # Faster R-CNN's anchors belong to one canvas
         self.nms = (
             Nms(config.listed_score, config.nms_iou, config.max_detections) if config.export_nms else None
@@ -61,8 +59,8 @@ class DetectionPredictor(FindingPredictor):
         return self.forward(*self._inputs(batch[0], [self._placed(size) for size in batch[-1]]))
 
     def decode(self, sample: Sample, outputs: Outputs) -> Detections:
-        config, zoom = self.config, np.tile(sample[-1] / self._placed(sample[-1]), 2)
-        boxes = (outputs[0] * _extent(sample) * zoom).clip(0, np.tile(sample[-1], 2))
+        config, scale = self.config, np.tile(sample[-1] / self._placed(sample[-1]), 2)
+        boxes = (outputs[0] * _extent(sample) * scale).clip(0, np.tile(sample[-1], 2))
         return suppress(boxes, outputs[1], config.min_score, config.nms_iou, config.max_detections)
 
     def ideal(self, sample: Sample) -> Outputs:
@@ -131,23 +129,21 @@ class DetectionPredictor(FindingPredictor):
             "class_ids": list(self.class_ids),
         }
 
-    def result(self, item: Item, predictions: list[Detections]) -> Boxes:
-        """COCO's results, and the model that this one finds objects for, get the weak detections too."""
+    def result(self, item: Item[Sequence[int | str]], predictions: list[Detections]) -> Boxes:
+        """Only COCO's results, which are for images, get the weak detections too."""
         [found], config = predictions, self.config
         boxes = Boxes(found.boxes, found.labels, found.scores, self.classes, item.pixels, config.draw_score)
-        return boxes.counted(config.listed_score) if item.given is _VIDEO else boxes
-
-    def returned(self, image: ImageLike, item: Item, answer: Boxes) -> Boxes:
-        return answer.counted(self.config.listed_score)
+        return (
+            boxes.counted(config.listed_score) if item.input is None or item.input.kind == "video" else boxes
+        )
 
     def labelling(self) -> Labelling:
         return Labelling(self.classes, self.class_ids, self.config.draw_score)
 
-    def inputs(self, source: Path) -> list[Input]:
+    def inputs(self, source: Path) -> list[Input[Sequence[int | str]]]:
         """Also the images of a COCO file. They are given its category ids, which the results then carry."""
         if source.suffix.lower() != ".json":
-            inputs = super().inputs(source)
-            return [attrs.evolve(file, given=_VIDEO) if file.kind == "video" else file for file in inputs]
+            return super().inputs(source)
         listed = read_coco(source)
         unlabelled = listed.keep(np.zeros_like(listed.crowd)).relabel(self.classes)
         images = verified(unlabelled, self.config.skip_bad, self.config.bit_depth)
@@ -164,16 +160,11 @@ class DetectionPredictor(FindingPredictor):
             for index, (file, image_id) in enumerate(zip(files, images.image_ids.tolist(), strict=True))
         ]
 
-    def picture_stem(self, image: Input) -> str:
-        """`a.png.jpg`, and `a.jpg` for a JPEG."""
-        is_jpeg = image.name.lower().endswith((".jpg", ".jpeg"))
-        return image.name.rpartition(".")[0] if is_jpeg else image.name
-
     def report(self, results: Iterable[Done], out: OutputFolder) -> None:
         rows = (self._coco_row(done.input, record) for done in results for record in done.records)
         write_records(out, self.reports[0], rows)
 
-    def _coco_row(self, image: Input, record: dict[str, Any]) -> dict[str, Any]:
+    def _coco_row(self, image: Input[Sequence[int | str]], record: dict[str, Any]) -> dict[str, Any]:
         left, top, right, bottom = record["box"]
         return {
             "image_id": image.id,

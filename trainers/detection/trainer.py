@@ -27,7 +27,6 @@ from stepcell.metrics.coco import Objects
 from stepcell.nets.detection.detr import DETR
 from stepcell.nets.detection.faster_rcnn import FasterRCNN
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.locate import locate
 from stepcell.runtime.samples import Facts, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.configs.backbone import BackboneConfig
@@ -37,8 +36,7 @@ from stepcell.trainers.detection.predictor import DetectionPredictor
 from stepcell.trainers.detection.records import pack
 from stepcell.trainers.detection.tiled import TiledPredictor
 from stepcell.trainers.detection.weights import fitted
-from stepcell.trainers.prediction.finding import tuned
-from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, build_backbone
 from stepcell.trainers.vision.networks import build_named, is_backbone
 from stepcell.trainers.vision.trainer import PictureTrainer
 
@@ -61,6 +59,8 @@ class DetectionTrainer(PictureTrainer):
             if self.data or self.val_data or set(found.classes) & set(self.classes):
                 found = self._validation
             return (WholeScenes if config.tile else Scenes)(self._packed(found, split), self.canvas)
+        if config.two_view and self._is_detr:
+            raise InputError("--two_view needs Faster R-CNN's RoIs, and DETR has none.")
         found = self._packed(self._images.train, split)
         found = training_tiles(found, config.tile) if config.tile else found
         canvas, augmentation = self._canvas(usual_aspect(found)), Augmentation(**attrs.asdict(config.augment))
@@ -97,17 +97,12 @@ class DetectionTrainer(PictureTrainer):
         )
         return TwoViewLoss(loss, config.net.pyramid, config.two_view_weight) if config.two_view else loss
 
-    def initial_weights(self, network: nn.Cell) -> Weights:
-        path = "backbone" if isinstance(network, DETR) else "trunk"
-        own_backbone = self._own_class and isinstance(getattr(network, path, None), self._own_class)
-        return {} if own_backbone else backbone_weights(self._backbone, path)
-
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         known = self.origin.facts.get("classes") if self.origin else None
         return fitted(weights, network, known, self.classes)
 
     def build_metric(self) -> BoxAP:
-        found, config = self._validation, self._tuned
+        found, config = self._validation, self.tuned_config()
         truth = [
             Objects(found.labels[rows], found.boxes[rows], crowd=found.crowd[rows], areas=found.areas[rows])
             for rows in map(found.objects, range(len(found)))
@@ -129,7 +124,7 @@ class DetectionTrainer(PictureTrainer):
 
     def build_predictor(self, network: nn.Cell) -> DetectionPredictor:
         kind = TiledPredictor if self.config.tile else DetectionPredictor
-        return kind(network, self._tuned, self.canvas, self.classes, self._model_facts["class_ids"])
+        return kind(network, self.tuned_config(), self.canvas, self.classes, self._model_facts["class_ids"])
 
     @property
     def classes(self) -> list[str]:
@@ -140,11 +135,6 @@ class DetectionTrainer(PictureTrainer):
     def canvas(self) -> Canvas:
         """The network's input."""
         return self._canvas(self._model_facts["aspect"])
-
-    @property
-    def _tuned(self) -> DetectionConfig:
-        """After `fit`, the settings with the threshold that it chose, as its model file would give them."""
-        return tuned(self.config, self.facts) if self._fitted and not self.training else self.config
 
     def _canvas(self, aspect: float) -> Canvas:
         config = self.config
@@ -205,11 +195,5 @@ class DetectionTrainer(PictureTrainer):
         return attrs.evolve(backbone, frozen_norm=False, frozen_stages=0) if from_scratch else backbone
 
     @property
-    def _own_class(self) -> type | None:
-        """The class that `--net.name` names, if it is the user's."""
-        own = locate(self.config.net.name, "--net.name") if ":" in self.config.net.name else None
-        return own if isinstance(own, type) else None
-
-    @property
     def _is_detr(self) -> bool:
-        return self.config.net.name == "detr" or issubclass(self._own_class or object, DETR)
+        return issubclass(self.config.net.architecture.cell, DETR)

@@ -18,24 +18,13 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import is_finite
 from stepcell.runtime.state import cells_of, restore
 from stepcell.trainers.engine.assembly import Assembly
+from stepcell.trainers.engine.monitor import Skip
 from stepcell.trainers.engine.output import Output
 from stepcell.trainers.step import Report, TrainStep
 from stepcell.weights.checkpoints import Checkpoints
 from stepcell.weights.formats.npz import read_npz
 
 REPORT = "report.json"
-
-
-@attrs.frozen
-class Skip:
-    """A step that one objective skipped."""
-
-    objective: str
-    step: int
-    consumed: int
-    """The loader's position at the start of the step."""
-    reports: Sequence[Report]
-    """One for each batch of the step."""
 
 
 @attrs.frozen
@@ -106,7 +95,7 @@ def replay(assembly: Assembly, box: Path, ranks: Ranks) -> dict[str, str]:
     restore(assembly.state, {f"{name}/scale": np.array(facts["loss_scale"])})
     non_finite: list[str] = []
     with about(f"--input {box}: its batch.npz"):
-        arrays = read_npz(box / "batch.npz")
+        arrays = read_npz((box / "batch.npz").read_bytes())
     with uncompiled(), _watching(step.network, non_finite):
         prefixes = [f"{ranks.rank}/{number}/" for number in range(step.accumulate)]
         batches = [[ms.Tensor(arrays[key].copy()) for key in arrays if key.startswith(p)] for p in prefixes]

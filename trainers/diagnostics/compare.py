@@ -14,7 +14,7 @@ from stepcell.runtime.io.folder import CONFIG
 from stepcell.runtime.io.yamlfile import read_yaml
 from stepcell.runtime.process.environment import program
 from stepcell.runtime.reporting.display import text
-from stepcell.trainers.configs.layers import dotted
+from stepcell.trainers.configs.storing import dotted
 
 HELP = (
     "Show the scores of runs side by side, and the settings in which they differ. A RUN is an --out folder."

@@ -21,7 +21,7 @@ from stepcell.trainers.doctor.miniatures import MINIATURES
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.step import Report, TrainStep
-from stepcell.trainers.tasks import config_spec, trainer_spec
+from stepcell.trainers.tasks import config_class, trainer_spec
 
 STEPS = 3
 # Relative. Cards convolve in float16 or TF32, and rounding can flip a ReLU; a faulty operator is off by far more.
@@ -81,7 +81,7 @@ def compare(title: str, settings: Settings, folder: Path) -> str:
 def _assembled(title: str, settings: Settings) -> Iterator[tuple[Assembly, Loader]]:
     task, small = MINIATURES[title]
     slow = {"discriminator.lr": RECIPE["lr"]} if small.get("adversarial") else {}
-    config = resolve(locate(config_spec(task)), {**small, **RECIPE, **slow, **settings})
+    config = resolve(config_class(task), {**small, **RECIPE, **slow, **settings})
     with locate(trainer_spec(task))(config, quiet=True)._open("check", training=True) as (parts, _):
         loader = parts.loader()
         yield parts.assemble(loader, Progress(), fresh=True)[0], loader

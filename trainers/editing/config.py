@@ -9,13 +9,23 @@ from attrs.validators import ge, gt, le, lt, optional
 
 from stepcell.datasets.editing import steps as degradation
 from stepcell.nets.architectures import ARCHITECTURES, names_for
-from stepcell.trainers.configs.backbone import WithBackbone
-from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.trainers.configs.backbone import BackboneConfig
+from stepcell.trainers.configs.base import (
+    CODE,
+    LABELS,
+    PATH,
+    RUN_ONLY,
+    TRAINING,
+    ScheduleConfig,
+    Settings,
+    read_by,
+)
 from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.trainers.configs.pictures import PictureConfig
 from stepcell.trainers.editing.presets import DEMOS, PRESETS
 
 NETWORKS = tuple(names_for("editing"))
-WITH_SPYNET = ("basicvsr", "basicvsrpp")
+_MINIATURE = {"net.width": 4, "net.depth": 1, "scale": 2, "patch": 16, "batch_size": 2}
 _TERMS = ("l1", "mse", "charbonnier", "psnr", "frequency", "census", "perceptual")
 
 
@@ -30,12 +40,10 @@ class Job(NamedTuple):
     """As in the table of architectures."""
     settings: tuple[str, ...] = ()
     """Those that other jobs refuse."""
-    luma_networks: tuple[str, ...] = ()
-    """Those that work on luma alone by default."""
 
 
 JOBS = {
-    "sr": Job("jobs:SuperResolution", (4, 2, 3, 8), luma_networks=("fsrcnn",)),
+    "sr": Job("jobs:SuperResolution", (4, 2, 3, 8)),
     "restore": Job("jobs:Restoration", (1,)),
     "inpaint": Job("inpainting:Inpainting", (1,), settings=("masks", "holes")),
     "video": Job("video:Video", (4, 1, 2, 3), takes="clip"),
@@ -127,7 +135,7 @@ class DiscriminatorConfig:
 
 
 @attrs.frozen(kw_only=True)
-class EditingConfig(WithBackbone):
+class EditingConfig(PictureConfig):
     """Super-resolution, deblurring and other same-size pairs, inpainting, video restoration and interpolation.
 
     Args:
@@ -165,8 +173,13 @@ class EditingConfig(WithBackbone):
     TASK: ClassVar[str | None] = "editing"
     PRESETS: ClassVar[Mapping[str, Settings]] = PRESETS
     DEMOS: ClassVar[Mapping[str, Settings]] = DEMOS
-    NETWORK_PRESETS: ClassVar[Mapping[str, str]] = {
-        name: name for name in ("swinir", "mimo", "basicvsrpp", "ifrnet")
+    DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {
+        f"imdn-x{scale}": {"job": "sr", "holes": None, "net.name": "imdn", "scale": scale, "channels": 3}
+        for scale in (4, 2, 3)
+    }
+    MINIATURES: ClassVar[Mapping[str, Settings]] = {
+        "editing": _MINIATURE,
+        "GAN": {**_MINIATURE, "adversarial": True, "discriminator.width": 2},
     }
     DEMO: ClassVar[Settings] = {"steps": 1000}
 
@@ -177,37 +190,38 @@ class EditingConfig(WithBackbone):
     job: Literal["sr", "restore", "inpaint", "video", "interpolate"] = "sr"
     scale: Literal[1, 2, 3, 4, 8] | None = None
     channels: Literal[1, 3] | None = None
-    net: NetConfig = NetConfig()
-    loss: LossConfig = LossConfig()
-    adversarial: bool = False
-    discriminator: DiscriminatorConfig = DiscriminatorConfig()
-    discriminator_weights: str | None = field(default=None, metadata=RUN_ONLY | PATH)
-    flow_weights: str | None = field(default=None, metadata=RUN_ONLY | PATH)
+    net: NetConfig = field(default=NetConfig(), metadata=TRAINING)
+    backbone: BackboneConfig = field(default=BackboneConfig(), metadata=TRAINING)
+    loss: LossConfig = field(default=LossConfig(), metadata=TRAINING)
+    adversarial: bool = field(default=False, metadata=TRAINING)
+    discriminator: DiscriminatorConfig = field(default=DiscriminatorConfig(), metadata=TRAINING)
+    discriminator_weights: str | None = field(default=None, metadata=TRAINING | RUN_ONLY | PATH)
+    flow_weights: str | None = field(default=None, metadata=TRAINING | RUN_ONLY | PATH)
 
-    patch: int = field(default=24, validator=ge(8))
+    patch: int = field(default=24, validator=ge(8), metadata=TRAINING)
     frames: int = field(default=5, validator=ge(2))
-    stills: bool = False
-    motion: float = field(default=16.0, validator=gt(0))
-    factor: Literal[2, 4] = field(default=2, metadata=RUN_ONLY)
-    input_dir: str | None = None
-    target_dir: str | None = None
-    blur: float = field(default=1.6, validator=gt(0))
-    degrade: list[Any] = field(factory=list)
-    masks: str | None = field(default=None, metadata=PATH)
-    hole_share: float = field(default=0.15, validator=[gt(0), lt(1)])
-    hole_width: int = field(default=8, validator=ge(2))
-    holes: str | None = field(default=None, metadata=RUN_ONLY | PATH)
+    stills: bool = field(default=False, metadata=LABELS)
+    motion: float = field(default=16.0, validator=gt(0), metadata=LABELS)
+    factor: Literal[2, 4] = field(default=2, metadata=read_by("predict") | RUN_ONLY)
+    input_dir: str | None = field(default=None, metadata=LABELS)
+    target_dir: str | None = field(default=None, metadata=LABELS)
+    blur: float = field(default=1.6, validator=gt(0), metadata=LABELS)
+    degrade: list[Any] = field(factory=list, metadata=LABELS)
+    masks: str | None = field(default=None, metadata=LABELS | PATH)
+    hole_share: float = field(default=0.15, validator=[gt(0), lt(1)], metadata=LABELS)
+    hole_width: int = field(default=8, validator=ge(2), metadata=LABELS)
+    holes: str | None = field(default=None, metadata=read_by("predict") | RUN_ONLY | PATH)
 
-    score_on: Literal["y", "rgb"] | None = None
-    border: int | None = field(default=None, validator=optional(ge(0)))
-    tile: int | None = field(default=None, validator=optional(ge(32)), metadata=RUN_ONLY)
-    tile_frames: int = field(default=12, validator=ge(3))
+    score_on: Literal["y", "rgb"] | None = field(default=None, metadata=LABELS)
+    border: int | None = field(default=None, validator=optional(ge(0)), metadata=LABELS)
+    tile: int | None = field(default=None, validator=optional(ge(32)))
+    tile_frames: int = field(default=12, validator=ge(3), metadata=read_by("train eval predict export"))
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         job, network = JOBS[self.job], ARCHITECTURES.get(self.net.name)
-        if self.zoom not in job.scales:
-            if self.zoom == 1:
+        if self.enlargement not in job.scales:
+            if self.enlargement == 1:
                 raise ValueError("'scale' 1 enlarges nothing. For pairs of one size, pass --job restore")
             scales = "|".join(map(str, sorted(job.scales)))
             raise ValueError(f"'scale' must be {scales} with --job {self.job}, not {self.scale}")
@@ -218,10 +232,10 @@ class EditingConfig(WithBackbone):
             raise ValueError(
                 f"'job' {own} and --net.name {' or '.join(names)} go together. --preset {names[0]} sets both"
             )
-        if self.net.name == "dncnn" and self.job != "restore":
-            raise ValueError("'job' must be restore with --net.name dncnn")
-        if self.flow_weights and self.net.name not in WITH_SPYNET:
-            raise ValueError(f"'flow_weights' is for --net.name {' or '.join(WITH_SPYNET)}")
+        if network and network.task != self.TASK and self.job not in (jobs := self.net.architecture.jobs):
+            raise ValueError(f"'job' must be {' or '.join(jobs)} with --net.name {self.net.name}")
+        if self.flow_weights and "flow" not in self.net.architecture.rates:
+            raise ValueError("'flow_weights' is for a network with SPyNet, such as --net.name basicvsr")
         if self.discriminator_weights and not (self.adversarial and self.discriminator.name == "unet"):
             raise ValueError("'discriminator_weights' is for --adversarial true --discriminator.name unet")
         if self.factor != 2 and self.job != "interpolate":
@@ -239,11 +253,11 @@ class EditingConfig(WithBackbone):
             raise ValueError("'score_on' rgb needs --channels 3")
 
     @property
-    def zoom(self) -> int:
+    def enlargement(self) -> int:
         """The scale, with its default."""
         return self.scale or JOBS[self.job].scales[0]
 
     @property
     def colours(self) -> int:
         """The channels, with their default."""
-        return self.channels or (1 if self.net.name in JOBS[self.job].luma_networks else 3)
+        return self.channels or (1 if self.job == "sr" and self.net.architecture.on_luma else 3)

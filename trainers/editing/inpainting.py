@@ -49,19 +49,21 @@ class Inpainting(Restoration):
     def plain_answer(self) -> Answer:
         return "mean fill", degradations.mean_fill
 
-    def side_file(self) -> Path | None:
-        return Path(self.config.holes) if self.config.holes and Path(self.config.holes).is_file() else None
-
     def with_side_files(self, inputs: list[Input], root: Path) -> list[Input]:
         masks = self._masks([given.path for given in inputs], root)
         return [attrs.evolve(given, given=masks.get(given.path)) for given in inputs]
 
     def network_input(self, item: Item, planes: Floats) -> Floats:
-        return degradations.with_holes(planes, _holes(item))
+        return degradations.with_holes(planes, _holes(item, self._mask_of(item)))
 
     def original(self, item: Item) -> Picture:
         """Without a mask, the holes were the transparent pixels, and now are filled."""
-        return item.picture if item.given else attrs.evolve(item.picture, alpha=None)
+        return item.picture if self._mask_of(item) else attrs.evolve(item.picture, alpha=None)
+
+    def _mask_of(self, item: Item[Path]) -> Path | None:
+        """In a Python call, one file of `--holes` serves every picture."""
+        holes = self.config.holes
+        return item.given or (Path(holes) if holes and Path(holes).is_file() else None)
 
     def _masks(self, files: Sequence[Path], root: Path) -> dict[Path, Path]:
         if self.config.holes is None:
@@ -79,14 +81,14 @@ class Inpainting(Restoration):
         return masks
 
 
-def _holes(item: Item) -> Floats:
+def _holes(item: Item, mask: Path | None) -> Floats:
     """(1, H, W), 1 where the item's mask is light or, without one, where the item is transparent."""
     picture = item.picture
-    if item.given:
-        holes = degradations.holes_of(read_picture(item.given).to_float().transpose(2, 0, 1))
+    if mask:
+        holes = degradations.holes_of(read_picture(mask).to_float().transpose(2, 0, 1))
         if (size := holes.shape[1:]) != (wanted := picture.pixels.shape[:2]):
             raise InputError(
-                f"{item.given} is {clips.size_text(size)}, but {item.name} is {clips.size_text(wanted)}."
+                f"{mask} is {clips.size_text(size)}, but {item.name} is {clips.size_text(wanted)}."
             )
         return holes
     if picture.alpha is None or not (clear := picture.alpha <= picture.alpha.max() / 2).any():

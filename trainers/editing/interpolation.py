@@ -11,18 +11,17 @@ from stepcell.datasets.editing.samples import Recipe
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.editing.triplets import TripletPatches, WholeTriplets, mean_of_frames
 from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.imaging.transparency import planes_of, with_planes
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.runtime.samples import Samples, Split
-from stepcell.trainers.editing.jobs import Answer, Restoration, Shape
-from stepcell.trainers.editing.video import folders_as_clips, of_one_size
-from stepcell.trainers.prediction.items import Input, Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, planes_of
+from stepcell.trainers.editing.jobs import Answer, ClipJob, Shape, in_range_of
+from stepcell.trainers.prediction.items import Item
+from stepcell.trainers.prediction.predictor import PicturePredictor
 
 
-class Interpolation(Restoration):
+class Interpolation(ClipJob):
     """The input is two frames, one after the other along the channels. The target is halfway between them."""
 
-    takes_clips = True
     more_channels = ", of the earlier frame; then the same of the later frame"
     output = "the frame halfway between them, in the input's range but not clipped"
 
@@ -44,13 +43,10 @@ class Interpolation(Restoration):
     def plain_answer(self) -> Answer:
         return "mean of the neighbours", mean_of_frames
 
-    def sequences(self, images: list[Input]) -> list[list[Input]]:
-        return folders_as_clips(images)
-
-    def answers(self, predictor: RestoringPredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
+    def results(self, predictor: PicturePredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
         """Each frame as it is, and then the new ones after it. Before a cut and at the end, it is held."""
         last = None
-        for item in of_one_size(items):
+        for item in items:
             if last:
                 cut = is_cut(last.picture, item.picture)
                 if cut:
@@ -66,20 +62,20 @@ class Interpolation(Restoration):
         for picture in (item.picture, *(new or [item.picture] * (self.config.factor - 1))):
             yield item, picture
 
-    def _pictures(self, predictor: RestoringPredictor, earlier: Item, later: Item) -> list[Picture]:
+    def _pictures(self, predictor: PicturePredictor, earlier: Item, later: Item) -> list[Picture]:
         """A grey model takes the colours one at a time."""
         colours = max(earlier.picture.pixels.shape[2], self.config.colours)
         first, second = (planes_of(item.picture, colours) for item in (earlier, later))
         rows = (-1, self.config.colours, *first.shape[1:])
         new = self._halved(predictor, first.reshape(rows), second.reshape(rows), self.config.factor)
-        return [finished(earlier.picture, frame.reshape(first.shape)) for frame in new]
+        return [
+            with_planes(earlier.picture, in_range_of(earlier, frame.reshape(first.shape))) for frame in new
+        ]
 
-    def _halved(
-        self, predictor: RestoringPredictor, first: Floats, second: Floats, parts: int
-    ) -> list[Floats]:
+    def _halved(self, predictor: PicturePredictor, first: Floats, second: Floats, parts: int) -> list[Floats]:
         if parts == 1:
             return []
-        middle = predictor.in_tiles(np.concatenate([first, second], 1))
+        middle = predictor.tiled(np.concatenate([first, second], 1))
         before, after = (
             self._halved(predictor, *ends, parts // 2) for ends in ((first, middle), (middle, second))
         )

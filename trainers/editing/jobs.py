@@ -17,7 +17,7 @@ from stepcell.runtime.locate import locate
 from stepcell.runtime.samples import Samples, Split
 from stepcell.trainers.editing.config import JOBS, EditingConfig
 from stepcell.trainers.prediction.items import Input, Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor
+from stepcell.trainers.prediction.predictor import PicturePredictor
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,6 @@ class Restoration:
 
     axes = "CHW"
     """Of one input."""
-    takes_clips = False
-    """Whether the pictures of a call, a folder or a stack are restored together."""
     more_channels = ""
     """What the input has beyond the colours, for an exported model's description."""
     output = "the restored image, `scale` times larger, in the input's range but not clipped"
@@ -43,7 +41,7 @@ class Restoration:
         """Which files belong together."""
         config = self.config
         return Layout(
-            scale=config.zoom,
+            scale=config.enlargement,
             input_dir=config.input_dir,
             target_dir=config.target_dir,
             skip_bad=config.skip_bad,
@@ -54,7 +52,7 @@ class Restoration:
         """How they become samples."""
         config = self.config
         return Recipe(
-            scale=config.zoom,
+            scale=config.enlargement,
             channels=config.colours,
             blur=config.blur,
             bit_depth=config.bit_depth,
@@ -73,8 +71,8 @@ class Restoration:
 
     def shapes(self) -> tuple[Shape, Shape]:
         """Of a training sample's input and target."""
-        colours, patch, zoom = self.config.colours, self.config.patch, self.config.zoom
-        return (colours, patch, patch), (colours, patch * zoom, patch * zoom)
+        colours, patch, scale = self.config.colours, self.config.patch, self.config.enlargement
+        return (colours, patch, patch), (colours, patch * scale, patch * scale)
 
     def wrapped(self, network: nn.Cell) -> nn.Cell:
         """The cell that trains and is saved."""
@@ -83,10 +81,6 @@ class Restoration:
     def plain_answer(self) -> Answer:
         """The baseline's name, and how it comes from one input (C, H, W)."""
         return "unprocessed input", lambda image: image
-
-    def side_file(self) -> Path | None:
-        """What goes with every picture that a program hands over."""
-        return None
 
     def with_side_files(self, inputs: list[Input], root: Path) -> list[Input]:
         """The inputs of `predict`, each with the file that goes with it."""
@@ -100,22 +94,29 @@ class Restoration:
         """The picture whose depth and alpha the result takes."""
         return item.picture
 
-    def sequences(self, images: list[Input]) -> list[list[Input]]:
-        """The files that must be restored together."""
-        return []
+    def restore(self, predictor: PicturePredictor, batch: Floats) -> Floats:
+        """The network's whole output for a batch."""
+        return predictor.tiled(batch)
 
-    def restore(self, predictor: RestoringPredictor, given: Floats) -> Floats:
-        """The network's whole output for one input."""
-        return predictor.in_tiles(given[None])[0]
 
-    def answers(self, predictor: RestoringPredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
-        return predictor.each_restored(items)
+class ClipJob(Restoration):
+    """A job that restores the pictures of a call, a folder, a stack or a video together."""
+
+    def results(self, predictor: PicturePredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
+        raise NotImplementedError
 
 
 class SuperResolution(Restoration):
     def plain_answer(self) -> Answer:
-        zoom = self.config.zoom
-        return ("bicubic", lambda image: resize(image, zoom)) if zoom > 1 else super().plain_answer()
+        scale = self.config.enlargement
+        return ("bicubic", lambda image: resize(image, scale)) if scale > 1 else super().plain_answer()
+
+
+def in_range_of(item: Item, planes: Floats) -> Floats:
+    """Floats that a program gave between black and white stay there, as bytes do."""
+    given = item.picture.pixels
+    is_bounded = item.input is None and given.dtype.kind == "f" and given.min() >= 0 and given.max() <= 1
+    return planes.clip(0, 1) if is_bounded else planes
 
 
 def job_of(config: EditingConfig) -> Restoration:

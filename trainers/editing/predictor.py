@@ -1,10 +1,9 @@
 """Restoring whole images and clips, in tiles of space and time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
@@ -13,57 +12,58 @@ from stepcell.datasets.editing import degradations
 from stepcell.datasets.editing.degradations import Floats
 from stepcell.datasets.editing.samples import shown
 from stepcell.datasets.imaging.images import Picture
-from stepcell.datasets.imaging.inputs import ImageLike
+from stepcell.datasets.imaging.tiling import middle
+from stepcell.datasets.imaging.transparency import planes_of, with_planes
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import Panel, Row
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.editing.config import EditingConfig
-from stepcell.trainers.editing.jobs import job_of
-from stepcell.trainers.prediction.budget import Shape, Tiling, blended_cut
-from stepcell.trainers.prediction.depth import ANY_DEPTH
+from stepcell.trainers.editing.jobs import ClipJob, in_range_of, job_of
+from stepcell.trainers.editing.video import folders_as_clips, of_one_size
+from stepcell.trainers.prediction.depth import ANY_DEPTH, BitDepth
 from stepcell.trainers.prediction.items import Input, Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor, finished, middle, planes_of
+from stepcell.trainers.prediction.predictor import PicturePredictor
+from stepcell.trainers.prediction.tiling import Tiling
 
 SHOWN_SIDE = 160  # of the middle that `samples.png` shows; in a whole image the differences would vanish
 TILE = 256  # of an export, and of tiles that change nothing
 
 
-def plain_answer(config: EditingConfig) -> tuple[str, Callable[[Floats], Floats]]:
-    """The baseline's name, and how it comes from one input (C, H, W)."""
-    return job_of(config).plain_answer()
-
-
 def protocol(config: EditingConfig) -> Fidelity:
     """The papers' protocol for the job, unless the settings ask for another."""
-    enlarges = config.zoom > 1
+    enlarges = config.enlargement > 1
     y_only = config.score_on == "y" if config.score_on else enlarges or config.colours == 1
-    border = config.zoom * enlarges if config.border is None else config.border
+    border = (config.enlargement if enlarges else 0) if config.border is None else config.border
     return Fidelity(rounded=True, y_only=y_only, border=border)
 
 
-class EditingPredictor(RestoringPredictor):
+class EditingPredictor(PicturePredictor[Path]):
     """For video and interpolation, a list of pictures is one clip.
 
     For inpainting a picture may be `given` the file of its mask.
     """
 
     config: EditingConfig
+    tiling: Tiling
     side_inputs = ("holes",)
 
     def __init__(self, network: nn.Cell, config: EditingConfig, least_bits: int | None = ANY_DEPTH) -> None:
-        cut = blended_cut(config.tile or TILE, config.zoom)
-        super().__init__(network, Tiling.of(network, cut, bool(config.tile)), least_bits)
-        self.config, self.job = config, job_of(config)
+        self.job = job_of(config)
+        *clip, channels = self.job.shapes()[0][:-2]
+        tiling = Tiling.of(
+            network, config.tile, TILE, channels=channels, frames=config.tile_frames if clip else None
+        )
+        super().__init__(network, config, tiling=tiling, depth=BitDepth(least_bits))
         self.factor = config.factor if config.job == "interpolate" else 1
 
-    def row_shape(self, frames: int) -> Shape:
-        *clip, channels = self.job.shapes()[0][:-2]
-        return (min(frames, self.config.tile_frames), channels) if clip else (channels,)
+    def prepare(self, image: NDArray[Any]) -> Sample:
+        """From the network's own floats."""
+        return (np.asarray(image, np.float32),)
 
     def run(self, *batch: NDArray[Any]) -> Outputs:
-        return (np.stack([self.job.restore(self, given) for given in batch[0]]),)
+        return (self.job.restore(self, batch[0]),)
 
     def draw(self, sample: Sample, prediction: Any) -> Row:
         given, target, output = (x[len(x) // 2] if x.ndim == 4 else x for x in (*sample[:2], prediction))
@@ -74,56 +74,46 @@ class EditingPredictor(RestoringPredictor):
         ]
 
     def example(self, sample: Sample) -> Sample:
-        return (self.one_tile(sample[0], *[self.config.tile_frames] * (sample[0].ndim - 3)),)
+        return (self.tiling.example(sample[0]),)
 
     def describe(self) -> dict[str, Any]:
         config = self.config
         luma = "Y = (16 + 65.481 R + 128.553 G + 24.966 B) / 255 or a grey image, all from 0 to 1"
         return {
             "job": config.job,
-            "scale": config.zoom,
+            "scale": config.enlargement,
             "layout": f"N{self.job.axes}",
             "preprocessing": (luma if config.colours == 1 else "RGB from 0 to 1") + self.job.more_channels,
             "output": self.job.output,
         }
 
-    def item(self, image: ImageLike) -> Item:
-        return attrs.evolve(super().item(image), given=self.job.side_file())
+    def inputs(self, source: Path) -> list[Input[Path]]:
+        return self.job.with_side_files(super().inputs(source), source if source.is_dir() else source.parent)
 
-    def returned(self, image: ImageLike, item: Item, answer: Picture) -> Any:
-        """Floats that came in between black and white stay there, as bytes do."""
-        given = item.picture.pixels
-        if given.dtype.kind == "f" and given.min() >= 0 and given.max() <= 1:
-            answer = attrs.evolve(answer, pixels=answer.pixels.clip(0, 1))
-        return super().returned(image, item, answer)
+    def clips(self, images: list[Input[Path]]) -> list[list[Input[Path]]]:
+        return folders_as_clips(images) if isinstance(self.job, ClipJob) else []
 
-    def with_side_files(self, inputs: list[Input], root: Path) -> list[Input]:
-        return self.job.with_side_files(inputs, root)
+    def results(self, items: Iterable[Item[Path]]) -> Iterator[tuple[Item[Path], Any]]:
+        if isinstance(self.job, ClipJob):
+            return self.job.results(self, of_one_size(map(self.admitted, self._as_clip(items))))
+        return super().results(items)
 
-    def sequences(self, images: list[Input]) -> list[list[Input]]:
-        return self.job.sequences(images)
-
-    def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
-        return self.job.answers(
-            self, map(self.admitted, self._as_clip(items) if self.job.takes_clips else items)
-        )
-
-    def network_input(self, item: Item) -> Floats:
+    def samples(self, item: Item[Path]) -> list[Sample]:
         if min(item.picture.pixels.shape[:2]) < 2:
             raise InputError(f"{item.name}: must have at least 2 pixels a side.")
         values = degradations.to_channels(planes_of(item.picture), self.config.colours)
-        return self.job.network_input(item, values)[None]
+        return [(self.job.network_input(item, values),)]
 
-    def restored(self, item: Item, output: Floats) -> Picture:
+    def result(self, item: Item[Path], predictions: list[Floats]) -> Picture:
         """A luma network's chroma is that of the plain answer."""
-        picture, [planes] = item.picture, output
+        picture, [planes] = item.picture, predictions
         if picture.pixels.shape[2] > len(planes):
             colour = self.job.plain_answer()[1](self.job.network_input(item, planes_of(picture)))
             planes = degradations.with_luma(colour, planes)
-        return finished(self.job.original(item), planes)
+        return with_planes(self.job.original(item), in_range_of(item, planes))
 
-    def _as_clip(self, items: Iterable[Item]) -> Iterator[Item]:
-        """The frames of a Python call get one depth here. Those of files, which have a `place`, have it already."""
+    def _as_clip(self, items: Iterable[Item[Path]]) -> Iterator[Item[Path]]:
+        """The frames of a Python call get one depth here. Those of files have it already."""
         items = iter(items)
         for item in items:
-            yield from self.at_one_depth([item, *items]) if item.place is None else [item]
+            yield from self.depth.settled([item, *items]) if item.input is None else [item]

@@ -16,7 +16,7 @@ from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Facts, Samples, Split
 from stepcell.runtime.state import Weights, load_state
 from stepcell.trainers.base import Objective
-from stepcell.trainers.editing.config import WITH_SPYNET, EditingConfig
+from stepcell.trainers.editing.config import EditingConfig
 from stepcell.trainers.editing.jobs import job_of
 from stepcell.trainers.editing.networks import make_network
 from stepcell.trainers.editing.predictor import EditingPredictor, protocol
@@ -28,10 +28,8 @@ from stepcell.trainers.editing.weights import (
 )
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
-from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, backbone_weights, build_backbone
+from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, build_backbone, pretrained_weights
 from stepcell.trainers.vision.trainer import PictureTrainer
-
-FLOW_RATE, FLOW_FROZEN = 0.125, 0.25  # SPyNet's share of the rate, and of the run in which it stays still
 
 
 class EditingTrainer(PictureTrainer):
@@ -72,12 +70,11 @@ class EditingTrainer(PictureTrainer):
         return RestorationLoss(network, terms, weights | {"adversarial": config.loss.adversarial})
 
     def build_optimizer(self, params: list[Parameter], lr: float) -> nn.Optimizer:
-        config, settings = self.config, self.config.optimizer
-        if config.net.name in WITH_SPYNET:
-            thaw = {"flow": FLOW_FROZEN} if config.flow_weights or config.weights else {}
-            settings = attrs.evolve(
-                settings, rates={"flow": FLOW_RATE} | settings.rates, thaw=thaw | settings.thaw
-            )
+        config, settings, own = self.config, self.config.optimizer, self.config.net.architecture
+        thaw = own.thaw if config.flow_weights or config.weights else {}
+        settings = attrs.evolve(
+            settings, rates={**own.rates, **settings.rates}, thaw={**thaw, **settings.thaw}
+        )
         return make_optimizer(settings, params, lr, self.total_steps)
 
     def build_objectives(self, network: nn.Cell, loss: nn.Cell, lr: float) -> list[Objective]:
@@ -120,13 +117,13 @@ class EditingTrainer(PictureTrainer):
         config = self.config
         discriminator = DISCRIMINATORS[config.discriminator.name](config.colours, config.discriminator.width)
         if config.discriminator_weights:
-            load_state(discriminator, discriminator_weights(config.discriminator_weights, discriminator))
+            load_state(discriminator, discriminator_weights(config, discriminator))
         return discriminator
 
     def _perceptual(self) -> nn.Cell:
         settings, stages = self.config.backbone, self.config.loss.stages
         backbone = build_backbone(attrs.evolve(settings, frozen_stages=5), stages)
-        load_state(backbone, backbone_weights(settings, "", stages=stages))
+        load_state(backbone, pretrained_weights(settings, backbone))
         return Perceptual(backbone, IMAGENET_MEAN, IMAGENET_STD)
 
     @cached_property

@@ -14,16 +14,15 @@ from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.paired import clips
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.runtime.errors import InputError
-from stepcell.trainers.editing.jobs import Shape, SuperResolution
+from stepcell.trainers.editing.jobs import ClipJob, Shape, SuperResolution
 from stepcell.trainers.prediction.items import Input, Item
-from stepcell.trainers.prediction.restoring import RestoringPredictor
+from stepcell.trainers.prediction.predictor import PicturePredictor
 
 
-class Video(SuperResolution):
+class Video(SuperResolution, ClipJob):
     """Inputs and targets are clips (T, C, H, W)."""
 
     axes = "TCHW"
-    takes_clips = True
 
     def layout(self) -> Layout:
         return attrs.evolve(super().layout(), video=True)
@@ -35,32 +34,29 @@ class Video(SuperResolution):
         given, target = super().shapes()
         return (self.config.frames, *given), (self.config.frames, *target)
 
-    def sequences(self, images: list[Input]) -> list[list[Input]]:
-        return folders_as_clips(images)
+    def restore(self, predictor: PicturePredictor, batch: Floats) -> Floats:
+        return np.array([list(self._in_windows(predictor, iter(clip))) for clip in batch])
 
-    def restore(self, predictor: RestoringPredictor, given: Floats) -> Floats:
-        return np.stack(list(self._in_windows(predictor, iter(given))))
-
-    def answers(self, predictor: RestoringPredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
+    def results(self, predictor: PicturePredictor, items: Iterable[Item]) -> Iterator[tuple[Item, Picture]]:
         waiting: deque[Item] = deque()
 
         def frames() -> Iterator[Floats]:
-            for item in of_one_size(items):
+            for item in items:
                 waiting.append(item)
-                yield predictor.network_input(item)[0]
+                yield predictor.samples(item)[0][0]
 
         for frame in self._in_windows(predictor, frames()):
             item = waiting.popleft()
-            yield item, predictor.restored(item, frame[None])
+            yield item, predictor.result(item, [frame])
 
-    def _in_windows(self, predictor: RestoringPredictor, frames: Iterator[Floats]) -> Iterator[Floats]:
+    def _in_windows(self, predictor: PicturePredictor, frames: Iterator[Floats]) -> Iterator[Floats]:
         """A clip's restored frames. Windows of time fade into each other, and only one is held in memory."""
         size = self.config.tile_frames
         overlap = size // 3
         rising = (np.arange(overlap, dtype=np.float32).reshape(-1, 1, 1, 1) + 1) / (overlap + 1)
         window, tail = list(islice(frames, size)), None
         while window:
-            restored = np.array(predictor.in_tiles(np.stack(window)[None])[0])
+            restored = np.array(predictor.tiled(np.stack(window)[None])[0])
             if tail is not None:
                 restored[:overlap] = tail + rising * (restored[:overlap] - tail)
             tail, more = restored[-overlap:], list(islice(frames, size - overlap))

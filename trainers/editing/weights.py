@@ -1,59 +1,46 @@
 """Starting weights: SPyNet's and the discriminator's, and the check that a file fits `--net.residual`."""
 
-import inspect
 import logging
-from collections.abc import Collection
 
 import numpy as np
 from mindspore import Tensor, nn
 
-from stepcell.nets.architectures import ARCHITECTURES, architecture
-from stepcell.nets.restoration.discriminator import unet_names
-from stepcell.runtime.errors import InputError, about, listed
+from stepcell.nets.restoration.discriminator import REAL_ESRGAN
+from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.state import Weights, restore, state_of
 from stepcell.trainers.editing.config import JOBS, EditingConfig
 from stepcell.trainers.editing.jobs import job_of
+from stepcell.trainers.vision.networks import parameters_of
 from stepcell.weights.file import open_weights
 from stepcell.weights.matching import Match, match_weights
 from stepcell.weights.model_file import ModelFile
+from stepcell.weights.placing import place
+from stepcell.weights.recognition import recognise_as
 
 log = logging.getLogger(__name__)
 
 
 def flow_weights(source: str, network: nn.Cell) -> Weights:
     """From SPyNet's own file, or from a whole BasicVSR's."""
-    wanted = {path: value.shape for path, value in state_of(network.flow).items()}
-    origin = open_weights(source, "--flow_weights")
-    with about("--flow_weights", "Check --net.levels and --net.flow_width."):
-        match = match_weights(origin.tensors(), wanted, origin.label)
-        if match.missing:
-            raise InputError(f"{origin.label}: has nothing for {match.missing[0]} of SPyNet.")
-    return {f"flow.{path}": value for path, value in match.loaded.items()}
+    weights = place(open_weights(source, "--flow_weights"), network.flow)
+    return {f"flow.{path}": value for path, value in weights.items()}
 
 
-def discriminator_weights(source: str, discriminator: nn.Cell) -> Weights:
+def discriminator_weights(config: EditingConfig, discriminator: nn.Cell) -> Weights:
     """From Real-ESRGAN's file of its U-Net."""
-    origin, names = open_weights(source, "--discriminator_weights"), unet_names()
-    tensors = origin.tensors()
-    weights = {}
-    for path, parameter in state_of(discriminator).items():
-        found = [array for name, array in tensors.items() if f".{name}".endswith(f".{names[path]}")]
-        if not found or found[0].shape != parameter.shape:
-            raise InputError(
-                f"--discriminator_weights {origin.label}: has no {names[path]} of {tuple(parameter.shape)}. "
-                "Give Real-ESRGAN's netD file, and check --discriminator.width."
-            )
-        weights[path] = found[0]
-    return weights
+    file = open_weights(str(config.discriminator_weights), "--discriminator_weights")
+    if (found := recognise_as(REAL_ESRGAN, file.shapes)) is None:
+        raise InputError(f"{file}: is not {REAL_ESRGAN.title}. Give its netD file.")
+    return place(file, discriminator, found=found, config=config)
 
 
 def require_same_scale(config: EditingConfig, trained: ModelFile) -> None:
     """Some networks have the same tensors at several scales."""
     scale = trained.settings.get("scale") or JOBS[trained.settings.get("job", config.job)].scales[0]
-    if scale != config.zoom:
+    if scale != config.enlargement:
         raise InputError(
-            f"--weights {config.weights}: was trained for scale {scale}, not {config.zoom}. "
-            f"Leave out --scale; for `predict`, --resize {config.zoom} gives that size."
+            f"--weights {config.weights}: was trained for scale {scale}, not {config.enlargement}. "
+            f"Leave out --scale; for `predict`, --resize {config.enlargement} gives that size."
         )
 
 
@@ -61,7 +48,7 @@ def require_same_residual(
     weights: Weights, network: nn.Cell, config: EditingConfig, origin: ModelFile | None
 ) -> None:
     """`--net.residual` changes no shape, so weights would load under the wrong one and give wrong pictures."""
-    if config.net.name not in ARCHITECTURES or "residual" not in _arguments(config.net.name):
+    if config.net.architecture.is_users or "residual" not in parameters_of(config.net.architecture.cell):
         return
     if getattr(network, "always_residual", False):  # The setting changes nothing.
         return
@@ -95,10 +82,6 @@ def require_same_residual(
 def _match(weights: Weights, network: nn.Cell, config: EditingConfig) -> Match:
     shapes = {path: value.shape for path, value in state_of(network).items()}
     return match_weights(weights, shapes, str(config.weights))
-
-
-def _arguments(name: str) -> Collection[str]:
-    return inspect.signature(architecture(name).cell.__init__).parameters  # type: ignore[misc]
 
 
 def _doubles_contrast(weights: Weights, network: nn.Cell, config: EditingConfig) -> bool:

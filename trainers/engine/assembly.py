@@ -198,7 +198,7 @@ def _rename(state: State) -> None:
 def _state_of_step(step: TrainStep) -> State:
     """Counters, scale, average and the state of any optimizer. Rates and gradient sums are derived, or zero."""
     state = {"steps": step.steps, "skipped": step.skipped, "streak": step.streak}
-    state |= {"scale": step.scale.value, "calm": step.scale.good_steps}
+    state |= {"scale": step.scale.value, "steps_since_overflow": step.scale.good_steps}
     if step.average is not None:
         state |= {f"ema/{s.name}": v for s, v in zip(step.average.sources, step.average.values, strict=True)}
     seen = {id(parameter) for parameter in (*step.weights, *step.rate_holders)}

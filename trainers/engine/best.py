@@ -12,10 +12,11 @@ from stepcell.runtime.io.files import to_json
 from stepcell.runtime.io.folder import BEST
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.metric import Scores
-from stepcell.runtime.state import Weights
+from stepcell.runtime.state import Weights, state_of
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.validation import Validator, beats
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights import migrations
+from stepcell.weights.model_file import ModelFile, read_model
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,8 @@ class Best:
 
     def _read(self) -> tuple[int, Weights] | None:
         try:
-            model = ModelFile.read(self.folder / BEST)
-            return (model.step, read_weights(self.folder / BEST)) if model else None
+            model, weights = read_model(self.folder / BEST)
+            return model.step, migrations.tensors(weights, state_of(self.validator.network))
         except InputError:
             return None
 
@@ -91,14 +92,15 @@ class Best:
         """With its checkpoint lost, a run no longer knows the score of the file that it is about to replace."""
         path = self.folder / BEST
         try:
-            model = ModelFile.read(path)
+            model, _ = read_model(path)
         except InputError:
             return
-        if model is None or model.step in (0, (self.progress.best or {}).get("step")):
+        if model.step in (0, (self.progress.best or {}).get("step")):
             return
         if to_json([model.step, model.settings]) == to_json([new.step, new.settings]):
             return  # The run was killed just after it wrote this file, and has come back to it.
-        names = (f"best-step-{model.step}{f'-{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
+        numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        names = (f"best-step-{model.step}{number}.safetensors" for number in numbers)
         name = next(name for name in names if not (self.folder / name).exists())
         OutputFolder(self.folder).adopt([path.rename(self.folder / name)])
         log.warning("No checkpoint knows the score of the earlier %s, so it is kept as %s.", BEST, name)

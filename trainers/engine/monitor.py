@@ -3,15 +3,17 @@
 import logging
 import time
 from collections import deque
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
+import attrs
 import numpy as np
 
 from stepcell.runtime.errors import listed
 from stepcell.runtime.events import Listener, Logged
 from stepcell.runtime.loader import Loader
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.diagnostics.blackbox import BlackBox, Skip
+from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.step import Report
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,28 @@ Outputs = list[list[tuple[Any, ...]]]  # by batch of the step, then by objective
 _GRADIENT_STEPS = 20  # Behind layers that start at zero, a weight's first gradients are rightly zero.
 _TIMINGS = 10
 _AHEAD_SECONDS = 1.0
+
+
+@attrs.frozen
+class Skip:
+    """A step that one objective skipped."""
+
+    objective: str
+    step: int
+    consumed: int
+    """The loader's position at the start of the step."""
+    reports: Sequence[Report]
+    """One for each batch of the step."""
+
+
+class BlackBox(Protocol):
+    """What keeps the evidence of skipped steps, and ends a run that has too many."""
+
+    @property
+    def assembly(self) -> Assembly: ...
+    def positions(self, skip: Skip) -> Iterable[int]: ...
+    def non_finite_inputs(self, skip: Skip) -> Iterable[str]: ...
+    def stop(self, first: Skip, count: int) -> object: ...
 
 
 class Monitor:

@@ -1,5 +1,6 @@
 """From a trainer's hooks to the parts that the verbs work with."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,14 +26,18 @@ from stepcell.runtime.sources.stock_metrics import as_metric
 from stepcell.runtime.sources.streams import Stream
 from stepcell.runtime.state import Weights, cells_of, load_state
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.engine import assembly, memory, starting
+from stepcell.trainers.engine import assembly, memory
 from stepcell.trainers.engine.assembly import Assembly, Objective
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.schedules import table_steps
 from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
 from stepcell.trainers.step import rate_stride
 from stepcell.trainers.tasks import TASKS, trainer_spec
+from stepcell.weights.file import WeightsFile, open_weights
 from stepcell.weights.model_file import ModelFile
+from stepcell.weights.placing import place
+
+log = logging.getLogger(__name__)
 
 
 class Hooks(Protocol):
@@ -76,6 +81,8 @@ class Parts:
     split: Callable[[Split], Samples | None]
     """As `hooks.samples`, but None for a split that the task does not have."""
     device: Device
+    file: WeightsFile | None
+    """That of `--weights`."""
     fitted: Fitted | None
 
     def loader(self) -> Loader:
@@ -120,7 +127,7 @@ class Parts:
         if self.fitted:
             load_state(network, self.fitted.weights)
         else:
-            starting.load(network, config, self.hooks.adapt_weights, whole=True)
+            self._load_weights(network, whole=True)
         return network
 
     def predictor(self) -> Predictor:
@@ -148,7 +155,7 @@ class Parts:
         ms.set_seed(config.seed)
         network = self.network()
         if fresh and config.weights:
-            starting.load(network, config, hooks.adapt_weights, whole=False)
+            self._load_weights(network, whole=False)
         elif fresh:
             load_state(network, hooks.initial_weights(network))
         loss = assembly.built("build_loss", hooks.build_loss(network))
@@ -181,6 +188,17 @@ class Parts:
             predictor = LossPredictor(hooks.build_loss(network), config.batch_size)
         assembly.speed_up(predictor.network, config, self.device)
         return Validator(network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss)
+
+    def _load_weights(self, network: nn.Cell, whole: bool) -> None:
+        config = self.hooks.config
+        file = self.file or open_weights(str(config.weights))  # which says why it could not be opened
+        settings = config if config.TASK else None
+        load_state(
+            network, place(file, network, whole=whole, config=settings, adapt=self.hooks.adapt_weights)
+        )
+        if not whole and config.lr > 2 * (safe := file.fine_tuning.get("lr", config.lr)):
+            message = "--lr %g may ruin what %s has learnt. Its fine-tuning rate is %g."
+            log.warning(message, config.lr, file.label, safe)
 
     def _batcher(self, scoring: bool) -> Batcher:
         def arguments() -> tuple[Arguments, Arguments]:

@@ -12,7 +12,7 @@ from stepcell.runtime.redaction import redacted
 from stepcell.runtime.samples import Facts
 from stepcell.runtime.state import State
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.layers import dotted, storable, upgraded
+from stepcell.trainers.configs.storing import dotted, storable, with_defaults
 from stepcell.weights.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,9 @@ def _described(config: TrainConfig, epoch: int) -> dict[str, Any]:
 def check_fit(checkpoint: Checkpoint, state: State, config: TrainConfig, facts: Facts, epoch: int) -> None:
     """Show each setting that alters the run, and refuse those under which the state does not fit."""
     notes = checkpoint.notes
-    before: dict[str, Any] = upgraded(config, notes["settings"]) | {"samples in an epoch": notes["epoch"]}
+    before: dict[str, Any] = with_defaults(config, notes["settings"]) | {
+        "samples in an epoch": notes["epoch"]
+    }
     after = _described(config, epoch)
     changes = [
         f"{name}: {before.get(name)} -> {after.get(name)}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from stepcell.runtime.errors import InputError, Interrupted
+from stepcell.runtime.errors import InputError, Interrupted, counted
 from stepcell.runtime.events import Busy, Emitter, Result, Saved, Validated
 from stepcell.runtime.io import files
 from stepcell.runtime.io.folder import BEST, CHECKPOINTS, CONFIG, MODEL, RESULT, RUN_FILES
@@ -27,7 +27,7 @@ from stepcell.runtime.samples import Samples
 from stepcell.runtime.state import is_sharded
 from stepcell.trainers.configs import sharing
 from stepcell.trainers.configs.base import TrainConfig
-from stepcell.trainers.configs.layers import dotted, dump, places, storable
+from stepcell.trainers.configs.storing import dotted, dump, record_run, storable
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.best import Best
 from stepcell.trainers.engine.output import Output
@@ -71,7 +71,7 @@ def header(
         "val": "none" if val is None else val.describe(),
         "network": f"{type(assembly.network).__name__}, {own:,} trainable parameters"
         + (f", and {extra:,} for training only" if extra else ""),
-        "run": f"{total:,} step{'s' * (total != 1)} of {loader.stride * config.accumulate} samples",
+        "run": f"{counted(total, 'step')} of {loader.stride * config.accumulate} samples",
     }
 
 
@@ -109,7 +109,7 @@ class Run:
             for name in (RESULT, DETAILS) if self._progress.step < total else ():
                 (out / name).unlink(missing_ok=True)  # They tell of a shorter run.
             output.written += [files.write_text(out / CONFIG, dump(config))]
-            trust.record_run(out / CONFIG, places(config))
+            record_run(out / CONFIG, config)
             for file in sharing.code_of(self._trainer, config).values():
                 trust.record(file)
             output.written += [out / name for name in ("train.log", records.STEPS, CHECKPOINTS)]

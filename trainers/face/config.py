@@ -10,10 +10,13 @@ from attrs.validators import and_, ge, gt, le, lt, optional
 from stepcell.trainers.configs.base import (
     CODE,
     PATH,
+    PREDICTING,
     RUN_ONLY,
+    TRAINING,
     OptimizerConfig,
     ScheduleConfig,
     Settings,
+    read_by,
 )
 from stepcell.trainers.configs.network import NamedNetwork
 from stepcell.trainers.configs.pictures import PictureConfig
@@ -106,7 +109,6 @@ _PUBLISHED: Settings = {
 _DEMO: Settings = {"input_size": [32, 32], "augment": _MIRROR_ONLY, "steps": 160, "val_every": 80}
 # The published margins and optimizers on a small network. At full size, one validation takes a CPU many minutes.
 _SCALED_DOWN: Settings = {**_DEMO, "net.width": 16, "margin.scale": 16.0, "batch_size": 64, "amp": "O0"}
-_PREDICT = {**RUN_ONLY, "verbs": ["predict"]}
 
 
 @attrs.frozen(kw_only=True)
@@ -167,6 +169,11 @@ class FaceConfig(PictureConfig):
         "arcface": {**_SCALED_DOWN, "net.name": "ir9"},
     }
 
+    DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {"mobilefacenet": {"net.name": "mobilefacenet"}}
+    MINIATURES: ClassVar[Mapping[str, Settings]] = {
+        "face": {"net.width": 4, "net.embedding": 8, "input_size": [16, 16], "batch_size": 4}
+    }
+
     steps: int | None = 1200
     batch_size: int = 64
     lr: float = 0.01
@@ -174,22 +181,23 @@ class FaceConfig(PictureConfig):
     optimizer: OptimizerConfig = OptimizerConfig(name="adamw", weight_decay=0.2)
     schedule: ScheduleConfig = ScheduleConfig(warmup=0.1)
 
-    net: FaceNetConfig = FaceNetConfig()
-    margin: MarginConfig = MarginConfig()
-    augment: AugmentConfig = AugmentConfig()
-    stage: Literal["base", "beta"] = "base"
-    beta_rate: float = field(default=1.0, validator=gt(0), metadata=RUN_ONLY)
+    net: FaceNetConfig = field(default=FaceNetConfig(), metadata=TRAINING)
+    margin: MarginConfig = field(default=MarginConfig(), metadata=TRAINING)
+    augment: AugmentConfig = field(default=AugmentConfig(), metadata=TRAINING)
+    stage: Literal["base", "beta"] = field(default="base", metadata=TRAINING)
+    beta_rate: float = field(default=1.0, validator=gt(0), metadata=TRAINING | RUN_ONLY)
+    tile: None = field(default=None, metadata=read_by(""))  # Its crops are small.
     input_size: tuple[int, int] = field(default=(40, 40), converter=tuple)
     input_std: float = field(default=127.5, validator=gt(0))
     detector: str | None = field(default=None, metadata=PATH | {"stand_in": "yunet"})
-    frozen_statistics: bool = field(default=False, metadata=RUN_ONLY)
-    model_parallel: bool = field(default=False, metadata=RUN_ONLY)
-    sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=RUN_ONLY)
-    per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=RUN_ONLY)
+    frozen_statistics: bool = field(default=False, metadata=TRAINING | RUN_ONLY)
+    model_parallel: bool = field(default=False, metadata=TRAINING | RUN_ONLY)
+    sample_rate: float = field(default=1.0, validator=[gt(0), le(1)], metadata=TRAINING | RUN_ONLY)
+    per_identity: int | None = field(default=None, validator=optional(ge(1)), metadata=TRAINING | RUN_ONLY)
     flip_test: bool = True
-    gallery: str | None = field(default=None, metadata=_PREDICT)
+    gallery: str | None = field(default=None, metadata=PREDICTING)
     threshold: float | None = field(
-        default=None, validator=optional(and_(ge(-1.0), le(1.0))), metadata=_PREDICT
+        default=None, validator=optional(and_(ge(-1.0), le(1.0))), metadata=PREDICTING
     )
 
     def __attrs_post_init__(self) -> None:

@@ -46,7 +46,7 @@ class Gallery:
     def read(cls, path: Path, signature: Floats) -> "Gallery":
         """The gallery in a file, if the model of that `signature` made it."""
         try:
-            saved = read_npz(path)
+            saved = read_npz(path.read_bytes())
             embeddings, names, files, made_by = (saved[field.name] for field in attrs.fields(cls))
             rows = (len(embeddings),)
             if (

@@ -15,7 +15,7 @@ from stepcell.datasets.face.alignment import LARGEST_CROP, Pixels, aligned, look
 from stepcell.datasets.face.known import known_people
 from stepcell.datasets.face.photographs import Subjects, warn_of_faceless
 from stepcell.datasets.face.samples import resized, to_input
-from stepcell.datasets.face.yunet import YuNet
+from stepcell.datasets.face.yunet import Detections, YuNet
 from stepcell.datasets.imaging.images import read_image, readable_images
 from stepcell.metrics.verification import Floats, unit
 from stepcell.runtime.errors import InputError, about
@@ -28,9 +28,9 @@ from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import NOT_CROPS, open_detector
 from stepcell.trainers.face.gallery import SUFFIX, Gallery
 from stepcell.trainers.face.result import UNKNOWN, Faces
-from stepcell.trainers.prediction.finding import FindingPredictor, write_records
-from stepcell.trainers.prediction.items import Done, Input, Item
-from stepcell.trainers.prediction.results import Found
+from stepcell.trainers.prediction.items import Done, Item
+from stepcell.trainers.prediction.predictor import PicturePredictor
+from stepcell.trainers.prediction.results import Found, write_records
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +38,11 @@ GALLERY = f"gallery{SUFFIX}"
 PHOTOGRAPH_STRETCH = 1.3  # Cameras start at 4:3, and the box around a face is squarer.
 
 
-class FacePredictor(FindingPredictor):
+class FacePredictor(PicturePredictor[Detections]):
     """A picture -> `Faces`. With a detector, it has any number of them; without, it is one aligned crop."""
 
     config: FaceConfig
+    returns = Faces
     reports = ("embeddings.npy", "faces.json")
     side_inputs = ("gallery", "detector")
     resizable = False
@@ -49,8 +50,8 @@ class FacePredictor(FindingPredictor):
     def __init__(
         self, network: nn.Cell, config: FaceConfig, validated_threshold: float | None = None
     ) -> None:
-        super().__init__(network, config.batch_size)
-        self.config = config
+        super().__init__(network, config)
+        self.draws = bool(config.detector)  # A crop has nothing to draw.
         self.threshold = validated_threshold if config.threshold is None else config.threshold
         self._detector: YuNet | None = None
         self._gallery: Gallery | None = None
@@ -86,22 +87,22 @@ class FacePredictor(FindingPredictor):
 
     # Pictures
 
-    def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Found]]:
+    def results(self, items: Iterable[Item[Detections]]) -> Iterator[tuple[Item[Detections], Found]]:
         if self.detector:
             find = in_turn(self.detector)  # It keeps the size of the picture that it is searching.
             items = (attrs.evolve(item, given=find(item.pixels)) for item in items)
-        return super().answers(items)
+        return super().results(items)
 
-    def samples(self, item: Item) -> Sequence[Sample]:
+    def samples(self, item: Item[Detections]) -> Sequence[Sample]:
         image, size = item.pixels, self.config.input_size
-        if self.detector:
+        if item.given is not None:
             return [self.prepare(aligned(image, landmarks, size)) for landmarks in item.given.landmarks]
         return [self.prepare(self._as_crop(image, item.name))]
 
-    def result(self, item: Item, predictions: list[Floats]) -> Faces:
+    def result(self, item: Item[Detections], predictions: list[Floats]) -> Faces:
         height, width = item.picture.pixels.shape[:2]
         embeddings = np.array(predictions, np.float32).reshape(len(predictions), self.config.embedding)
-        found, gallery = item.given if self.detector else None, self.gallery
+        found, gallery = item.given, self.gallery
         return Faces(
             embeddings=embeddings,
             boxes=np.array([[0.0, 0.0, width, height]]) if found is None else found.boxes,
@@ -166,10 +167,6 @@ class FacePredictor(FindingPredictor):
                 assert self.gallery
                 self.gallery.save(partial)
         return [*written, out / GALLERY]
-
-    def picture_stem(self, image: Input) -> str | None:
-        """A crop has nothing to draw."""
-        return super().picture_stem(image) if self.config.detector else None
 
     def report(self, results: Iterable[Done], out: OutputFolder) -> None:
         """`embeddings.npy` (N, E), and `faces.json` with a record for each of its rows."""

@@ -6,14 +6,13 @@ from functools import cached_property
 
 import attrs
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.face.layouts import FaceSplits
 from stepcell.datasets.face.samples import Augmentation, Balanced, TrainingFaces, TrialFaces
 from stepcell.losses.margin import IdentityLoss, Margin, MarginSoftmax, Shard
 from stepcell.metrics.face import Identification, Verification
-from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.samples import Sampler, Samples, Split
@@ -21,9 +20,8 @@ from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, is_under
 from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import cropped, cropped_trial
 from stepcell.trainers.face.predictor import FacePredictor
-from stepcell.trainers.vision.networks import build_named
+from stepcell.trainers.vision.networks import build_named, require_output
 from stepcell.trainers.vision.trainer import PictureTrainer
-from stepcell.weights.file import open_weights
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +40,10 @@ class FaceTrainer(PictureTrainer):
         )
         if config.stage == "beta" and not hasattr(network, "backbone_paths"):
             raise InputError(f"--stage beta: is a slim form of the ResNets, which {config.net.name} lacks.")
-        if config.net.name not in ARCHITECTURES:
-            self._require_embeddings(network)
+        if config.net.architecture.is_users:
+            shapes = (2, 3, *config.input_size), (2, config.embedding)
+            advice = "Return one embedding for each face, and give its length as --net.embedding."
+            require_output(network, *shapes, f"--net.name {config.net.name}", advice)
         return network
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
@@ -124,20 +124,9 @@ class FaceTrainer(PictureTrainer):
 
     def _published_threshold(self) -> float:
         """It suits a gallery. The most accurate one on balanced pairs would let many more strangers in."""
-        if self.origin and self.config.weights and open_weights(self.config.weights).recognised:
+        if self.origin and not self.origin.trainer:
             return float(self.origin.facts.get("threshold", -1))
         return -1.0
-
-    def _require_embeddings(self, network: nn.Cell) -> None:
-        config = self.config
-        network.init_parameters_data()
-        output = network(Tensor(np.zeros((2, 3, *config.input_size), np.float32)))
-        shape = getattr(output, "shape", type(output).__name__)
-        if shape != (2, config.embedding):
-            raise InputError(
-                f"--net.name {config.net.name}: gives {shape} for 2 faces, and not (2, {config.embedding}). "
-                "Return one embedding for each face, and give its length as --net.embedding."
-            )
 
 
 def _listed(names: Collection[str]) -> str:

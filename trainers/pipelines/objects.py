@@ -16,7 +16,8 @@ from stepcell.runtime.process.ranks import Ranks
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.loading import load
 from stepcell.trainers.prediction.items import Item
-from stepcell.weights.catalog import DEFAULTS, MODELS
+from stepcell.trainers.tasks import config_class
+from stepcell.weights.catalog import MODELS
 from stepcell.weights.file import open_weights
 from stepcell.weights.sources import is_name
 
@@ -29,7 +30,7 @@ SHARED = ("device_target", "device_id", "mode", "fast_kernels")
 @attrs.frozen(eq=False)
 class ObjectFinder:
     detector: Any
-    """The detection task's predictor, whose answers are `Detections`."""
+    """The detection task's predictor, whose results are `Boxes`."""
     labels: NDArray[np.int64]
     """For each of its classes, the label that the other model gives it, or -1."""
 
@@ -40,7 +41,10 @@ class ObjectFinder:
 
     def find(self, items: Iterable[Item], threshold: float) -> Iterator[tuple[Item, Detections]]:
         """Each item with its objects of the wanted classes, in order."""
-        for item, found in self.detector.answers(items):
+        for item, result in self.detector.results(items):
+            found = (
+                result if result.candidates is None else result.candidates
+            )  # with those below the detector's own threshold
             labels, boxes = self.labels[found.labels], np.asarray(found.boxes, np.float64)
             kept = (labels >= 0) & (found.scores >= threshold) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
             yield item, Detections(boxes[kept], labels[kept], found.scores[kept])
@@ -49,7 +53,7 @@ class ObjectFinder:
         """The same images, with the objects that are found in place of their own. The ranks share the work."""
         log.info("Running the detector on %s images.", f"{len(images):,}")
         mine = range(len(images) * ranks.rank // ranks.size, len(images) * (ranks.rank + 1) // ranks.size)
-        items = (Item(Picture(images.pixels(index)), str(images.files[index])) for index in mine)
+        items: Iterator[Item] = (Item(Picture(images.pixels(index)), str(images.files[index])) for index in mine)
         shares = ranks.gather([objects for _, objects in self.find(items, threshold)])
         found = [objects for share in shares for objects in share]
         return collect(
@@ -84,7 +88,7 @@ def open_finder(
     if task != "detection":
         raise InputError(
             f"--detector {spec}: is not a model of the detection task. "
-            f"Give {DEFAULTS['detection']}, or the best.safetensors of a detection run."
+            f"Give {next(iter(config_class('detection').DEFAULT_MODELS))}, or the best.safetensors of a detection run."
         )
     detector: Any = load(spec, **{name: getattr(config, name) for name in SHARED})
     theirs, ours = [_key(name) for name in detector.classes], [_key(name) for name in classes]

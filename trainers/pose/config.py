@@ -7,9 +7,19 @@ import attrs
 from attrs import field
 from attrs.validators import deep_iterable, ge, gt, le, lt, min_len
 
-from stepcell.trainers.configs.backbone import WithBackbone
-from stepcell.trainers.configs.base import CODE, PATH, RUN_ONLY, ScheduleConfig, Settings
+from stepcell.trainers.configs.backbone import SMALL_BACKBONE, BackboneConfig
+from stepcell.trainers.configs.base import (
+    CODE,
+    LABELS,
+    PATH,
+    RUN_ONLY,
+    TRAINING,
+    ScheduleConfig,
+    Settings,
+    read_by,
+)
 from stepcell.trainers.configs.network import NamedNetwork
+from stepcell.trainers.configs.pictures import PictureConfig
 
 
 @attrs.frozen(kw_only=True)
@@ -37,13 +47,6 @@ class PoseNetConfig(NamedNetwork):
     modules: list[int] = field(factory=lambda: [1, 4, 3], validator=deep_iterable(ge(1), min_len(1)))
     blocks: int = field(default=4, validator=ge(1))
     separable: bool = False
-
-    @property
-    def stride(self) -> int:
-        """Input pixels for each pixel of the coarsest features; for a user's network, of the heat maps."""
-        if ":" in self.name:
-            return 4
-        return int(4 * 2 ** (self.stages - 1 if self.name == "poseresnet" else len(self.modules)))
 
 
 @attrs.frozen(kw_only=True)
@@ -82,11 +85,12 @@ _BRANCHED: Settings = {
 }
 _SMALL: Settings = {"input_size": [64, 64], "sigma": 1.0, "batch_size": 16, "steps": 200, "lr": 4e-3}
 _SMALL_BRANCHED: Settings = {**_SMALL, "net": {"width": 16, "stem_width": 8, "modules": [1, 1], "blocks": 1}}
-_FINDING = {**RUN_ONLY, "verbs": ["train", "eval", "predict"]}
+_FINDING = RUN_ONLY | read_by("train eval predict")
+_SQUARE = (128, 128)
 
 
 @attrs.frozen(kw_only=True)
-class PoseConfig(WithBackbone):
+class PoseConfig(PictureConfig):
     """Top-down pose estimation with heat maps, for any skeleton.
 
     Args:
@@ -143,27 +147,39 @@ class PoseConfig(WithBackbone):
         "simple_baseline": {**DEMO, **_SMALL, "backbone": {"width": 8, "pretrained": "none"}},
     }
 
+    MINIATURES: ClassVar[Mapping[str, Settings]] = {
+        "pose": {**SMALL_BACKBONE, "net.width": 8, "net.stages": 2, "input_size": [32, 32], "batch_size": 2}
+    }
+
     steps: int | None = 750
     lr: float = 1.5e-3
     schedule: ScheduleConfig = field(default=ScheduleConfig(warmup=0.05))
 
-    net: PoseNetConfig = PoseNetConfig()
-    augment: AugmentConfig = AugmentConfig()
-    input_size: tuple[int, int] = field(default=(128, 128), converter=tuple)
+    net: PoseNetConfig = field(default=PoseNetConfig(), metadata=TRAINING)
+    backbone: BackboneConfig = field(default=BackboneConfig(), metadata=TRAINING)
+    augment: AugmentConfig = field(default=AugmentConfig(), metadata=TRAINING)
+    tile: None = field(default=None, metadata=read_by(""))  # Its crops are small.
+    input_size: tuple[int, int] = field(default=_SQUARE, converter=tuple)
     padding: float = field(default=1.25, validator=gt(0))
     sigma: float = field(default=1.5, validator=ge(0.75))
     bgr: bool = False
     convention: Literal["unbiased", "classic"] = "unbiased"
     flip_test: bool = True
-    flip_pairs: list[list[int | str] | int | str] | None = None
-    oks_sigmas: list[float] | float | None = None
-    upper_joints: list[int | str] | None = None
+    flip_pairs: list[list[int | str] | int | str] | None = field(
+        default=None, metadata=read_by("train check eval convert")
+    )
+    oks_sigmas: list[float] | float | None = field(default=None, metadata=LABELS)
+    upper_joints: list[int | str] | None = field(default=None, metadata=TRAINING)
     detector: str | None = field(default=None, metadata=_FINDING | PATH)
     detector_classes: list[str] | None = field(default=None, metadata=_FINDING)
     boxes: str | None = field(default=None, metadata=_FINDING | PATH)
     box_threshold: float = field(default=0.0, metadata=_FINDING)
-    joint_threshold: float = field(default=0.2, validator=[ge(0), lt(1)])
-    nms_threshold: float = field(default=0.9, validator=[gt(0), le(1)])
+    joint_threshold: float = field(
+        default=0.2, validator=[ge(0), lt(1)], metadata=read_by("train eval predict")
+    )
+    nms_threshold: float = field(
+        default=0.9, validator=[gt(0), le(1)], metadata=read_by("train eval predict")
+    )
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -171,7 +187,12 @@ class PoseConfig(WithBackbone):
             raise ValueError("'detector' and 'boxes' both say where the objects are. Leave one out")
         if self.detector_classes and not self.detector:
             raise ValueError("'detector_classes' needs --detector")
-        stride = self.net.stride
+        # The defaults agree, and spare `convert` the import of a network.
+        stride = (
+            self.net.architecture.stride(self.net)
+            if self.input_size != _SQUARE or self.net != PoseNetConfig()
+            else 1
+        )
         if len(self.input_size) != 2 or any(side < 16 or side % stride for side in self.input_size):
             raise ValueError(
                 f"'input_size' must be a height and a width from 16 up that are multiples of {stride}: "

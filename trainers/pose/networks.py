@@ -6,22 +6,24 @@ from collections.abc import Sequence
 from functools import partial
 
 import attrs
-import numpy as np
-from mindspore import Tensor, nn
+from mindspore import nn
 
 from stepcell.datasets.pose.geometry import map_size
-from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.nets.pose import pose_resnet
-from stepcell.runtime.errors import InputError, listed
+from stepcell.runtime.errors import listed
 from stepcell.runtime.state import Weights, state_of
 from stepcell.trainers.pose.config import PoseConfig
-from stepcell.trainers.vision.backbones import backbone_weights, build_backbone
-from stepcell.trainers.vision.networks import build_named, is_backbone
+from stepcell.trainers.vision.backbones import build_backbone, pretrained_weights
+from stepcell.trainers.vision.networks import build_named, is_backbone, require_output
 
 log = logging.getLogger(__name__)
 
 HEAD = ("maps.weight", "maps.bias")
 """The tensors with a row for each joint."""
+_ADVICE = (
+    "A network takes `joints` and gives a map for each at a quarter of the size. A backbone reports `strides` and "
+    "`channels`, and its last stride is 4, 8, 16, ... and divides --input_size."
+)
 
 
 def make_network(config: PoseConfig, joints: int) -> nn.Cell:
@@ -31,23 +33,14 @@ def make_network(config: PoseConfig, joints: int) -> nn.Cell:
     backbone = partial(build_backbone, config.backbone, net.stages)
     network = built = build_named(net, "--net", joints=joints, build_backbone=backbone, **width)
     if is_backbone(built):
+        own = attrs.evolve(config.backbone, name=net.name, options=net.options)
+        built.pretrained_weights = partial(pretrained_weights, own)
         network = pose_resnet.build(lambda: built, joints, **width)
-    if net.name not in ARCHITECTURES:
-        _require_heat_maps(network, config, joints, f"--net.name {net.name}")
-    elif isinstance(network, pose_resnet.PoseResNet) and config.backbone.name not in ARCHITECTURES:
-        _require_heat_maps(network, config, joints, f"--backbone.name {config.backbone.name}")
+    for flag, group in (("--net", net), ("--backbone", config.backbone)):
+        if group.architecture.is_users and (group is net or isinstance(network, pose_resnet.PoseResNet)):
+            shapes = (1, 3, *config.input_size), (1, joints, *map_size(config.input_size))
+            require_output(network, *shapes, f"{flag}.name {group.name}", _ADVICE)
     return network
-
-
-def pretrained_weights(config: PoseConfig, network: nn.Cell) -> Weights:
-    net, backbone = config.net, config.backbone
-    if not isinstance(network, pose_resnet.PoseResNet):
-        if not backbone.from_scratch and backbone.pretrained.lower() != "imagenet":
-            raise InputError(f"--backbone.pretrained: {net.name} has no backbone. Start it from --weights.")
-        return {}
-    if net.name not in ARCHITECTURES:
-        backbone = attrs.evolve(backbone, name=net.name, options=net.options)
-    return backbone_weights(backbone, stages=net.stages)
 
 
 def with_new_joints(
@@ -75,16 +68,3 @@ def with_new_joints(
     kept = f"{len(rows)} of its {len(joints)} joints keep their output weights"
     log.info("A new skeleton: %s%s.", kept, f", but not {listed(fresh)}" if fresh else "")
     return adapted
-
-
-def _require_heat_maps(network: nn.Cell, config: PoseConfig, joints: int, said: str) -> None:
-    """A wrong size would fail deep in the compiler, and a single map would be broadcast without a word."""
-    given, wanted = (1, 3, *config.input_size), (1, joints, *map_size(config.input_size))
-    network.init_parameters_data()
-    found = getattr(network(Tensor(np.zeros(given, np.float32))), "shape", "no single tensor")
-    if found != wanted:
-        raise InputError(
-            f"{said}: turns {given} into {found}, not {wanted}. A network takes `joints` and gives a map for each "
-            "at a quarter of the size. A backbone reports `strides` and `channels`, and its last stride is 4, 8, "
-            "16, ... and divides --input_size."
-        )

@@ -26,10 +26,10 @@ from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.pipelines.objects import ObjectFinder
 from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.result import Poses
-from stepcell.trainers.prediction.finding import FindingPredictor, write_records
 from stepcell.trainers.prediction.items import Done, Input, Item
+from stepcell.trainers.prediction.predictor import PicturePredictor
 from stepcell.trainers.prediction.prelabels import Labelling
-from stepcell.trainers.prediction.results import Found
+from stepcell.trainers.prediction.results import Found, write_records
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def candidates(objects: Annotations, framing: Framing) -> Candidates:
     return Candidates(objects.owners, objects.labels, objects.boxes, objects.scores, areas)
 
 
-class PosePredictor(FindingPredictor):
+class PosePredictor(PicturePredictor[Candidates]):
     """A sample is a crop and its box. A prediction is (K, 3): x and y in the image, and confidence.
 
     A picture may be `given` the `Candidates` in it. Otherwise the `finder` looks for them, and without
@@ -53,6 +53,7 @@ class PosePredictor(FindingPredictor):
     """
 
     config: PoseConfig
+    returns = Poses
     reports = ("keypoints.json",)
     side_inputs = ("boxes", "detector")
 
@@ -65,8 +66,8 @@ class PosePredictor(FindingPredictor):
         framing: Framing,
         finder: ObjectFinder | None = None,
     ) -> None:
-        super().__init__(network, config.batch_size)
-        self.config, self.facts, self.skeleton, self.framing = config, facts, skeleton, framing
+        super().__init__(network, config, facts)
+        self.skeleton, self.framing = skeleton, framing
         self.finder = finder
         self.flip_test = config.flip_test and skeleton.mirror is not None
         self.ranking = Ranking(skeleton.sigmas, config.joint_threshold, config.nms_threshold)
@@ -126,19 +127,19 @@ class PosePredictor(FindingPredictor):
             "flags": {name: getattr(self.config, name) for name in FLAGS},
         }
 
-    def answers(self, items: Iterable[Item]) -> Iterator[tuple[Item, Found]]:
+    def results(self, items: Iterable[Item[Candidates]]) -> Iterator[tuple[Item[Candidates], Found]]:
         if self.finder:
             items = (
                 attrs.evolve(item, given=self.in_boxes(found.boxes, found.labels, found.scores))
                 for item, found in self.finder.find(items, self.config.box_threshold or self.finder.threshold)
             )
-        return super().answers(items)
+        return super().results(items)
 
-    def samples(self, item: Item) -> list[Sample]:
+    def samples(self, item: Item[Candidates]) -> list[Sample]:
         pixels = item.pixels
         return [self.prepare(pixels, box) for box in self._candidates(item).boxes]
 
-    def result(self, item: Item, predictions: list[Floats]) -> Poses:
+    def result(self, item: Item[Candidates], predictions: list[Floats]) -> Poses:
         """The poses that survive OKS-NMS."""
         objects = self._candidates(item)
         poses = np.reshape(predictions, (-1, len(self.skeleton.joints), 3))
@@ -156,7 +157,7 @@ class PosePredictor(FindingPredictor):
             draw_score=self._draw_score,
         )
 
-    def inputs(self, source: Path) -> list[Input]:
+    def inputs(self, source: Path) -> list[Input[Candidates]]:
         """Each image is given its boxes of `--boxes`."""
         inputs = super().inputs(source)
         if not (self.config.boxes or self.finder):
@@ -213,8 +214,8 @@ class PosePredictor(FindingPredictor):
     def _listed(self, objects: Annotations, rows: slice) -> Candidates:
         return self.in_boxes(objects.boxes[rows], objects.labels[rows], objects.scores[rows])
 
-    def _candidates(self, item: Item) -> Candidates:
-        if isinstance(item.given, Candidates):
+    def _candidates(self, item: Item[Candidates]) -> Candidates:
+        if item.given is not None:
             return item.given
         whole = self._whole(*item.picture.pixels.shape[:2])
         return self.in_boxes(whole[None], np.zeros(1, np.int64), np.ones(1))

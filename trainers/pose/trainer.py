@@ -24,9 +24,8 @@ from stepcell.runtime.samples import Facts, Sample, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.pipelines.objects import ObjectFinder, open_finder
 from stepcell.trainers.pose.config import PoseConfig
-from stepcell.trainers.pose.networks import make_network, pretrained_weights, with_new_joints
+from stepcell.trainers.pose.networks import make_network, with_new_joints
 from stepcell.trainers.pose.predictor import PosePredictor, candidates
-from stepcell.trainers.prediction.finding import tuned
 from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD
 from stepcell.trainers.vision.trainer import PictureTrainer
 
@@ -58,7 +57,7 @@ class PoseTrainer(PictureTrainer):
         return make_network(self.config, len(self.facts["joints"]))
 
     def build_loss(self, network: nn.Cell) -> nn.Cell:
-        if self.config.batch_size < (least := getattr(network, "smallest_batch", 1)):
+        if self.config.batch_size < (least := self.config.net.architecture.smallest_batch):
             raise InputError(
                 f"--batch_size {self.config.batch_size}: {type(network).__name__} normalises over the batch, "
                 f"and needs {least} or more. Raise it."
@@ -66,7 +65,12 @@ class PoseTrainer(PictureTrainer):
         return JointMSE(network)
 
     def initial_weights(self, network: nn.Cell) -> Weights:
-        return pretrained_weights(self.config, network)
+        weights, backbone = dict(super().initial_weights(network)), self.config.backbone
+        if not (weights or backbone.from_scratch or backbone.pretrained.lower() == "imagenet"):
+            raise InputError(
+                f"--backbone.pretrained: {self.config.net.name} has no backbone. Start it from --weights."
+            )
+        return weights
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         """On a new skeleton, joints of the same name keep their output weights. The others start afresh."""
@@ -92,7 +96,7 @@ class PoseTrainer(PictureTrainer):
             classes=found.classes,
             joints=skeleton.joints,
             mean_pose=np.array(self.facts.get("mean_pose") or samples.facts()["mean_pose"]),
-            ranking=Ranking(skeleton.sigmas, self._tuned.joint_threshold, self.config.nms_threshold),
+            ranking=Ranking(skeleton.sigmas, self.tuned_config().joint_threshold, self.config.nms_threshold),
             protocol=self._protocol(samples),
             tunes=self.training and self.config.joint_threshold == usual,
         )
@@ -101,12 +105,9 @@ class PoseTrainer(PictureTrainer):
         skeleton = self._model_skeleton()
         if self.config.flip_test:
             _say_flips(skeleton)
-        return PosePredictor(network, self._tuned, self.facts, skeleton, self._framing(), self._finder)
-
-    @property
-    def _tuned(self) -> PoseConfig:
-        """After `fit`, the settings with the threshold that it chose, as its model file would give them."""
-        return tuned(self.config, self.facts) if self._fitted and not self.training else self.config
+        return PosePredictor(
+            network, self.tuned_config(), self.facts, skeleton, self._framing(), self._finder
+        )
 
     @property
     def _finder(self) -> ObjectFinder | None:

@@ -1,6 +1,6 @@
 """The form in which `predict` writes its pictures: their format, quality and size, and what they tell of a place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -9,6 +9,8 @@ import attrs
 from stepcell.datasets.imaging import animation
 from stepcell.datasets.imaging.animation import Animation, write_animation
 from stepcell.datasets.imaging.listing import TIFF_SUFFIXES
+from stepcell.datasets.imaging.metadata import Metadata
+from stepcell.datasets.imaging.outputs import distinct_names, without_suffix
 from stepcell.datasets.imaging.picture import Picture, TimedPicture
 from stepcell.datasets.imaging.video.reading import Video
 from stepcell.datasets.imaging.video.tracks import suffix_for
@@ -17,18 +19,68 @@ from stepcell.datasets.imaging.writing import FORMATS, losses, write_picture, wr
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.pictures import PictureConfig, final_size
 from stepcell.trainers.prediction.items import Input, Item
+from stepcell.trainers.prediction.results import Found, Mask
 
+ANNOTATED, MASKS = "pictures/", "masks/"
 MOST_PIXELS = 1_000_000_000  # that `--resize` enlarges to
 
 
 @attrs.frozen
 class Delivery:
     config: PictureConfig
-    annotated: bool
-    """Whether the pictures are drawn on, to be looked at and shared. Otherwise they are results, and lose nothing."""
+    returns: type[Picture] | type[Found]
+    draws: bool
     warn_once: Callable[[str, str], None]
 
-    def suffix(self, given: Input) -> str:
+    @property
+    def annotated(self) -> bool:
+        """Whether the pictures are drawn on, to be looked at and shared. Otherwise they are results, and lose nothing."""
+        return self.returns is not Picture
+
+    def names(self, inputs: Sequence[Input], factor: int) -> dict[Input, list[str]]:
+        """The files that each input gives. An image's further results sort between it and the next: `07_1.png`."""
+        can_draw = getattr(self.returns, "plot", None) is not Found.plot
+        if not can_draw and (video := next((given for given in inputs if given.kind == "video"), None)):
+            raise InputError(
+                f"{video.path}: is a video, which needs a `plot` in {self.returns.__name__}. Add one."
+            )
+        parts = ["", *(f"_{part:0{len(str(factor - 1))}}" for part in range(1, factor))]
+        images, others = (
+            [given for given in inputs if (given.kind == "image") is wanted] for wanted in (True, False)
+        )
+        pictures = [
+            (given, part, self._suffix(given))
+            for given in images
+            if self.draws and can_draw
+            for part in parts
+        ]
+        wishes = {
+            ANNOTATED if self.annotated else "": pictures
+            + [(given, "", self._suffix(given)) for given in others]
+        }
+        if issubclass(self.returns, Mask):
+            wishes[MASKS] = [(given, "", ".tif" if given.is_tiff else ".png") for given in images]
+        if self.annotated:
+            wishes[""] = [(given, "", ".jsonl") for given in others]
+        names: dict[Input, list[str]] = {given: [] for given in inputs}
+        for subfolder, own in wishes.items():
+            stems, suffixes = (
+                [without_suffix(given.name) + part for given, part, _ in own],
+                [wish[2] for wish in own],
+            )
+            distinct = distinct_names([given.name for given, *_ in own], stems, suffixes)
+            for (given, *_), name in zip(own, distinct, strict=True):
+                names[given].append(subfolder + name)
+        return names
+
+    def require_kind(self, result: object) -> None:
+        if not isinstance(result, self.returns):
+            raise InputError(
+                f"result: gave {type(result).__name__}, but the predictor `returns` {self.returns.__name__}. "
+                "Give one of those, or set `returns` to the result's class."
+            )
+
+    def _suffix(self, given: Input) -> str:
         """That of the file which is made from `given`."""
         own, asked = given.path.suffix.lower(), self.config.format
         wish = own if asked == "same" else f".{asked}"
@@ -47,12 +99,11 @@ class Delivery:
             )
         return wish if wish in FORMATS and possible else usual
 
-    def finished(self, picture: Picture, item: Item, even: bool = False) -> Picture:
-        """The picture that was made from `item`, at its final size, and with its metadata.
-
-        With `even`, `--resize` gives the even sides that most players need.
-        """
+    def finished(self, result: Picture | Found, item: Item) -> Picture:
+        """The picture of the item's result, at its final size, and with the item's metadata."""
+        picture = result if isinstance(result, Picture) else Picture(result.plot())
         metadata = item.picture.metadata
+        even = item.input and isinstance(item.input.clip, Video)  # as most players need
         if self.annotated and not self.config.keep_gps:
             metadata = metadata.without_position()
         if size := final_size(self.config.resize, *item.picture.pixels.shape[:2]):
@@ -63,8 +114,14 @@ class Delivery:
             picture = picture.resized(height, width)
         return attrs.evolve(picture, metadata=metadata)
 
-    def write_image(self, path: Path, picture: Picture, item: Item) -> None:
-        picture = self.finished(picture, item)
+    def write_image(self, path: Path, name: str, result: Picture | Found, item: Item) -> None:
+        """Write the file `name`, under the temporary `path`."""
+        if isinstance(result, Mask) and name.startswith(MASKS):
+            source = item.picture.metadata
+            placed = Metadata(source.size, resolution=source.resolution, place=source.place)
+            write_picture(path, Picture(result.values(), metadata=placed))
+            return
+        picture = self.finished(result, item)
         if not self.annotated:
             for what in losses(picture, path.suffix):
                 self.warn_once(
@@ -72,8 +129,8 @@ class Delivery:
                 )
         write_picture(path, picture, self.config.quality)
 
-    def write_stack(self, path: Path, pages: Iterable[tuple[Picture, Item]], count: int) -> None:
-        write_stack(path, (self.finished(*page) for page in pages), count)
+    def write_stack(self, path: Path, pages: Iterable[tuple[Item, Picture]], count: int) -> None:
+        write_stack(path, (self.finished(page, item) for item, page in pages), count)
 
     def clip_writer(
         self, path: Path, like: Video | Animation, speed_up: int

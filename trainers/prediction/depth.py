@@ -4,11 +4,44 @@ A model's fact `least_bits` is the fewest bits that it takes a picture to have. 
 own values must get a dark picture as dark as it is, while any other does best with the picture spread out.
 """
 
-from stepcell.datasets.imaging.depth import DEPTHS
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+
+from stepcell.datasets.imaging.depth import DEPTHS, bits_in_files, bits_in_pictures
+from stepcell.datasets.imaging.images import Picture, pages, read_picture
 from stepcell.runtime.errors import InputError
+from stepcell.trainers.prediction.items import Given, Item
 from stepcell.weights.model_file import ModelFile
 
 ANY_DEPTH, ALL_BITS = DEPTHS[0], DEPTHS[-1]
+
+
+@attrs.frozen
+class BitDepth:
+    """Settles the depth of a predictor's 16-bit pictures."""
+
+    least_bits: int | None = ANY_DEPTH
+    """The fewest bits that a picture is taken to have. None refuses one that may have fewer than 16."""
+
+    def settled(self, items: Sequence[Item[Given]]) -> list[Item[Given]]:
+        """Those of the 16-bit pictures whose depth is not known get the one that holds them all."""
+        unknown = [item for item in items if item.picture.bit_depth is None]
+        if not (found := bits_in_pictures(item.picture for item in unknown)):
+            return list(items)
+        bits = self.to_read(found, unknown[0].picture, unknown[0].name)
+        return [attrs.evolve(item, picture=attrs.evolve(item.picture, bit_depth=bits)) for item in items]
+
+    def of_files(self, files: Sequence[Path]) -> int | None:
+        """The one depth of all their pages. None if none has 16 bits."""
+        frames = [page for file in files for page in pages(file)]
+        found = bits_in_files(frames)
+        return found and self.to_read(found, read_picture(frames[0]), str(files[0]))
+
+    def to_read(self, found: int, first: Picture, name: str) -> int:
+        """The depth at which to read pictures whose values take `found` bits."""
+        return depth_to_read(found, self.least_bits, name) or found
 
 
 def least_bits_after_training(bits: int | None, on_pairs: bool) -> int:

@@ -1,53 +1,65 @@
 """What goes through `predict`: the files that it was given, and the pictures in them."""
 
+from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.animation import Animation
-from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.imaging.images import Picture, image_size
+from stepcell.datasets.imaging.reading import image_colours
 from stepcell.datasets.imaging.video.reading import Video
+
+Given = TypeVar("Given")
+"""What a task knows of a picture beforehand, such as its boxes or its mask."""
 
 
 @attrs.frozen(eq=False)
-class Input:
+class Input(Generic[Given]):
     """One file of `--input`."""
 
     path: Path
     name: str
-    """Its path inside `--input`, with forward slashes."""
+    """The file's path inside `--input`, with forward slashes."""
     id: int | str = 0
     """The `image_id` of COCO's results."""
     kind: Literal["image", "stack", "video"] = "image"
     count: int = 1
-    """Its pages or frames."""
+    """The number of the file's pages or frames."""
     upright: bool = True
-    """Whether to obey its EXIF rotation."""
-    given: Any = None
-    """What a task knows of it beforehand, such as its boxes or its mask."""
+    """Whether to obey the file's EXIF rotation."""
+    given: Given | None = None
     clip: Video | Animation | None = None
     """The open file, if it is of the kind "video"."""
     is_tiff: bool = False
+    bit_depth: int | None = None
+    """The one depth of all 16-bit pictures in the stack or the clip that the file belongs to."""
+
+    def shape(self) -> tuple[int, int, int]:
+        """The height, width and colours of the file's first picture, from its header."""
+        return (*self.clip.size, 3) if self.clip else (*image_size(self.path), image_colours(self.path))
 
 
 @attrs.frozen(eq=False)
-class Item:
-    """One picture: a file, a page, a frame, or the argument of a Python call."""
+class Item(Generic[Given]):
+    """One picture on its way through a predictor: a file, a page, a frame, or the argument of a Python call."""
 
     picture: Picture
     name: str = "The image"
-    """For messages."""
-    given: Any = None
-    """Its input's."""
-    place: Any = None
-    """The loop's own note of where the answer goes."""
+    """What messages call the picture."""
+    given: Given | None = None
+    input: Input[Given] | None = None
+    """The file that the picture came from. None in a Python call."""
+    time: Fraction = Fraction(0)
+    """When a frame is shown, in seconds."""
+    duration: Fraction = Fraction(0)
 
     @property
     def pixels(self) -> NDArray[np.uint8]:
-        """(H, W, 3) RGB."""
+        """The picture as (H, W, 3) RGB bytes."""
         return self.picture.to_uint8()
 
 
@@ -55,7 +67,7 @@ class Item:
 class Done:
     """What was found in one image."""
 
-    input: Input
+    input: Input[Any]
     size: tuple[int, int]
-    """Width and height."""
+    """The image's width and height."""
     records: list[dict[str, Any]]

@@ -27,7 +27,7 @@ def list_inputs(source: Path, config: TrainConfig, stacks: bool) -> list[Input]:
         raise InputError(f"--input {source}: {why_no_images(source)} Nor does it hold a video.")
     if source.is_dir():
         name_unused(source, "--input", found)
-    root, images, clips = source if source.is_dir() else source.parent, [], []
+    root, images, clips = source if source.is_dir() else source.parent, [], list[Input]()
     for file in found:
         try:
             if clip := _open_clip(file):
@@ -38,7 +38,7 @@ def list_inputs(source: Path, config: TrainConfig, stacks: bool) -> list[Input]:
                 images.append(file)
         except InputError as error:
             skip_or_refuse(error, config.skip_bad, others=len(found) > 1)
-    ids, stills = dict(zip(images, _image_ids(images), strict=True)), []
+    ids, stills = dict(zip(images, _image_ids(images), strict=True)), list[Input]()
     for file in images and readable_images(
         images, config.skip_bad, bit_depth=config.bit_depth, stacks=stacks
     ):

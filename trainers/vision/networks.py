@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
-from mindspore import nn
+import numpy as np
+from mindspore import Tensor, nn
 
-from stepcell.nets.architectures import ARCHITECTURES, architecture
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.locate import locate
+
+Shape = tuple[int, ...]
 
 
 def build_named(group: Any, flag: str = "--net", **needs: Any) -> nn.Cell:
@@ -20,7 +21,7 @@ def build_named(group: Any, flag: str = "--net", **needs: Any) -> nn.Cell:
         flag: The group's flag, for messages.
         needs: What the task requires, such as `in_channels` or `joints`.
     """
-    make = _constructor(group.name, flag)
+    make = constructor_of(group, flag)
     parameters = parameters_of(make)
     own = {name: value for name, value in attrs.asdict(group, recurse=False).items() if value is not None}
     options = own.pop("options")
@@ -38,6 +39,14 @@ def build_named(group: Any, flag: str = "--net", **needs: Any) -> nn.Cell:
     return network
 
 
+def require_output(network: nn.Cell, given: Shape, wanted: Shape, said: str, advice: str) -> None:
+    """Try a user's network. A wrong size would fail deep in the compiler, and wrong channels would be broadcast."""
+    network.init_parameters_data()
+    found = getattr(network(Tensor(np.zeros(given, np.float32))), "shape", "no single tensor")
+    if found != wanted:
+        raise InputError(f"{said}: turns {given} into {found}, not {wanted}. {advice}")
+
+
 def parameters_of(make: Callable[..., Any]) -> Collection[str]:
     """The names of a function's or a constructor's arguments."""
     return inspect.signature(make.__init__ if isinstance(make, type) else make).parameters  # type: ignore[misc]
@@ -48,12 +57,10 @@ def is_backbone(network: nn.Cell) -> bool:
     return hasattr(network, "strides") and hasattr(network, "channels")
 
 
-def _constructor(name: str, flag: str) -> Callable[..., Any]:
-    if name in ARCHITECTURES:
-        return architecture(name).build or architecture(name).cell
-    make = locate(name, f"{flag}.name")
+def constructor_of(group: Any, flag: str = "--net") -> Callable[..., Any]:
+    make = group.architecture.build or group.architecture.cell
     if not (issubclass(make, nn.Cell) if isinstance(make, type) else inspect.isfunction(make)):
-        raise InputError(f"{flag}.name {name}: is not a subclass of mindspore.nn.Cell.")
+        raise InputError(f"{flag}.name {group.name}: is not a subclass of mindspore.nn.Cell.")
     return make
 
 

@@ -1,8 +1,8 @@
 """MatConvNet's `.mat` files of a plain chain of convolutions and ReLUs, as DnCNN's authors publish them."""
 
+import io
 import struct
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,9 @@ _NO_NETWORK = "is a MATLAB file, but holds no MatConvNet network (net.layers)."
 _COMPRESSED = 15
 
 
-def read_matconvnet(path: Path) -> Arrays:
+def read_matconvnet(content: bytes) -> Arrays:
     """`conv1.weight` as (out, in, height, width), `conv1.bias`, and so on. BatchNorm is folded into them."""
-    import h5py
-
-    layers = _hdf5_layers(path) if h5py.is_hdf5(path) else _version5_layers(path)
+    layers = _hdf5_layers(content) if content[512:516] == b"\x89HDF" else _version5_layers(content)
     layers = [layer for layer in layers if layer["type"] != "loss"]
     kinds = [layer["type"] for layer in layers if layer["type"] != "bnorm"]
     options = (
@@ -48,7 +46,7 @@ def read_matconvnet(path: Path) -> Arrays:
     return arrays
 
 
-def _hdf5_layers(path: Path) -> list[Layer]:
+def _hdf5_layers(content: bytes) -> list[Layer]:
     """Version 7.3. HDF5 lists the axes in reverse, and a cell array holds references."""
     import h5py
 
@@ -56,7 +54,7 @@ def _hdf5_layers(path: Path) -> list[Layer]:
 
     def read(dataset: Any) -> Any:
         nonlocal claimed
-        require_plausible(claimed := claimed + dataset.nbytes, path)
+        require_plausible(claimed := claimed + dataset.nbytes, len(content))
         if dataset.external or dataset.is_virtual or dataset.file != file:
             raise ValueError("it refers to other files")
         return np.zeros(0) if dataset.attrs.get("MATLAB_empty") else dataset[()].T
@@ -69,19 +67,18 @@ def _hdf5_layers(path: Path) -> list[Layer]:
             **{option: read(group[option]) for option in _PLAIN if option in group},
         }
 
-    with h5py.File(path, "r") as file:
+    with h5py.File(io.BytesIO(content), "r") as file:
         references = file.get("net/layers", file.get("layers"))
         if not isinstance(references, h5py.Dataset):
             raise InputError(_NO_NETWORK)
         return [layer(file[reference]) for reference in read(references).ravel()]
 
 
-def _version5_layers(path: Path) -> list[Layer]:
+def _version5_layers(content: bytes) -> list[Layer]:
     from scipy.io import loadmat
 
-    _require_no_bomb(path)
-    with path.open("rb") as file:
-        found = loadmat(file, variable_names=("net", "layers"), struct_as_record=False)
+    _require_no_bomb(content)
+    found = loadmat(io.BytesIO(content), variable_names=("net", "layers"), struct_as_record=False)
     cells = getattr(found["net"].flat[0], "layers", None) if "net" in found else found.get("layers")
     if cells is None:
         raise InputError(_NO_NETWORK)
@@ -92,14 +89,14 @@ def _version5_layers(path: Path) -> list[Layer]:
     ]
 
 
-def _require_no_bomb(path: Path) -> None:
+def _require_no_bomb(content: bytes) -> None:
     """A compressed variable begins with the size that it unpacks to."""
-    data, position, claimed = path.read_bytes(), 128, 0
+    data, position, claimed = content, 128, 0
     while position < len(data):
         kind, size = struct.unpack_from("<II", data, position)
         if kind == _COMPRESSED:
             head = zlib.decompressobj().decompress(data[position + 8 : position + 8 + size], 8)
-            require_plausible(claimed := claimed + struct.unpack("<II", head)[1], path)
+            require_plausible(claimed := claimed + struct.unpack("<II", head)[1], len(content))
         position += 8 + size
     if position > len(data):
         raise EOFError("it ends within a variable")

@@ -5,7 +5,6 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,9 @@ from stepcell.runtime.errors import InputError
 from stepcell.weights.formats.raw import Arrays, require_plausible
 
 
-def read_npz(path: Path) -> Arrays:
+def read_npz(content: bytes) -> Arrays:
     """In place of `np.load`, which inflates and allocates whatever the file asks for. The arrays are read-only."""
-    with open_zip(path) as archive:
+    with open_zip(content) as archive:
         return {
             member.filename.removesuffix(".npy"): _array(member.filename, read_member(archive, member))
             for member in archive.infolist()
@@ -25,10 +24,10 @@ def read_npz(path: Path) -> Arrays:
 
 
 @contextmanager
-def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
-    with zipfile.ZipFile(path) as archive:
+def open_zip(content: bytes) -> Iterator[zipfile.ZipFile]:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
         members = archive.infolist()
-        require_plausible(sum(member.file_size for member in members), path)
+        require_plausible(sum(member.file_size for member in members), len(content))
         # `zipfile` cannot stop the other methods at the size that a member states.
         if {member.compress_type for member in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
             raise InputError("is a zip archive that neither NumPy nor PyTorch wrote. Unpack it.")

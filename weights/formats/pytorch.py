@@ -60,9 +60,9 @@ _SAVE_STATE_DICT = "Where it was made, run torch.save(model.state_dict(), FILE),
 Storages = Callable[[str], bytes]
 
 
-def read_zip(path: Path) -> Arrays:
+def read_zip(content: bytes) -> Arrays:
     """The format since PyTorch 1.6."""
-    with open_zip(path) as archive:
+    with open_zip(content) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if not any(member.CRC for member in members.values()):  # saved after set_crc32_options(False)
             for member in members.values():
@@ -75,12 +75,12 @@ def read_zip(path: Path) -> Arrays:
         if "byteorder" in members and read_member(archive, members["byteorder"]) != b"little":
             raise InputError("was saved on a big-endian machine. Load and save it with PyTorch on this one.")
         root = _Unpickler(io.BytesIO(read_member(archive, members["data.pkl"]))).load()
-        return _arrays(root, lambda key: read_member(archive, members[f"data/{key}"]), path)
+        return _arrays(root, lambda key: read_member(archive, members[f"data/{key}"]), len(content))
 
 
-def read_legacy(path: Path) -> Arrays:
+def read_legacy(content: bytes) -> Arrays:
     """The format until 1.5: five pickles, then each storage's length and bytes."""
-    stream = io.BytesIO(path.read_bytes())
+    stream = io.BytesIO(content)
     if _Unpickler(stream).load() != _LEGACY_MAGIC:
         raise InputError(
             "is a pickle, but not one that torch.save wrote. Save the weights as .safetensors or .npz."
@@ -90,13 +90,13 @@ def read_legacy(path: Path) -> Arrays:
     body = _Unpickler(stream)
     root = body.load()
     storages = {key: _next_storage(stream, body.types[key]) for key in _Unpickler(stream).load()}
-    return _arrays(root, storages.__getitem__, path)
+    return _arrays(root, storages.__getitem__, len(content))
 
 
-def read_tar(path: Path) -> Arrays:
+def read_tar(content: bytes) -> Arrays:
     """The format of 2017, in which torchvision's first ResNets are still passed around."""
-    with tarfile.open(path, "r:") as archive:
-        require_plausible(sum(member.size for member in archive), path)
+    with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+        require_plausible(sum(member.size for member in archive), len(content))
         parts = {member.name: file.read() for member in archive if (file := archive.extractfile(member))}
     if not {"storages", "tensors", "pickle"} <= parts.keys():
         raise InputError("is a tar archive. Unpack it, and name the file of weights inside.")
@@ -114,7 +114,7 @@ def read_tar(path: Path) -> Arrays:
         (rank,) = struct.unpack("<i4x", stream.read(8))
         *layout, offset = struct.unpack(f"<{2 * rank + 1}q", stream.read(16 * rank + 8))
         body.tensors[str(key)] = rebuild(references[storage], offset, layout[:rank], layout[rank:])
-    return _arrays(body.load(), storages.__getitem__, path)
+    return _arrays(body.load(), storages.__getitem__, len(content))
 
 
 def write_pytorch(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Path:
@@ -183,10 +183,10 @@ def _next_storage(stream: io.BytesIO, storage: type[Record]) -> bytes:
     return data
 
 
-def _arrays(root: Any, storages: Storages, path: Path) -> Arrays:
-    views = {name: _view(name, tensor) for name, tensor in _tensors(_unwrapped(root, path), set())}
+def _arrays(root: Any, storages: Storages, size: int) -> Arrays:
+    views = {name: _view(name, tensor) for name, tensor in _tensors(_unwrapped(root), set())}
     require_plausible(
-        sum(math.prod(shape) * item_size(kind) for _, _, shape, _, kind in views.values()), path
+        sum(math.prod(shape) * item_size(kind) for _, _, shape, _, kind in views.values()), size
     )
     flat = cache(lambda key, kind: numbers(storages(key), kind))
     arrays = {}
@@ -239,7 +239,7 @@ def _tensors(value: Any, seen: set[int], prefix: str = "") -> Iterator[tuple[str
             yield from _tensors(item, seen, f"{prefix}{key}.")
 
 
-def _unwrapped(root: Any, path: Path) -> Any:
+def _unwrapped(root: Any) -> Any:
     """The state dict within a training checkpoint. Several under unknown keys all stay, for their names to decide."""
     for _ in range(4):
         entries = root if isinstance(root, dict) else {}
@@ -261,7 +261,7 @@ def _unwrapped(root: Any, path: Path) -> Any:
         taken = (known or inner)[0]
         if others := [key for key in inner if key != taken]:
             log.info(
-                "%s holds several sets of weights: took '%s', not '%s'.", path, taken, "', '".join(others)
+                "The file holds several sets of weights: took '%s', not '%s'.", taken, "', '".join(others)
             )
         root = entries[taken]
     return root

@@ -56,7 +56,7 @@ def test_a_stored_width_counts_only_where_it_was_trained_with(tmp_path, mine, to
     settings = {"net.width": width, "steps": 1, "patch": 8, "batch_size": 2, "mode": "pynative", "out": run}
     trainer(mine | settings).fit()
     path = run / "model.safetensors"
-    if not took_effect:  # as the releases without `net.reach` stored `--net.width 48`
+    if not took_effect:  # as the releases without `net.receptive_field` stored `--net.width 48`
         model, config = ModelFile.read(path), yaml.safe_load((run / "config.yaml").read_text())
         config["net"] = {"name": mine["net.name"], "depth": 12, "width": 48}
         (run / "config.yaml").write_text(yaml.safe_dump(config))

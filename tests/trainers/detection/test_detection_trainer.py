@@ -217,10 +217,10 @@ def test_a_model_zoo_detector_loads_by_its_names(coco, background_deltas):
         for layer, pair in shapes.items()
         for leaf, shape in zip(("weight", "bias"), pair, strict=True)
     }
-    zoo["backbone.layer1.0.conv1.weight"] = ours["trunk.stages.0.0.branch.0.0.weight"]
+    zoo["backbone.layer1.0.conv1.weight"] = ours["backbone.stages.0.0.branch.0.0.weight"]
     found = from_model_zoo(zoo | {f"accum.{name}": 0 * value for name, value in zoo.items()})
-    assert set(found) == {p for p in ours if not p.startswith("trunk.")} | {
-        "trunk.stages.0.0.branch.0.0.weight"
+    assert set(found) == {p for p in ours if not p.startswith("backbone.")} | {
+        "backbone.stages.0.0.branch.0.0.weight"
     }
     load_state(network, found)
 

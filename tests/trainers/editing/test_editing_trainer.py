@@ -140,7 +140,7 @@ class Watched(EditingTrainer):
         self.parts = {
             "generator": network,
             "discriminator": loss.term("adversarial"),
-            "trunk": loss.term("perceptual"),
+            "backbone": loss.term("perceptual"),
         }
         return super().build_objectives(network, loss, lr)
 
@@ -222,7 +222,7 @@ def test_check_passes_and_draws(photos, tmp_path):
 def test_every_preset_resolves_to_a_consistent_job(preset):
     config = resolve(EditingConfig, {"preset": preset, "data": "somewhere"})
     same_size = ("nafnet", "inpaint", "mimo", "jpeg", "video_denoise", "ifrnet")
-    assert config.zoom == (1 if preset.startswith(same_size) else 4)
+    assert config.enlargement == (1 if preset.startswith(same_size) else 4)
     assert config.net.residual != preset.endswith(("paper", "realworld"))
 
 
