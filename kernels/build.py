@@ -10,6 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from stepcell.runtime.io.cache import user_cache
+
 SOURCES = Path(__file__).with_name("native")
 FLAGS = (
     "-std=c++17",
@@ -32,9 +34,8 @@ def build_library(extra_flags: Sequence[str] = ()) -> Path:
     if sys.platform != "linux":
         raise BuildError("MindSpore loads custom operators on Linux only")
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *extra_flags]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepcell"
     try:
-        library = cache.resolve() / f"kernels-{_fingerprint(command)}.so"
+        library = user_cache().resolve() / f"kernels-{_fingerprint(command)}.so"
         if not library.exists():
             _compile(command, library)
     except OSError as error:

@@ -5,25 +5,26 @@ import hashlib
 import logging
 import os
 import re
-import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from stepcell.runtime.errors import InputError, StepcellError
-from stepcell.runtime.io.downloads import http_cause, into_cache, retried
+from stepcell.runtime.io.cache import cache_folder
+from stepcell.runtime.io.downloads import Progress, download, locked, reporting_full_disk
 from stepcell.runtime.io.files import sha256
-from stepcell.runtime.io.remote import explain, is_local, redact
+from stepcell.runtime.io.remote import explain, is_local, open_url, retried
 from stepcell.runtime.io.storage import fetch
+from stepcell.runtime.redaction import redact
 from stepcell.weights.catalog import MODELS, Model
 from stepcell.weights.formats.reading import read_foreign
-
-log = logging.getLogger(__name__)
 
 _HUB_URL = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 _ONNX = b"\x08"  # the tag of its first field, the version
 
 
 def is_name(spec: str) -> bool:
-    """A file that is called as a model is goes first."""
+    """Whether `spec` names a published model. A local file of that name goes first."""
     return spec in MODELS and not Path(spec).is_file()
 
 
@@ -32,14 +33,14 @@ def is_downloaded(spec: str) -> bool:
 
 
 def find(spec: str) -> Path:
-    """The local file, fetched if need be."""
+    """The local file, downloaded if need be. A named model's SHA-256 is checked only as it is downloaded."""
     if is_name(spec):
-        return _named(spec, MODELS[spec])
+        return _published(MODELS[spec])
     if spec.startswith(("hf://", "http://", "https://")):
         # The query may choose the file, and may be a secret: only its hash is stored.
-        folder = cache() / hashlib.sha256(spec.encode()).hexdigest()[:24]
+        folder = cache_folder("models") / hashlib.sha256(spec.encode()).hexdigest()[:24]
         name = redact(spec).rpartition("/")[2] or "weights"
-        return _download(spec, folder / name, None, "Check the address, or try again later.")
+        return _downloaded(spec, folder / name, None, "Check the address, or try again later.")
     path = Path(spec.removeprefix("file://")).expanduser() if is_local(spec) else fetch(spec)
     if path.is_dir():
         raise InputError(f"{spec}: is not a file. Name a file in it, such as {path / 'best.safetensors'}.")
@@ -51,83 +52,79 @@ def find(spec: str) -> Path:
 
 
 def address(url: str) -> str:
-    """Where a browser finds the file."""
+    """The address at which a browser finds the file of `url`."""
     if hub := _HUB_URL.fullmatch(url):
         return f"https://huggingface.co/{hub['repo']}/resolve/{hub['revision'] or 'main'}/{hub['file']}"
     return redact(url)
 
 
 def cache() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepcell"
-    return Path(os.environ.get("STEPCELL_CACHE") or home) / "models"
+    return cache_folder("models")
 
 
-def _named(name: str, model: Model) -> Path:
-    folder = os.environ.get("STEPCELL_MODELS")
+def _published(model: Model) -> Path:
+    folder, target = os.environ.get("STEPCELL_MODELS"), cache_folder("models") / model.file
     own = Path(folder).expanduser() / model.file if folder else None
     if own and own.is_file():
-        path = own
-    else:
-        place = own or f"{cache() / model.file}, or into a folder that STEPCELL_MODELS names"
-        path = _download(model.url, cache() / model.file, model.sha256, f"Put that file at {place}.")
-    if sha256(path) != model.sha256:
-        raise InputError(
-            f"{name}: {path} is not the published file, as its SHA-256 differs. "
-            f"Replace it with {address(model.url)}, or give its path to use it as it is."
-        )
-    return path
+        return own
+    place = own or f"{target}, or into a folder that STEPCELL_MODELS names"
+    return _downloaded(model.url, target, model.sha256, f"Put that file at {place}.")
 
 
-def _download(url: str, target: Path, checksum: str | None, fix: str) -> Path:
-    """Both libraries write under another name and then rename, and keep what they have fetched."""
+def _downloaded(url: str, target: Path, checksum: str | None, fix: str) -> Path:
+    """The cached copy of `url`: at `target`, or for the hub in the hub's own cache."""
     hub = _HUB_URL.fullmatch(url)
     if url.startswith("hf://") and not hub:
         raise InputError(f"{url}: name a file, as hf://owner/repository/file.")
+    if target.is_file():
+        return target
     try:
-        if hub and not target.is_file():
-            return _from_hub(hub)
-        with into_cache(url, cache()):
-            return _from_web(url, target, checksum)
+        if hub:
+            return _from_hub(hub, checksum)
+        check = partial(_require_checksum, checksum) if checksum else partial(_require_model, url)
+        return _from_web(url, target, check)
     except StepcellError:
         raise
-    except Exception as error:  # both let their HTTP library's own errors through
-        raise InputError(f"{address(url)} cannot be downloaded ({_cause(error, url)}). {fix}") from None
+    except Exception as error:  # Each HTTP client has its own kinds.
+        raise InputError(f"{address(url)} cannot be downloaded ({explain(error, url)}). {fix}") from None
 
 
-def _from_hub(hub: re.Match[str]) -> Path:
-    from huggingface_hub import constants, hf_hub_download  # slow to import, and most commands do without
-
-    with into_cache(address(hub[0]), Path(constants.HF_HUB_CACHE), "HF_HOME"):
-        return Path(retried(hf_hub_download, hub["repo"], hub["file"], revision=hub["revision"]))
-
-
-def _from_web(url: str, target: Path, checksum: str | None) -> Path:
-    import pooch
-
-    def download(url: str, partial: str, owner: object) -> None:
-        log.warning("Downloading %s", redact(url))
-        retried(pooch.HTTPDownloader(progressbar=sys.stderr.isatty()), url, partial, owner)
-        if not checksum:
-            _require_model(Path(partial), url)
-
-    pooch.get_logger().setLevel(logging.WARNING)  # It would print a signed URL whole.
-    return Path(pooch.retrieve(url, checksum, target.name, target.parent, downloader=download))
+def _from_web(url: str, target: Path, check: Callable[[Path], None]) -> Path:
+    with reporting_full_disk(url, cache_folder("models")), locked(target, url):
+        if not target.is_file():
+            # As a warning, it also shows before a command has set up its listeners.
+            download(*open_url(url), target, Progress("Downloading", url, logging.WARNING), check)
+    return target
 
 
-def _require_model(download: Path, url: str) -> None:
+def _from_hub(hub: re.Match[str], checksum: str | None) -> Path:
+    """The hub's own client knows the user's login, follows a branch, and shares its files with other programs."""
+    import huggingface_hub  # slow to import, and most commands do without
+
+    file, revision = (hub["repo"], hub["file"]), hub["revision"]
+    is_cached = isinstance(huggingface_hub.try_to_load_from_cache(*file, revision=revision), str)
+    with reporting_full_disk(address(hub[0]), Path(huggingface_hub.constants.HF_HUB_CACHE), "HF_HOME"):
+        path = Path(retried(huggingface_hub.hf_hub_download, *file, revision=revision))
+    if checksum and not is_cached:
+        try:
+            _require_checksum(checksum, path)
+        except ValueError:
+            path.resolve().unlink()  # The client keeps the content under another name, and links to it.
+            raise
+    return path
+
+
+def _require_checksum(checksum: str, file: Path) -> None:
+    if sha256(file) != checksum:
+        raise ValueError("its SHA-256 is not the published one")
+
+
+def _require_model(url: str, file: Path) -> None:
     """Servers answer with a login page and status 200. Whatever passes here stays in the cache for good."""
-    with download.open("rb") as file:
-        is_onnx = file.read(1) == _ONNX
+    with file.open("rb") as stream:
+        is_onnx = stream.read(1) == _ONNX
     try:
-        read_foreign(download)
+        read_foreign(file)
     except InputError as error:
         if not is_onnx:
-            raise InputError(str(error).replace(str(download), redact(url))) from None
-
-
-def _cause(error: Exception, url: str) -> str:
-    if "SHA256" in str(error):
-        return "its SHA-256 is not the published one"
-    return http_cause(error) or (
-        explain(error, url) if getattr(error, "filename", None) else type(error).__name__
-    )
+            raise InputError(str(error).replace(str(file), redact(url))) from None

@@ -1,93 +1,87 @@
-"""What all downloads share: which failures are tried again, and which are the cache's and not the server's."""
+"""Downloading a file, be it data, weights or a part of a run: it arrives whole or not at all."""
 
-import errno
 import logging
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from stepcell.runtime.errors import RunError, StepcellError
-from stepcell.runtime.io import remote
+from filelock import FileLock, Timeout
+from fsspec.callbacks import Callback
+
+from stepcell.runtime.errors import RunError
+from stepcell.runtime.io.remote import is_disk_full, retried
+from stepcell.runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-
-_WEB_PAGE = re.compile(
-    rb"(?is)(\xef\xbb\xbf)?\s*(<(\?xml|!--)[^>]*>\s*)*<(!doctype\s+html|html|head|body|script)\b"
-)
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_BUSY = (408, 429)  # the server gave up waiting, or asks for fewer requests
+PROGRESS_SECONDS = 5.0
 
 
-def retried(action: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    """Call `action`, and again after each of `RETRY_WAITS` while it fails in a way that may pass."""
-    for wait in remote.RETRY_WAITS:
-        try:
-            return action(*args, **kwargs)
-        except Exception as error:
-            if not _may_pass(error):
-                raise
-            log.info("A download failed (%s); trying again in %g s.", http_cause(error) or "cut off", wait)
-            time.sleep(wait)
-    return action(*args, **kwargs)
+class Progress(Callback):
+    """A log line at the start of a transfer, and one every few seconds."""
+
+    def __init__(self, verb: str, url: str, level: int = logging.INFO) -> None:
+        super().__init__()
+        self.what, self.level, self.shown = f"{verb} {redact(url)}", level, time.monotonic()
+        log.log(level, "%s", self.what)
+
+    def set_size(self, size: int | None) -> None:
+        self.size, self.value = size, 0  # Each retry starts again.
+
+    def call(self, *args: Any, **kwargs: Any) -> None:
+        if self.size:
+            self.show(self.value / self.size)
+
+    def show(self, share: float) -> None:
+        if time.monotonic() - self.shown >= PROGRESS_SECONDS:
+            self.shown = time.monotonic()
+            log.log(self.level, "%s: %.0f%%", self.what, 100 * share)
+
+
+def download(
+    filesystem: Any,
+    path: str,
+    target: Path,
+    progress: Progress | None = None,
+    check: Callable[[Path], None] = lambda _: None,
+) -> Path:
+    """Copy a file of an fsspec file system to `target`, with retries. If `check` raises, nothing is kept."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        retried(filesystem.get_file, path, str(partial), callback=progress or Callback())
+        check(partial)
+        return partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
-def into_cache(name: str, cache: Path, variable: str = "STEPCELL_CACHE") -> Iterator[None]:
-    """Tell a disk that is full apart from a source that fails, whatever library reports it."""
+def locked(target: Path, url: str) -> Iterator[None]:
+    """Of the processes that want `url` at `target`, let one in at a time."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{target}.lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Waiting for another process that is fetching %s", redact(url))
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def reporting_full_disk(url: str, cache: Path, variable: str = "STEPCELL_CACHE") -> Iterator[None]:
+    """Tell a cache whose disk is full from a source that fails, whatever library reports it."""
     try:
         yield
     except Exception as error:
-        if not _disk_is_full(error):
+        if not is_disk_full(error):
             raise
         raise RunError(
-            f"{remote.redact(name)}: the disk of the cache, {cache}, is full. "
-            f"Free some space, or move the cache with {variable}."
+            f"{url}: the disk of the cache, {cache}, is full. Free some space, or move the cache with {variable}."
         ) from None
-
-
-def http_cause(error: BaseException) -> str | None:
-    """Such as "HTTP 503". fsspec and the Hugging Face hub report any status as a missing file."""
-    return f"HTTP {status}" if (status := _status(error)) else None
-
-
-def is_web_page(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_WEB_PAGE.match(file.read(4096)))
-
-
-def _may_pass(error: Exception) -> bool:
-    import aiohttp  # slow to import, and only a failure needs it
-
-    if isinstance(error, StepcellError) or _disk_is_full(error):
-        return False
-    if status := _status(error):
-        return status >= 500 or status in _BUSY
-    if any(isinstance(cause, aiohttp.ClientConnectionError) for cause in _causes(error)):
-        return True
-    return not isinstance(error, FileNotFoundError | PermissionError | ValueError)
-
-
-def _status(error: BaseException) -> int | None:
-    for cause in _causes(error):
-        of_aiohttp = getattr(cause, "status", None)
-        if status := of_aiohttp or getattr(getattr(cause, "response", None), "status_code", None):
-            return int(status)
-    return None
-
-
-def _disk_is_full(error: BaseException) -> bool:
-    return any(isinstance(cause, OSError) and cause.errno in _NO_ROOM for cause in _causes(error))
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    """`error`, and those that led to it."""
-    causes = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    return causes

@@ -16,7 +16,8 @@ import psutil
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import LEASE
-from stepcell.runtime.io.remote import as_input_error, open_url, redact
+from stepcell.runtime.io.remote import as_input_error, open_url
+from stepcell.runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.archives import inside
+from stepcell.runtime.io.downloads import download
 from stepcell.runtime.io.folder import (
     CHECKPOINTS,
     LEASE,
@@ -22,8 +23,9 @@ from stepcell.runtime.io.folder import (
     writing_alone,
 )
 from stepcell.runtime.io.lease import Lease
-from stepcell.runtime.io.remote import as_input_error, explain, list_files, open_url, redact, retry
+from stepcell.runtime.io.remote import as_input_error, explain, list_files, open_url, retried
 from stepcell.runtime.io.written import OutputFolder
+from stepcell.runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +84,8 @@ class Mirror:
             if wanted:
                 log.info("Fetching the run from %s", redact(self._url))
             for name in sorted(wanted, key=_manifests_last):
-                retry(self._download, name)
+                target = inside(self._local, name, redact(self._url))
+                self._known[name] = _state(download(self._filesystem, f"{self._root}/{name}", target))
 
     def push(self) -> bool:
         """Upload what is new or changed, then drop the checkpoints that were dropped here.
@@ -102,14 +105,14 @@ class Mirror:
             states = self._states()
             for name in sorted(states, key=_manifests_last):
                 if self._known.get(name) != states[name]:
-                    retry(self._upload, name)
+                    retried(self._upload, name)
                     self._known[name] = states[name]
             dropped = [
                 name for name in self._known if (_checkpoint(name) or name == RESULT) and name not in states
             ]
             # An emptied local folder must not take the last remote checkpoints with it.
             for name in sorted(dropped if _finished(states) else [], key=_manifests_last, reverse=True):
-                retry(self._remove, name)
+                retried(self._remove, name)
                 del self._known[name]
         except Exception as error:  # each storage's client has its own kinds, and none may end the run
             where, cause = redact(self._url), explain(error, self._url)
@@ -143,13 +146,6 @@ class Mirror:
         self._filesystem.makedirs(folder, exist_ok=True)
         self._filesystem.put_file(str(self._local / name), f"{folder}/.{base}.partial")
         self._filesystem.mv(f"{folder}/.{base}.partial", target)
-
-    def _download(self, name: str) -> None:
-        path = inside(self._local, name, redact(self._url))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        self._filesystem.get_file(f"{self._root}/{name}", str(partial))
-        self._known[name] = _state(partial.replace(path))
 
     def _remove(self, name: str) -> None:
         target = f"{self._root}/{name}"

@@ -34,7 +34,7 @@ def test_every_import_is_declared():
         set(imported_packages()) - {"stepcell", *sys.stdlib_module_names},
         packages_distributions(),
     )
-    assert {"numpy", "pooch"} <= imported
+    assert {"numpy", "aiohttp"} <= imported
     # An extra that is not installed here is known by its name alone.
     assert not [
         name for name in imported if declared.isdisjoint(map(canonicalize_name, providers.get(name, [name])))

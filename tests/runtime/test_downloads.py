@@ -6,6 +6,7 @@ import http.server
 import logging
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +29,7 @@ def model(value):
 
 @pytest.fixture
 def web(tmp_path, monkeypatch):
-    """Serves `files` by path and query, after it has given each of the `failures`."""
+    """Serves `files` by path and query, after it has given each of the `failures`. A text redirects."""
     monkeypatch.setenv("STEPCELL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(remote, "RETRY_WAITS", (0, 0))
@@ -41,6 +42,11 @@ def web(tmp_path, monkeypatch):
             if failure == HUNG_UP:
                 return
             content = web.files.get(self.path, b"")
+            if isinstance(content, str):
+                self.send_response(302)
+                self.send_header("Location", content)
+                self.end_headers()
+                return
             self.send_response(failure if isinstance(failure, int) else 200 if content else 404)
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
@@ -80,9 +86,32 @@ def test_weights_are_asked_for_once(web):
     assert len(web.asked) == 1
 
 
+def test_ranks_that_ask_together_download_weights_once(web):
+    web.files = {"/m.bin": model(1)}
+    with ThreadPoolExecutor(4) as pool:
+        [path] = set(pool.map(sources.find, [f"{web.url}/m.bin"] * 4))
+    assert path.read_bytes() == model(1) and len(web.asked) == 1
+
+
+def test_a_link_is_sent_as_it_was_signed_and_quoted_only_if_it_must_be(web, get):
+    signed = "/cdn/m.bin?key=a%2Fb%3A%27"
+    web.files = {signed: model(1), "/m.bin": signed, "/my%20m.bin": model(1)}
+    for path in (signed, "/m.bin", "/my m.bin"):
+        assert get(web.url + path).read_bytes() == model(1)
+
+
+def test_the_proxy_of_the_environment_is_used(web, get, monkeypatch):
+    """The server is its own proxy, and a proxy is asked for the whole address."""
+    monkeypatch.delenv("NO_PROXY")
+    monkeypatch.delenv("no_proxy", raising=False)
+    monkeypatch.setenv("http_proxy", web.url)
+    web.files = {f"{web.url}/m.bin": model(1)}
+    assert get(f"{web.url}/m.bin").read_bytes() == model(1)
+
+
 def test_a_page_that_an_earlier_release_kept_is_not_used(web):
     url, web.files = f"{web.url}/m.bin", {"/m.bin": model(1)}
-    (folder := sources.cache() / hashlib.sha256(url.encode()).hexdigest()[:16]).mkdir(parents=True)
+    (folder := web.cache / "models" / hashlib.sha256(url.encode()).hexdigest()[:16]).mkdir(parents=True)
     (folder / "m.bin").write_bytes(PAGE)
     assert sources.find(url).read_bytes() == model(1)
 

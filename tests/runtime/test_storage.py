@@ -20,10 +20,10 @@ from s3_server import s3_on_loopback
 
 from stepcell.datasets.imaging.photos import train_photos
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.io import archives, remote, storage
+from stepcell.runtime.io import archives, remote
 from stepcell.runtime.io.mirror import Mirror
-from stepcell.runtime.io.remote import redact
 from stepcell.runtime.io.storage import fetch
+from stepcell.runtime.redaction import redact
 
 FILES = {"a [1].png": b"a", "sub/é.png": b"b"}
 
@@ -136,7 +136,7 @@ def test_links_in_a_tar_become_copies_and_never_lead_outside(tmp_path):
 def test_ranks_that_ask_together_unpack_once_and_again_after_a_change(s3, bucket, caplog):
     url = f"s3://{bucket}/data.zip"
     s3.pipe(url, zipped(FILES))
-    with caplog.at_level(logging.INFO, storage.__name__), ThreadPoolExecutor(4) as pool:
+    with caplog.at_level(logging.INFO, "stepcell"), ThreadPoolExecutor(4) as pool:
         [folder] = set(pool.map(fetch, [url] * 4))
     assert contents(folder) == FILES
     assert caplog.text.count("Unpacking") == 1
@@ -156,7 +156,7 @@ def test_a_failing_file_is_retried_alone_and_the_others_are_kept(s3, bucket, mon
     asked, failures = [], {"a": 2, "b": 2, "e": 3}
     filesystem, _ = remote.open_url(f"s3://{bucket}")
 
-    def get_file(source, copy):
+    def get_file(source, copy, callback):
         asked.append(name := source[-1])
         s3.get_file(source, copy)
         if asked.count(name) <= failures.get(name, 0):

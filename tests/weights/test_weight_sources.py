@@ -6,6 +6,7 @@ import http.server
 import threading
 
 import attrs
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -67,9 +68,36 @@ def test_a_name_is_downloaded_once_and_the_users_folder_goes_first(named, tmp_pa
     assert sources.find("tiny") == cached and cached.read_bytes() == CONTENT
     monkeypatch.setenv("STEPCELL_MODELS", str(tmp_path))
     assert sources.find("tiny") == tmp_path / "t.pth"
-    (tmp_path / "t.pth").write_bytes(CONTENT[:-1])
+
+
+def test_a_named_model_that_was_changed_on_the_disk_is_refused(named, monkeypatch):
+    model_file(named)
+    monkeypatch.setenv("STEPCELL_MODELS", str(named.parent))
     with pytest.raises(InputError, match="is not the published file"):
+        stepcell.load("tiny")
+
+
+def test_a_wrong_file_from_the_hub_does_not_stay_in_its_cache(named, tmp_path, monkeypatch):
+    commit, repository = "0" * 40, tmp_path / "hub/models--owner--tiny"
+    link, served = repository / "snapshots" / commit / "t.pth", [CONTENT[:50], CONTENT]
+
+    def hf_hub_download(repo, file, revision):
+        if not link.exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            (repository / "blob").write_bytes(served.pop(0))
+            link.unlink(missing_ok=True)
+            link.symlink_to(repository / "blob")
+        return str(link)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    on_hub = attrs.evolve(catalog.MODELS["tiny"], url=f"hf://owner/tiny@{commit}/t.pth")
+    monkeypatch.setitem(catalog.MODELS, "tiny", on_hub)
+    with pytest.raises(InputError, match=r"huggingface\.co/owner/tiny/.* \(its SHA-256"):
         sources.find("tiny")
+    assert sources.find("tiny").read_bytes() == CONTENT
+    monkeypatch.setattr(sources, "sha256", None)  # A file that is there already is not hashed here.
+    assert sources.find("tiny") == link
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "HTTP 404"), (CONTENT[:50], "SHA-256")])
@@ -80,7 +108,7 @@ def test_a_failed_download_leaves_nothing_and_says_where_to_put_the_file(named, 
         InputError, match=rf"http://127.*/t.pth .*{cause}.*cache/models/t.pth.*STEPCELL_MODELS"
     ):
         sources.find("tiny")
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
 def test_a_misspelt_name_and_a_hub_url_without_a_file_are_told():
