@@ -1,6 +1,6 @@
 """InsightFace's verification packs, such as `lfw.bin`: pickles, read without running anything."""
 
-import pickle
+import io
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.face.index import Images, Trial
 from stepcell.datasets.imaging.images import read_image
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.io.pickles import Record, Unpickler
 
 MAX_PACK_BYTES = 4 << 30
 
@@ -33,44 +34,13 @@ class Pack(Images):
         return f"{self.path}, image {row}"
 
 
-class _Raw:
-    """Stands in for a NumPy array or dtype, and only keeps an array's bytes."""
-
-    data = b""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.data = state[-1]
-
-
-# What Python and NumPy name when they pickle bytes, arrays and scalars. None of the real ones is called.
-_STAND_INS = {
-    ("_codecs", "encode"): lambda text, _: str.encode(text, "latin-1"),
-    ("numpy", "ndarray"): _Raw,
-    ("numpy", "dtype"): _Raw,
-    ("numpy.core.multiarray", "_reconstruct"): _Raw,
-    ("numpy.core.multiarray", "scalar"): lambda _, data: any(data),
-    ("numpy.core.numeric", "_frombuffer"): lambda data, *_: data,
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if stand_in := _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name)):
-            return stand_in
-        wanted = f"{module}.{name}"[:100]
-        raise InputError(f"asks to run {wanted!r}, and was refused. A pack holds only images and flags.")
-
-
 def read_pack(path: Path) -> Trial:
     """A pickle of (2P encoded images, P flags). Pair i is images 2i and 2i + 1."""
     try:
         if path.stat().st_size > MAX_PACK_BYTES:
             raise InputError(f"exceeds the limit of {MAX_PACK_BYTES >> 30} GB. Use fewer pairs.")
-        with path.open("rb") as file:
-            images, flags = _Unpickler(file, encoding="bytes").load()  # Python 2 wrote the public ones.
+        # Python 2 wrote the public ones.
+        images, flags = Unpickler(io.BytesIO(path.read_bytes()), encoding="bytes").load()
         encoded, same = [_bytes(image) for image in images], _flags(flags, len(images) // 2)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -83,12 +53,25 @@ def read_pack(path: Path) -> Trial:
 
 
 def _bytes(value: Any) -> bytes:
-    return bytes(memoryview(value.data if isinstance(value, _Raw) else value))
+    """The content of pickled bytes, or of a pickled NumPy array or scalar."""
+    if not isinstance(value, Record):
+        return bytes(memoryview(value))
+    match value.name.replace("numpy._core", "numpy.core"):
+        case "_codecs.encode":  # bytes, before protocol 3
+            return str.encode(value.args[0], "latin-1")
+        case "numpy.core.multiarray._reconstruct":
+            return _bytes(value.state[-1])
+        case "numpy.core.multiarray.scalar":
+            return _bytes(value.args[1])
+        case "numpy.core.numeric._frombuffer":
+            return _bytes(value.args[0])
+    raise InputError(f"asks to run {value.name!r}, and was refused. A pack holds only images and flags.")
 
 
 def _flags(flags: Any, count: int) -> NDArray[np.bool_]:
     if not isinstance(flags, list | tuple):  # an array of any width, in which only false is all zeros
         return np.frombuffer(_bytes(flags), np.uint8).reshape(count, -1).any(axis=1)
+    flags = [any(_bytes(flag)) if isinstance(flag, Record) else flag for flag in flags]
     if any(flag not in (0, 1) for flag in flags):
         raise ValueError("a flag is neither true nor false")
     return np.array(flags, bool)

@@ -3,6 +3,8 @@
 import io
 import pickle
 import pickletools
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from stepcell.runtime.errors import InputError
@@ -40,12 +42,12 @@ class Record(dict[Any, Any]):
 
 
 class Unpickler(pickle.Unpickler):
-    """Imports nothing. `load` gives plain values and `Record`s, and leaves the stream after the pickle."""
+    """An unpickler that imports nothing. `load` gives plain values and `Record`s. The stream moves past the pickle."""
 
     def __init__(self, stream: io.BytesIO, encoding: str = "latin1") -> None:
         start = stream.tell()
         # The scan finds a length beyond the data's end. Python would first allocate it, as it would a memo's index.
-        for count, (operation, argument, _) in enumerate(pickletools.genops(stream)):
+        for count, (operation, argument, _) in enumerate(_operations(stream)):
             if operation.name.endswith("PUT") and int(argument or 0) > count + 1:
                 raise ValueError("an index is out of range")
         pickled = stream.getvalue()[start : stream.tell()]
@@ -58,3 +60,11 @@ class Unpickler(pickle.Unpickler):
                 f"asks to run {wanted}, which data never needs. Nothing ran. Do not trust this file."
             )
         return type("Record", (Record,), {"name": wanted})
+
+
+def _operations(stream: io.BytesIO) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
+    """The operations of a pickle. pickletools stops after a Python 2 string that is not ASCII, so it is restarted."""
+    while True:
+        with suppress(UnicodeDecodeError):
+            yield from pickletools.genops(stream)
+            return

@@ -159,6 +159,13 @@ def test_an_insightface_folder_with_a_pack_from_python_2(tmp_path):
     assert splits_of(tmp_path, val_split="agedb_30").trial.origin == "agedb_30.bin"
 
 
+def test_a_pack_in_the_text_protocol_of_python_2(tmp_path):
+    strings = "".join(f"S{repr(image)[1:]}\np{place}\na" for place, image in enumerate(PACKED, 1))
+    (tmp_path / "lfw.bin").write_text(f"((lp0\n{strings}(lI01\naI00\naI00\naI01\nat.")
+    trial = read_pack(tmp_path / "lfw.bin")
+    assert (trial.images.encoded, trial.same.tolist()) == (PACKED, FLAGS)
+
+
 def test_a_pack_runs_no_code(tmp_path):
     class Touch:
         def __reduce__(self):
