@@ -21,9 +21,9 @@ import numpy as np
 from stepcell.datasets.imaging.listing import (
     HEIC_ADVICE,
     HEIC_SUFFIXES,
-    is_data_folder,
     is_image_name,
     natural_key,
+    walk,
 )
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import MARKER
@@ -106,7 +106,7 @@ class Account:
         self.read.clear()
         keys = np.sort(np.append(self._keys, -1))  # no hash is -1
         found, outputs, samples = [], [], list[Path]()
-        for folder, place, names in _walk(root, self.aside):
+        for folder, place, names in _listings(root, self.aside):
             outputs += [OutputFolder(root / folder)] if MARKER in names else []
             wanted = np.array([hash((place, name)) for name in names], np.int64)
             missing = keys[np.searchsorted(keys, wanted) % len(keys)] != wanted
@@ -163,7 +163,7 @@ class _Survey:
         spare: dict[Path, set[str]] = defaultdict(set)
         for file in unused:
             spare[file.parent].add(file.name)
-        for folder, _, names in _walk(root, aside):
+        for folder, _, names in _listings(root, aside):
             images = set(filter(is_image_name, names))
             count = len(images - spare[folder])
             self.used_images += count
@@ -219,21 +219,11 @@ def _identity(path: str | Path) -> str:
     return os.path.realpath(path) if path.is_dir() else f"{os.path.realpath(path.parent)}/{path.name}"
 
 
-def _walk(root: Path, aside: Collection[str]) -> Iterator[tuple[Path, str, list[str]]]:
+def _listings(root: Path, aside: Collection[str]) -> Iterator[tuple[Path, str, list[str]]]:
     """Each data folder once: its path from `root`, its real path and the names of its files."""
-    waiting, seen = [(Path(), os.path.realpath(root))], set()
-    while waiting:
-        folder, place = waiting.pop()
-        if place in seen or place in aside:
-            continue
-        seen.add(place)
-        try:
-            with os.scandir(place) as listing:
-                entries = list(listing)
-        except OSError:  # then the folder itself is what was not read
-            yield folder.parent, "", [folder.name]
-            continue
-        for entry in filter(is_data_folder, entries):
-            inner = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
-            waiting.append((folder / entry.name, inner))
-        yield folder, place, [entry.name for entry in entries if not entry.is_dir()]
+    skip = set(aside)
+    for folder in walk(root, skip=skip):
+        skip.add(folder.real)
+        path = folder.path.relative_to(root)
+        # A folder that cannot be listed is itself reported as not read.
+        yield (path.parent, "", [path.name]) if folder.error else (path, folder.real, folder.files)

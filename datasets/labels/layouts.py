@@ -4,7 +4,7 @@ import mmap
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path
@@ -13,21 +13,22 @@ from urllib.parse import unquote_plus
 import attrs
 
 from stepcell.datasets.accounting import used
-from stepcell.datasets.imaging.images import (
-    is_data_folder,
+from stepcell.datasets.imaging.listing import (
+    Folder,
     is_image_name,
     list_folders,
     list_images,
     natural_key,
+    walk,
 )
 from stepcell.datasets.splits import label_files, split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.io.folder import MARKER
-from stepcell.runtime.io.written import folded, is_output_folder
+from stepcell.runtime.io.written import folded
 
 IMAGE_FOLDER = re.compile(r"(jpe?g|png)?_?(images?|imgs?|photos|pictures)", re.I)
 CLASS_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_DEPTH = 4  # how many folders down label files are looked for
 _UPLOAD_PREFIX = re.compile(r"(?!20\d\d[01]\d[0-3]\d)[0-9a-f]{8}-")  # Label Studio's, and not a date
 _DOWNLOAD_PREFIX = re.compile(r"\A[0-9a-f]{8}__")  # on the copies that it exports
 
@@ -40,11 +41,11 @@ class Search:
     keypoints: bool = False
     classes: Sequence[str] | None = None  # names for the class numbers of a format that has none
 
-    def files(self, *suffixes: str, depth: int = 4) -> list[Path]:
+    def files(self, *suffixes: str, depth: int = _DEPTH) -> list[Path]:
         """The files with these endings at most `depth` folders down, or the file that `source` is."""
         if not self.source.is_dir():
             return [self.source] if self.source.name.lower().endswith(suffixes) else []
-        return _matching((listing for listing in self._listings if listing[0] <= depth), suffixes)
+        return _ending_in(suffixes, (folder for folder in self._folders if folder.depth <= depth))
 
     def splits(self, files: Sequence[Path], looks_right: Callable[[Path], bool]) -> dict[str, Path]:
         """Of `files` that hold a split each, the right ones by split name, or by path where those repeat."""
@@ -70,37 +71,27 @@ class Search:
         return self.source if self.source.is_dir() else self.source.parent
 
     @cached_property
-    def _listings(self) -> list[tuple[int, Path, list[str]]]:
-        return list(_walk(self.source, 4, lambda name: not is_image_name(name)))
+    def _folders(self) -> list[Folder]:
+        """The walk, without the images: there may be millions, and each format looks through the rest."""
+        return [
+            attrs.evolve(folder, files=[name for name in folder.files if not is_image_name(name)])
+            for folder in walk(self.source, _DEPTH)
+        ]
 
 
-def walk_files(folder: Path, suffix: str, depth: int = 4) -> list[Path]:
+def find_files(folder: Path, suffix: str, depth: int = _DEPTH) -> list[Path]:
     """The files with this suffix at most `depth` folders down, without hidden ones and those of runs."""
-    return _matching(_walk(folder, depth, bool), (suffix,))
+    return _ending_in((suffix,), walk(folder, depth))
 
 
-def _walk(
-    folder: Path, depth: int, wanted: Callable[[str], bool], level: int = 0
-) -> Iterator[tuple[int, Path, list[str]]]:
-    try:
-        with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if entry.name[0] != "."]
-    except OSError as error:
-        if level == 0:
-            raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check the path.") from None
-        return  # the accounting of files names it
-    yield level, folder, [entry.name for entry in entries if wanted(entry.name) and not entry.is_dir()]
-    children = [entry.name for entry in entries if level < depth and is_data_folder(entry)]
-    for name in sorted(children, key=natural_key):
-        yield from _walk(folder / name, depth, wanted, level + 1)
-
-
-def _matching(listings: Iterable[tuple[int, Path, list[str]]], suffixes: tuple[str, ...]) -> list[Path]:
-    return [
-        folder / name
-        for _, folder, names in listings
-        for name in sorted((name for name in names if name.lower().endswith(suffixes)), key=natural_key)
-    ]
+def _ending_in(suffixes: tuple[str, ...], folders: Iterable[Folder]) -> list[Path]:
+    found = []
+    for folder in folders:
+        if folder.error and folder.depth == 0:  # The report of unused files names any other.
+            raise folder.error
+        names = (name for name in folder.files if name[0] != "." and name.lower().endswith(suffixes))
+        found += [folder.path / name for name in sorted(names, key=natural_key)]
+    return found
 
 
 def head(file: Path, size: int = 1 << 14, strip: bool = True) -> str:
@@ -235,22 +226,16 @@ def _is_file(path: str) -> bool:
 
 
 def _files_by_name(root: Path) -> dict[str, list[str]]:
-    found, seen = defaultdict(list), set()
-    for folder, children, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            children.clear()
-            continue
-        seen.add(real)
-        if MARKER in names and Path(folder) != root and is_output_folder(Path(folder)):
-            children.clear()
-            continue
-        for name in names:
+    found, seen = defaultdict(list), set[str]()
+    for folder in walk(root, skip=seen, hidden=True):  # Label Studio keeps its uploads below ~/.local.
+        seen.add(folder.real)
+        for name in folder.files:
             own = base_name(name)
             keys = (
                 {own, own.rpartition(".")[0], _DOWNLOAD_PREFIX.sub("", own)} if is_image_name(name) else {own}
             )
             for key in keys:
-                found[key].append(f"{folder}/{name}")
+                found[key].append(f"{folder.path}/{name}")
     return found
 
 

@@ -143,7 +143,7 @@ def refuse_unfinished(source: Path) -> None:
 
 def is_output_folder(path: Path) -> bool:
     """Whether a folder among data holds nothing but what was written there, and so is no data."""
-    if not (path / MARKER).is_file():
+    if not os.path.isfile(path / MARKER):  # noqa: PTH113 - Path's raises in a folder that is closed to the user
         return False
     folder = OutputFolder(path)
     if next(_foreign(folder, path), None) is None:

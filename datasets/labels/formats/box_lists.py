@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import SUFFIXES
 from stepcell.datasets.labels.annotations import Annotations, Reader, collect, measured, ordered_corners
-from stepcell.datasets.labels.layouts import Search, class_names, head, locate_images, walk_files
+from stepcell.datasets.labels.layouts import Search, class_names, find_files, head, locate_images
 from stepcell.datasets.splits import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
@@ -130,7 +130,7 @@ def _numbering(
             "Name them all, or correct the numbers."
         )
     if not starts:
-        for other in {*others, *filter(_is_list, walk_files(path.parent, ".txt", 0))} - {path}:
+        for other in {*others, *filter(_is_list, find_files(path.parent, ".txt", 0))} - {path}:
             with suppress(InputError):  # it is named if it is used
                 starts |= _starts(_parse(other)[2], len(classes))
     if len(starts) == 1:

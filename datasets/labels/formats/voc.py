@@ -13,7 +13,7 @@ from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.labels.annotations import Annotations, Reader, turned
 from stepcell.datasets.labels.draft import Draft, number
 from stepcell.datasets.labels.ignoring import flagged
-from stepcell.datasets.labels.layouts import Search, head, walk_files
+from stepcell.datasets.labels.layouts import Search, find_files, head
 from stepcell.datasets.labels.markup import Element, read_xml, root_tag
 from stepcell.datasets.splits import split_in
 from stepcell.datasets.text import read_lines
@@ -116,7 +116,7 @@ def _voc_root(split_list: Path) -> Path | None:
 
 def _listed(lists: list[Path], root: Path) -> list[Path]:
     known = defaultdict(list)
-    for file in walk_files(root, ".xml"):
+    for file in find_files(root, ".xml"):
         known[folded(unquote(file.stem))].append(file)
     files = []
     for path in lists:

@@ -17,7 +17,7 @@ from stepcell.datasets.labels.formats.yolo_settings import (
     is_mindyolo,
     read_settings,
 )
-from stepcell.datasets.labels.layouts import CLASS_FILES, read_names, walk_files
+from stepcell.datasets.labels.layouts import CLASS_FILES, find_files, read_names
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded
 
@@ -120,7 +120,7 @@ def _lists_in_use(
 def _list_in(folder: Path) -> _ClassList | None:
     """The folder's own names of classes. A list that cannot be read is left for the accounting to name."""
     with Account().recording(), suppress(InputError):
-        settings = walk_files(folder, ".yaml", 0) + walk_files(folder, ".yml", 0)
+        settings = find_files(folder, ".yaml", 0) + find_files(folder, ".yml", 0)
         lists = [
             _ClassList(file, classes_in(file, read_settings(file)))
             for file in settings
