@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
-from stepcell.metrics.fidelity import Fidelity
+from stepcell.metrics.fidelity import Fidelity, mean_scores
 from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
 
@@ -36,12 +34,8 @@ class DenoisingMetric(Metric):
         model, noisy = zip(*records, strict=True)
         listed = len(set(self.names)) == len(model) <= MOST_LISTED
         details = dict(zip(self.names, model, strict=True)) if listed else {}
-        return Scores(_means(model), self.protocol, Baseline("noisy input", _means(noisy)), details)
+        return Scores(mean_scores(model), self.protocol, Baseline("noisy input", mean_scores(noisy)), details)
 
     def breakdown(self, records: Sequence[tuple[Score, Score]]) -> Breakdown:
         columns = {key: [model[key] for model, _ in records] for key in records[0][0]}
         return Breakdown(samples=columns | {"noisy psnr": [noisy["psnr"] for _, noisy in records]})
-
-
-def _means(scores: Sequence[Score]) -> dict[str, float]:
-    return {key: float(np.mean([score[key] for score in scores])) for key in scores[0]}

@@ -1,5 +1,6 @@
 """PSNR and SSIM as the restoration papers compute them. Images are (C, H, W), and 1 is white."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -41,6 +42,10 @@ def ssim(output: Image, target: Image) -> float:
             use_sample_covariance=False,
         )
     return float(total / (target.shape[1] - lost))
+
+
+def mean_scores(scores: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: float(np.mean([score[name] for score in scores])) for name in scores[0]}
 
 
 def y_channel(image: Image) -> Image:

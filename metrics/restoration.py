@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.metrics.fidelity import Fidelity
+from stepcell.metrics.fidelity import Fidelity, mean_scores
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
 from stepcell.runtime.samples import Sample
@@ -47,12 +47,12 @@ class RestorationMetric(Metric):
             )
         times, grey = [len(target) // 2] if self.centre_only else range(len(target)), bool(sample[2])
         return (
-            _mean([self._score(output[t], target[t], grey) for t in times]),
-            _mean([self._score(self.plain(given[t]), target[t], grey) for t in times]),
+            mean_scores([self._score(output[t], target[t], grey) for t in times]),
+            mean_scores([self._score(self.plain(given[t]), target[t], grey) for t in times]),
         )
 
     def summarise(self, records: Sequence[tuple[Score, Score]]) -> Scores:
-        model, plain = (_mean(column) for column in zip(*records, strict=True))
+        model, plain = (mean_scores(column) for column in zip(*records, strict=True))
         parts = [self.data, *["centre frame"] * self.centre_only, *["RGB"] * (not self.fidelity.y_only)]
         return Scores(model, ", ".join([*parts, self.fidelity.describe()]), Baseline(self.baseline, plain))
 
@@ -66,7 +66,3 @@ class RestorationMetric(Metric):
         if grey:  # as three equal channels, its Y would span only 219 levels and score 1.3 dB too high
             output, target = output.mean(0, keepdims=True), target[:1]
         return self.fidelity.score(output, target)
-
-
-def _mean(scores: Sequence[Score]) -> Score:
-    return {name: float(np.mean([score[name] for score in scores])) for name in scores[0]}

@@ -168,20 +168,6 @@ class Shuffled(Sampler):
         return rng.permutation(self.count)
 
 
-def as_samples(found: Any, split: Split) -> Samples | None:
-    """What `build_dataset` returned, as `Samples`."""
-    if found is None:
-        return None
-    if not isinstance(found, Samples) and not (hasattr(found, "__len__") and hasattr(found, "__getitem__")):
-        raise InputError(
-            f"build_dataset: returned a {type(found).__name__}, which can be neither indexed nor iterated. "
-            "Return a list, a mindspore.dataset pipeline, or any iterable of samples."
-        )
-    if len(found) == 0:
-        raise InputError(f'build_dataset: the "{split}" split is empty. Check --data.')
-    return found if isinstance(found, Samples) else Indexed(found)
-
-
 def as_item(item: Any) -> Any:
     """A source's item as a tuple or a dict. Its numbers become arrays; text and the like stay, for `collate`."""
     if isinstance(item, Mapping):

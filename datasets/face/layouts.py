@@ -12,15 +12,9 @@ import numpy as np
 from stepcell.datasets.accounting import Account, used
 from stepcell.datasets.face.demo import demo_faces, demo_trial
 from stepcell.datasets.face.index import Faces, ImageFiles, Trial, make_pairs, read_folders
-from stepcell.datasets.face.lists import (
-    IDENTIFICATION_LISTS,
-    holds_pairs,
-    read_identification,
-    read_list,
-    read_pairs,
-)
+from stepcell.datasets.face.lists import IDENTIFICATION_LISTS, read_identification, read_list
 from stepcell.datasets.face.packs import read_pack
-from stepcell.datasets.face.pair_lists import READINGS
+from stepcell.datasets.face.pair_lists import READINGS, holds_pairs, read_pairs
 from stepcell.datasets.face.records import read_records
 from stepcell.datasets.face.rows import unwrapped
 from stepcell.datasets.imaging.images import list_folders

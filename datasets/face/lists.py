@@ -10,11 +10,8 @@ import numpy as np
 
 from stepcell.datasets.face import rows
 from stepcell.datasets.face.index import Faces, ImageFiles, Trial, numbered
-from stepcell.datasets.face.pair_lists import holds_pairs, read_pairs
 from stepcell.datasets.face.rows import LISTED, PROBES
 from stepcell.runtime.errors import InputError
-
-__all__ = ["IDENTIFICATION_LISTS", "holds_pairs", "read_identification", "read_list", "read_pairs"]
 
 IDENTIFICATION_LISTS = ("zj_list.txt", "jk_list.txt", "dis_list.txt")
 _COLUMNS = re.compile(r"[\t,;|]|^-?[0-9.]+ +-?[0-9]")

@@ -4,10 +4,8 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from stepcell.datasets.imaging.images import readable_images, require_images
-from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded
 
 log = logging.getLogger(__name__)
@@ -43,16 +41,3 @@ def distinct_names(names: Sequence[str], wishes: Sequence[str], suffixes: Sequen
 
 def without_suffix(name: str) -> str:
     return name.removesuffix(PurePosixPath(name).suffix)
-
-
-def plan_outputs(source: Path, out: Path, skip_bad: bool) -> dict[Path, Path]:
-    """For a `predict` of your own: each image in `source`, with its place below `out`, less a suffix."""
-    root = source if source.is_dir() else source.parent
-    files = readable_images(require_images(source, "--input"), skip_bad)
-    names = [file.relative_to(root).as_posix() for file in files]
-    stems = distinct_names(names, [without_suffix(name) for name in names], [""] * len(names))
-    places = {file: out / stem for file, stem in zip(files, stems, strict=True)}
-    inputs = {folder.resolve() for folder in {file.parent for file in files}}
-    if any(folder.resolve() in inputs for folder in {place.parent for place in places.values()}):
-        raise InputError(f"--out {out}: holds the inputs, which could be overwritten. Choose another folder.")
-    return places

@@ -16,7 +16,7 @@ from stepcell.datasets.imaging.reading import is_picture, loaded_jpeg, opened, p
 from stepcell.datasets.imaging.tiff import Tiff
 from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.datasets.imaging.video.seeking import video_fault
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def readable_images(
 
 
 def _some(paths: Sequence[Path], indices: Sequence[int]) -> str:
-    return f"{paths[indices[0]]}" + (f" and {len(indices) - 1:,} more" if len(indices) > 1 else "")
+    return listed([str(paths[index]) for index in indices], 1)
 
 
 def _notes(paths: Sequence[Path], findings: Sequence[_Finding], knows_depth: bool) -> Iterator[str]:

@@ -3,15 +3,15 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import attrs
 import numpy as np
 
-from stepcell.datasets.imaging.images import VERIFY_FILES, find_faults, require_images, verify_images
-from stepcell.datasets.labels.annotations import Annotations, collect
-from stepcell.runtime.errors import InputError
+from stepcell.datasets.imaging.images import VERIFY_FILES, find_faults, verify_images
+from stepcell.datasets.labels.annotations import Annotations
+from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.samples import Audit
 
 log = logging.getLogger(__name__)
@@ -25,27 +25,29 @@ def verified(found: Annotations, skip_bad: bool, bit_depth: int | None = None) -
         log.warning("%s", note)
     if found.packed is None:
         keep = verify_images([Path(file) for file in found.files.tolist()], skip_bad, bit_depth=bit_depth)
-        misfits = _misfits(found, np.flatnonzero(keep)[:: 1 if skip_bad else 1 + len(found) // VERIFY_FILES])
+        faults = _size_faults(
+            found, np.flatnonzero(keep)[:: 1 if skip_bad else 1 + len(found) // VERIFY_FILES]
+        )
     else:
         keep = np.ones(len(found), bool)
-        misfits = _packed_faults(found, np.flatnonzero(skip_bad | ~found.sizes.all(1)).tolist())
-    misfits |= {index: fault for index, fault in conflicts.items() if keep[index]}
-    if misfits and (not skip_bad or len(misfits) == keep.sum()):
-        others = len(set(misfits.values())) - 1
+        faults = _faults(found.pixels, np.flatnonzero(skip_bad | ~found.sizes.all(1)).tolist())
+    faults |= {index: fault for index, fault in conflicts.items() if keep[index]}
+    if faults and (not skip_bad or len(faults) == keep.sum()):
+        others = len(set(faults.values())) - 1
         more = f" {others} more are like it." if others else ""
         advice = "" if skip_bad else " To go on without them, pass --skip_bad true."
-        raise InputError(f"{misfits[min(misfits)]}{more}{advice}")
-    for fault in dict.fromkeys(misfits.values()):
+        raise InputError(f"{faults[min(faults)]}{more}{advice}")
+    for fault in dict.fromkeys(faults.values()):
         log.warning("Skipping an image: %s", fault)
-    keep[list(misfits)] = False
+    keep[list(faults)] = False
     return found if keep.all() else found.subset(np.flatnonzero(keep))
 
 
 def audit_annotations(found: Annotations) -> Audit:
     """Counts and sizes, the labels that were dropped, and every image that cannot be used."""
     files = [Path(file) for file in found.files.tolist()] if found.packed is None else []
-    faults = find_faults(files, found.bit_depth) if files else _packed_faults(found, range(len(found)))
-    faults |= _misfits(found, (i for i in range(len(files)) if i not in faults))
+    faults = find_faults(files, found.bit_depth) if files else _faults(found.pixels, range(len(found)))
+    faults |= _size_faults(found, (i for i in range(len(files)) if i not in faults))
     objects = np.bincount(found.owners[~found.crowd], minlength=len(found))
     counts: dict[str, int | str] = {
         "images": len(found),
@@ -57,31 +59,13 @@ def audit_annotations(found: Annotations) -> Audit:
     }
     sizes = Counter(f"{width}x{height}" for width, height in found.sizes.tolist() if width and height)
     if sizes:
-        others = f" and {len(sizes) - 3} more" if len(sizes) > 3 else ""
-        counts["image sizes"] = ", ".join(size for size, _ in sizes.most_common(3)) + others
+        counts["image sizes"] = listed([size for size, _ in sizes.most_common()], 3)
     if len(found.boxes):
         sides = np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1))
         counts["box sides"] = "{:.0f} to {:.0f}, median {:.0f}".format(*np.percentile(sides, [0, 100, 50]))
     per_class = np.bincount(found.labels[~found.crowd], minlength=len(found.classes)).tolist()
     counts |= {f"class {name}": count for name, count in zip(found.classes, per_class, strict=True)}
     return Audit(counts, found.notes(), [faults[index] for index in sorted(faults)], files)
-
-
-def unlabelled(source: Path, classes: Iterable[str], class_ids: Iterable[int | str]) -> Annotations:
-    """The images at `--input`. Ids are the names where those are numbers, as in COCO, else 1, 2, ..."""
-    files = require_images(source, "--input")
-    numbers = [int(file.stem) for file in files if file.stem.isdecimal() and len(file.stem) < 19]
-    return collect(
-        source,
-        files=[str(file) for file in files],
-        image_ids=numbers if len(set(numbers)) == len(files) else None,
-        sizes=np.zeros((len(files), 2)),
-        owners=[],
-        boxes=[],
-        labels=[],
-        classes=tuple(classes),
-        class_ids=tuple(class_ids),
-    )
 
 
 def _repeated_files(found: Annotations) -> tuple[dict[int, str], list[str]]:
@@ -113,21 +97,16 @@ def _labels_of(found: Annotations, image: int) -> frozenset[tuple[float, ...]]:
     return frozenset(map(tuple, np.column_stack([found.labels[rows], found.boxes[rows]]).tolist()))
 
 
-def _misfits(found: Annotations, images: Iterable[int]) -> dict[int, str]:
+def _size_faults(found: Annotations, images: Iterable[int]) -> dict[int, str]:
+    """The message for each of the images that has another size than its labels declare."""
+    return _faults(lambda index: found.upright(index, Path(found.files[index])), images)
+
+
+def _faults(check: Callable[[int], object], images: Iterable[int]) -> dict[int, str]:
     faults = {}
     for index in images:
         try:
-            found.upright(index, Path(found.files[index]))
+            check(index)
         except InputError as error:
             faults[int(index)] = str(error)
-    return faults
-
-
-def _packed_faults(found: Annotations, images: Iterable[int]) -> dict[int, str]:
-    faults = {}
-    for index in images:
-        try:
-            found.pixels(index)
-        except InputError as error:
-            faults[index] = str(error)
     return faults

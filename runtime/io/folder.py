@@ -57,12 +57,6 @@ def make(path: Path) -> None:
         raise InputError(f"{path}: is read-only. Pick a folder that you can write to.")
 
 
-def mark(path: Path) -> None:
-    """Have readers of data pass over a whole folder, with a warning."""
-    make(path)
-    (path / MARKER).touch()
-
-
 @contextmanager
 def claim(path: Path, name: str = LOCK) -> Iterator[None]:
     """Hold the folder against other processes and threads. The system lets go when this one ends, however it ends."""

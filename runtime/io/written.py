@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.io import files
 from stepcell.runtime.io.folder import CONFIG, MARKER, RESULT, RUN_FILES
 
@@ -81,9 +81,8 @@ class OutputFolder:
             name for name in present if not self.owns(name) or (read and _identity(self.path / name) in read)
         ]
         if taken:
-            more = f" and {len(taken) - 1:,} more" if len(taken) > 1 else ""
             raise InputError(
-                f"{self.path / taken[0]}{more}: would be overwritten, but is an input, or was not written "
+                f"{self.path / listed(taken, 1)}: would be overwritten, but is an input, or was not written "
                 "by stepcell, or was changed since. Move it away, or pick another output folder."
             )
 

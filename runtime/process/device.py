@@ -94,16 +94,18 @@ def setup() -> Setup | None:
 @contextmanager
 def uncompiled(active: bool = True) -> Iterator[None]:
     """Run `ms.jit` functions operator by operator."""
+    if not active:
+        yield
+        return
     # Not `mock.patch.dict`: it ends by emptying the environment and filling it again, under other threads' eyes.
     before = os.environ.get("MS_JIT")
-    if active:
-        os.environ["MS_JIT"] = "0"
+    os.environ["MS_JIT"] = "0"
     try:
         yield
     finally:
-        if active and before is None:
+        if before is None:
             os.environ.pop("MS_JIT", None)
-        elif active and before is not None:
+        else:
             os.environ["MS_JIT"] = before
 
 

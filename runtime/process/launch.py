@@ -19,8 +19,6 @@ from stepcell.runtime.errors import OtherRankFailed
 from stepcell.runtime.process import signals
 from stepcell.runtime.process.environment import RANK_TABLES, SUPERVISED
 
-__all__ = ["SUPERVISED", "supervise"]
-
 _SCHEDULER = "import mindspore; mindspore.set_device({target!r}); mindspore.communication.init()"
 _PR_SET_PDEATHSIG = 1
 

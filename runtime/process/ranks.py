@@ -36,8 +36,6 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    leads = is_main  # its released name
-
     def sum(self, values: Any) -> ms.Tensor:
         """The float32 sum over the ranks. Nothing waits for the device until the result is read."""
         tensor = ms.Tensor(np.atleast_1d(np.asarray(values, np.float32)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from stepcell.runtime.errors import printable
+from stepcell.runtime.errors import listed, printable
 from stepcell.runtime.events import (
     Busy,
     Event,
@@ -85,8 +85,7 @@ def _written(files: Sequence[Path]) -> dict[str, str]:
         return {}
     folder = min((file.parent for file in files), key=lambda path: len(path.parts))
     names = [str(file.relative_to(folder) if file.is_relative_to(folder) else file) for file in files]
-    more = f" and {len(files) - _MOST_FILES:,} more" if len(files) > _MOST_FILES else ""
-    return {"folder": str(folder), "files": ", ".join(names[:_MOST_FILES]) + more}
+    return {"folder": str(folder), "files": listed(names, _MOST_FILES)}
 
 
 def _lines(event: Event) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import dataset
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.samples import Indexed, Samples, Split, as_samples, numbers_of
+from stepcell.runtime.samples import Indexed, Samples, Split, numbers_of
 from stepcell.runtime.sources.pipelines import Pipeline
 from stepcell.runtime.sources.streams import Stream
 
@@ -19,24 +19,25 @@ _PROBES = 4
 
 
 def adopt(build: Callable[[], Any], split: Split, seed: int, batch_size: int, ranks: int) -> Samples | None:
-    found = build()
+    """Call `build`, and return its list, pipeline or iterable as `Samples`."""
+    if (found := build()) is None:
+        return None
     kind = type(found).__name__
-    if isinstance(found, dataset.Dataset):
-        found = Pipeline(found, seed, batch_size, ranks)
-    elif isinstance(found, str | os.PathLike) or (isinstance(found, Mapping) and 0 not in found):
+    if isinstance(found, str | os.PathLike) or (isinstance(found, Mapping) and 0 not in found):
         raise InputError(
             f"build_dataset: returned a {kind}. Return the samples of one split, such as a list."
         )
+    if isinstance(found, dataset.Dataset):
+        found = Pipeline(found, seed, batch_size, ranks)
     elif hasattr(found, "dataset") and getattr(found, "batch_sampler", None) is not None:
         raise InputError(f"build_dataset: a {kind} gives batches. Return its .dataset, which gives samples.")
-    elif isinstance(found, Iterable) and not isinstance(found, Samples) and not _is_indexed(found):
-        # Hugging Face's split_dataset_by_node leaves this mark.
-        found = Stream(found, sharded=getattr(found, "_distributed", None) is not None)
-    if not isinstance(found, Stream):
-        return as_samples(found, split)
-    found.rebuild = build
-    if found.length == 0:
+    elif not isinstance(found, Samples):
+        found = _wrapped(found)
+    if (found.length if isinstance(found, Stream) else len(found)) == 0:
         raise InputError(f'build_dataset: the "{split}" split is empty. Check --data.')
+    if not isinstance(found, Stream):
+        return found
+    found.rebuild = build
     if split == "val":
         if found.sharded and ranks > 1:
             raise InputError('build_dataset: the "val" split is sharded. Give every rank all of it.')
@@ -59,10 +60,18 @@ def warn_if_inexact(samples: Samples) -> None:
         )
 
 
-def _is_indexed(found: Any) -> bool:
-    """An `IterableDataset` may inherit a `__getitem__` that only raises."""
+def _wrapped(found: Any) -> Samples:
+    # An `IterableDataset` may inherit a `__getitem__` that only raises.
     streams = any(cls.__name__ == "IterableDataset" for cls in type(found).__mro__)
-    return hasattr(found, "__len__") and hasattr(found, "__getitem__") and not streams
+    if hasattr(found, "__len__") and hasattr(found, "__getitem__") and not streams:
+        return Indexed(found)
+    if isinstance(found, Iterable):
+        # Hugging Face's split_dataset_by_node leaves this mark.
+        return Stream(found, sharded=getattr(found, "_distributed", None) is not None)
+    raise InputError(
+        f"build_dataset: returned a {type(found).__name__}, which can be neither indexed nor iterated. "
+        "Return a list, a mindspore.dataset pipeline, or any iterable of samples."
+    )
 
 
 def _repeats(samples: Samples, number: int) -> bool:

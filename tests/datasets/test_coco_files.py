@@ -18,8 +18,9 @@ from box_formats import (
 from PIL import Image
 
 from stepcell.datasets.labels import coco_tables
-from stepcell.datasets.labels.formats.coco import coco_splits, read_coco, read_results
+from stepcell.datasets.labels.formats.coco import find, read_coco, read_results
 from stepcell.datasets.labels.inspection import audit_annotations, verified
+from stepcell.datasets.labels.layouts import Search
 from stepcell.datasets.splits import choose_splits
 from stepcell.metrics.coco import Objects, coco_ap
 from stepcell.runtime.errors import InputError
@@ -126,10 +127,8 @@ def test_classes_match_by_name_and_keep_the_files_own_ids(tmp_path):
 )
 def test_splits_are_found_by_name(tmp_path, labels, images):
     write(write_coco(tmp_path, labels, images) / "run/result.json", '{"metrics": {"images": 3}}')
-    splits = coco_splits(tmp_path)
-    assert [listing(read_coco(splits[name])) for name in choose_splits(tmp_path, splits)] == list(
-        SCENES.values()
-    )
+    splits = find(Search(tmp_path))
+    assert [listing(splits[name]()) for name in choose_splits(tmp_path, splits)] == list(SCENES.values())
 
 
 @pytest.mark.parametrize(

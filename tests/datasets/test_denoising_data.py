@@ -9,7 +9,6 @@ from stepcell.datasets.denoising import samples as denoising
 from stepcell.datasets.denoising.clean_images import CleanImages
 from stepcell.datasets.denoising.samples import NoisyImages, NoisyPatches, PatchOrder
 from stepcell.datasets.imaging import cache
-from stepcell.datasets.imaging.outputs import plan_outputs
 from stepcell.metrics.denoising import DenoisingMetric
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source
@@ -133,15 +132,3 @@ def test_a_list_reads_as_windows_saves_it(tmp_path):
     listing.write_text("b.png\n\ngone.png")
     with pytest.raises(InputError, match=r"list.txt, line 3: no file .*gone.png"):
         _ = images(val_data=listing).val
-
-
-def test_outputs_collide_neither_with_each_other_nor_with_inputs(tmp_path):
-    save(tmp_path, "a.jpg", "a.png", "sub/a.b.jpg")
-    out = tmp_path / "out"
-    assert list(plan_outputs(tmp_path, out, False).values()) == [
-        out / "a.jpg",
-        out / "a.png",
-        out / "sub/a.b",
-    ]
-    with pytest.raises(InputError, match="holds the inputs"):
-        plan_outputs(tmp_path / "a.png", tmp_path, False)

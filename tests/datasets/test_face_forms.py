@@ -9,7 +9,8 @@ from distinct import distinct
 from face_files import splits_of, which, write_people
 from PIL import Image
 
-from stepcell.datasets.face.lists import holds_pairs, read_list, read_pairs
+from stepcell.datasets.face.lists import read_list
+from stepcell.datasets.face.pair_lists import holds_pairs, read_pairs
 from stepcell.runtime.errors import InputError
 
 NAMES = ["Ann Lee", "Bob", "Cy", "Di"]

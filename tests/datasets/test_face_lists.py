@@ -5,7 +5,8 @@ import re
 import pytest
 from face_files import splits_of, which, write_people
 
-from stepcell.datasets.face.lists import holds_pairs, read_list, read_pairs
+from stepcell.datasets.face.lists import read_list
+from stepcell.datasets.face.pair_lists import holds_pairs, read_pairs
 from stepcell.runtime.errors import InputError
 
 PAIRS = "2\t1\nAnn\t1\t3\nAnn\t2\tBob\t1\nBob\t2\t3\n0045\t1\tBob\t2\n"

@@ -36,7 +36,7 @@ TABLE = {"RANK_TABLE_FILE": "hccl.json", "RANK_SIZE": "8", "RANK_ID": "3", "DEVI
         ({"RANK_SIZE": "8", "RANK_TABLE_FILE": "hccl.json"}, 1, 1, (0, 4)),
         (TABLE, 8, 8, (3, 4)),
         (MSRUN, 16, 8, (3, 7)),
-        (MSRUN | {launch.SUPERVISED: "1"}, 16, 16, (3, 7)),
+        (MSRUN | {environment.SUPERVISED: "1"}, 16, 16, (3, 7)),
     ],
 )
 def test_a_process_knows_its_place(monkeypatch, variables, world, local, cards):

@@ -30,11 +30,6 @@ def find(search: Search) -> dict[str, Reader]:
     return {name: partial(read_list, file, search.classes, [*files.values()]) for name, file in files.items()}
 
 
-def list_splits(source: Path) -> dict[str, Path]:
-    """The lists at or just below `source`, by split name. Empty if there are none."""
-    return _splits(Search(source))
-
-
 def _splits(search: Search) -> dict[str, Path]:
     files = search.files(".txt", depth=1)
     return {file.stem: file for file in files} if search.source.is_file() else search.splits(files, _is_list)

@@ -37,11 +37,6 @@ def find(search: Search) -> dict[str, Reader]:
     return {name: partial(read_coco, file, keypoints=search.keypoints) for name, file in files.items()}
 
 
-def coco_splits(source: Path, *, keypoints: bool = False) -> dict[str, Path]:
-    """The COCO files at or up to two folders below `source`, by split name. Empty if there are none."""
-    return _splits(Search(source, keypoints))
-
-
 def _splits(search: Search) -> dict[str, Path]:
     source, keypoints, files = search.source, search.keypoints, search.files(".json", depth=2)
     if source.is_file():

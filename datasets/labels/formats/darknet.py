@@ -34,11 +34,11 @@ def find(search: Search) -> dict[str, Reader]:
     }
     listed = {*map(role, splits), *([WHOLE] if splits else [])}
     if not {"train", "val"} <= listed:
-        splits |= {name: split for name, split in in_folders(search).items() if role(name) not in listed}
+        splits |= {name: split for name, split in _in_folders(search).items() if role(name) not in listed}
     return readers(splits, search)
 
 
-def in_folders(search: Search) -> dict[str, YoloSplit]:
+def _in_folders(search: Search) -> dict[str, YoloSplit]:
     """The splits of a folder of images and label files, as labelImg and Label Studio leave it."""
     source, groups = search.source, defaultdict(list)
     images = [image.absolute() for image in list_images(source)] if source.is_dir() else []

@@ -36,12 +36,8 @@ def find(search: Search) -> dict[str, Reader]:
     return {name: partial(read_voc, split, search.root) for name, split in _splits(search).items()}
 
 
-def voc_splits(source: Path) -> dict[str, Path | list[Path]]:
-    """By split name, its list or lists in `ImageSets`, or the XML files themselves. Empty if there are none."""
-    return _splits(Search(source))
-
-
 def _splits(search: Search) -> dict[str, Path | list[Path]]:
+    """By split name, its list or lists in `ImageSets`, or the XML files themselves."""
     source = search.source
     if source.is_file():
         return {source.stem: source} if _voc_root(source) else {}
@@ -65,7 +61,7 @@ def _splits(search: Search) -> dict[str, Path | list[Path]]:
 
 
 def read_voc(split: Path | list[Path], root: Path) -> Annotations:
-    """Read one of `voc_splits(root)`. Corners are taken as they stand, and difficult objects as crowds."""
+    """Read a split from its lists or XML files. Corners are taken as they stand, and difficult objects as crowds."""
     labels = [split] if isinstance(split, Path) else split
     draft = Draft(split if isinstance(split, Path) else split[0].parent)
     if listed := labels[0].suffix.lower() != ".xml":

@@ -64,18 +64,6 @@ def readers(splits: dict[str, YoloSplit], search: Search) -> dict[str, Reader]:
     return {name: partial(read_yolo, split, search.keypoints) for name, split in splits.items()}
 
 
-def yolo_splits(source: Path) -> dict[str, YoloSplit]:
-    """The splits of the `data.yaml` at or just below `source`. Empty if there is none."""
-    return _splits(Search(source))
-
-
-def bare_yolo_splits(source: Path) -> dict[str, YoloSplit]:
-    """The splits of a folder of images and label files without a `data.yaml`."""
-    from stepcell.datasets.labels.formats.darknet import in_folders  # which imports this module
-
-    return in_folders(Search(source))
-
-
 def _splits(search: Search) -> dict[str, YoloSplit]:
     files = search.files(".yaml", ".yml", depth=1)
     found = [file for file in files if file.parent == search.root and describes_data(file)]
