@@ -1,9 +1,8 @@
-"""Which part of the data trains and which validates."""
+"""A task's training and validation items, read so that no picture is in both."""
 
 import logging
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,20 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.accounting import Account, Files, used
-from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.related import families, related
+from stepcell.datasets.split_names import WHOLE, choose_splits, describe_split, named_role, role
+
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, split_in, split_of  # noqa: F401  # isort: skip
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
 
 log = logging.getLogger(__name__)
-
-# In order of preference. A split called "test" validates only where there is no other.
-TRAIN_NAMES = ("train", "training", "trainval")
-VAL_NAMES = ("val", "valid", "validation", "dev", "test", "testing")
-WHOLE = "all"  # the name of data that is not split
-
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*(?![a-z])", re.I)
-_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 Part = TypeVar("Part")
 Items = TypeVar("Items", bound=Sized)
@@ -235,16 +228,6 @@ def overlap(first: Path, second: Path | None) -> bool:
     return first.is_relative_to(second) or second.is_relative_to(first)
 
 
-def named_role(file: Path) -> str:
-    """The `role` of the split that a file's path mentions, if any. An image's own name does not count."""
-    return role(split_in(str(file.parent if is_image_name(file.name) else file)) or "")
-
-
-def describe_split(name: str) -> str:
-    """A named validation split, for the protocol."""
-    return f"split {name}" + " (on which a run also picks its best model)" * (role(name) == "test")
-
-
 def hold_out(
     count: int, seed: int, *, what: str = "images", share: float = 0.1, most: int = 1000
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -257,82 +240,6 @@ def hold_out(
     return np.sort(order[held:]), np.sort(order[:held])
 
 
-def pick_split(
-    names: Collection[str], wanted: str | None, usual: Sequence[str], flag: str, where: Path
-) -> str | None:
-    """The split among `names` that `flag` asks for, else the first of the `usual` ones, else None.
-
-    Letter case does not matter, nor does a year at the end: `val` finds `Val2017`.
-    """
-    if wanted in names:
-        return wanted
-    for choice in [wanted] if wanted else usual:
-        found = [name for name in names if name.casefold() == choice.casefold()]
-        found = found or [name for name in names if _without_year(name) == choice.casefold()]
-        if len(found) > 1:
-            raise InputError(f"{where}: has the splits {', '.join(sorted(found))}. Choose one with {flag}.")
-        if found:
-            return found[0]
-    if wanted:
-        known = f"It has {', '.join(sorted(names))}." if names else "It has no splits."
-        raise InputError(f"{flag} {wanted}: {where} has no such split. {known}")
-    return None
-
-
-def split_in(text: str) -> str | None:
-    """The split that a file or folder name mentions: "val2017" for "instances_val2017"."""
-    mentions = [match.group() for match in _SPLIT.finditer(text)]
-    return mentions[-1] if mentions else None
-
-
-def split_of(folder: Path, root: Path, default: str = WHOLE) -> str:
-    """The split that the folders from `root` down to `folder` mention last."""
-    return split_in("/".join(folder.relative_to(root).parts)) or default
-
-
-def label_files(files: Sequence[Path], looks_right: Callable[[Path], bool]) -> list[Path]:
-    """The files that look right, and those named like them for another split, but for the often bare `test`.
-
-    So a train file that is empty or garbled is refused, where passing it over would train on another split.
-    """
-    right = set(filter(looks_right, files))
-    patterns = {_SPLIT.sub("*", str(file)) for file in right}
-
-    def is_namesake(file: Path) -> bool:
-        return _SPLIT.sub("*", str(file)) in patterns and role(split_in(str(file)) or "") != "test"
-
-    return [file for file in files if file in right or is_namesake(file)]
-
-
-def role(name: str) -> str:
-    """A split's plain name: "val" for "val2017", "valid" and "Validation"."""
-    match = _SPLIT.fullmatch(name)
-    return _SYNONYMS.get(match[1].lower(), match[1].lower()) if match else name.lower()
-
-
-def choose_splits(
-    source: Path, names: Collection[str], train: str | None = None, val: str | None = None
-) -> tuple[str | None, str | None]:
-    """The training and validation splits among `names`: those asked for, else the customary ones.
-
-    Validation is None where there is no split for it, and a hold-out is due. Training is None where the
-    source has only splits for evaluation. A lone split trains, whatever its name.
-    """
-    val = pick_split(names, val, (), "--val_split", source)
-    others = [name for name in names if name != val]
-    train = pick_split(names if train else others, train, TRAIN_NAMES, "--train_split", source)
-    if train is None:
-        unnamed = [name for name in others if role(name) not in ("val", "test")]
-        if len(unnamed) > 1:
-            raise InputError(f"{source}: has the splits {', '.join(names)}. Choose one with --train_split.")
-        train = next(iter(unnamed or (others if len(names) == 1 else ())), None)
-    if val is None:
-        seen = ("val",) if train and role(train) == "trainval" else ()
-        unseen = [name for name in names if name != train and role(name) not in seen]
-        val = pick_split(unseen, None, VAL_NAMES, "--val_split", source)
-    return train, val
-
-
 @contextmanager
 def _silenced() -> Iterator[None]:
     before = logging.root.manager.disable
@@ -341,11 +248,6 @@ def _silenced() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
-
-
-def _without_year(name: str) -> str:
-    dated = name[-4:].isdigit() and name[-4:-2] in ("19", "20")
-    return (name[:-4].rstrip("_- ") if dated else name).casefold()
 
 
 def _enough(kept: Indices, items: Sized) -> bool:

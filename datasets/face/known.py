@@ -10,7 +10,7 @@ from stepcell.datasets.face.layouts import LIST_SUFFIXES, FaceSplits
 from stepcell.datasets.face.lists import read_list
 from stepcell.datasets.face.rows import names_image, unwrapped
 from stepcell.datasets.imaging.images import list_folders, list_images, require_images
-from stepcell.datasets.splits import TRAIN_NAMES, role
+from stepcell.datasets.split_names import TRAIN_NAMES, role
 from stepcell.datasets.text import read_text
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.samples import Source

@@ -18,15 +18,8 @@ from stepcell.datasets.face.pair_lists import READINGS, holds_pairs, read_pairs
 from stepcell.datasets.face.records import read_records
 from stepcell.datasets.face.rows import unwrapped
 from stepcell.datasets.imaging.images import list_folders
-from stepcell.datasets.splits import (
-    TRAIN_NAMES,
-    VAL_NAMES,
-    describe_split,
-    hold_out,
-    overlap,
-    pick_split,
-    role,
-)
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, describe_split, pick_split, role
+from stepcell.datasets.splits import hold_out, overlap
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source
 

@@ -16,7 +16,7 @@ from stepcell.datasets.face import rows
 from stepcell.datasets.face.index import ImageFiles, Trial
 from stepcell.datasets.face.rows import FILE, GAP, LISTED, PROBES, Line
 from stepcell.datasets.imaging.images import list_folders, list_images
-from stepcell.datasets.splits import VAL_NAMES, describe_split
+from stepcell.datasets.split_names import VAL_NAMES, describe_split
 from stepcell.runtime.errors import InputError
 
 log = logging.getLogger(__name__)

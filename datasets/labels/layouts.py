@@ -21,7 +21,7 @@ from stepcell.datasets.imaging.listing import (
     natural_key,
     walk,
 )
-from stepcell.datasets.splits import label_files, split_in, split_of
+from stepcell.datasets.split_names import label_files, split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded

@@ -29,7 +29,8 @@ from stepcell.datasets.labels.formats import (
 from stepcell.datasets.labels.ignoring import without_ignored_classes
 from stepcell.datasets.labels.inspection import verified
 from stepcell.datasets.labels.layouts import Search, head
-from stepcell.datasets.splits import Indices, Splits, role
+from stepcell.datasets.split_names import role
+from stepcell.datasets.splits import Indices, Splits
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.written import refuse_unfinished
 from stepcell.runtime.samples import Split

@@ -14,7 +14,7 @@ from stepcell.datasets.imaging.images import Picture, is_image_name, write_pictu
 from stepcell.datasets.imaging.sharing import copier_without_position
 from stepcell.datasets.labels.annotations import Annotations, measured, spelled
 from stepcell.datasets.labels.documents import Documents, Named, coco_documents, voc_documents, yolo_documents
-from stepcell.datasets.splits import WHOLE, role
+from stepcell.datasets.split_names import WHOLE, role
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder, folded

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES
 
 Role = Literal["target", "input", "mask"]
 

@@ -7,7 +7,7 @@ import attrs
 
 from stepcell.datasets.imaging.images import list_folders, list_media
 from stepcell.datasets.paired import names
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, WHOLE
 
 _LOL_SPLITS = {"our485": "train", "eval15": "test"}
 

@@ -21,7 +21,7 @@ from stepcell.datasets.labels import coco_tables
 from stepcell.datasets.labels.formats.coco import find, read_coco, read_results
 from stepcell.datasets.labels.inspection import audit_annotations, verified
 from stepcell.datasets.labels.layouts import Search
-from stepcell.datasets.splits import choose_splits
+from stepcell.datasets.split_names import choose_splits
 from stepcell.metrics.coco import Objects, coco_ap
 from stepcell.runtime.errors import InputError
 

@@ -10,7 +10,8 @@ from scipy import ndimage, signal
 
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
 from stepcell.datasets.imaging.tiling import Cut, run_tiled
-from stepcell.datasets.splits import VAL_NAMES, hold_out, pick_split
+from stepcell.datasets.split_names import VAL_NAMES, pick_split
+from stepcell.datasets.splits import hold_out
 from stepcell.datasets.text import read_lines
 from stepcell.metrics.fidelity import Fidelity, psnr, ssim
 from stepcell.runtime.errors import InputError

@@ -16,7 +16,7 @@ from stepcell.datasets.labels.draft import Draft, cell_number
 from stepcell.datasets.labels.ignoring import flagged
 from stepcell.datasets.labels.layouts import Search, head, images_of_list
 from stepcell.datasets.labels.shapes import UNNAMED
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_text, split_cells
 from stepcell.runtime.errors import InputError
 

@@ -15,7 +15,7 @@ from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import SUFFIXES
 from stepcell.datasets.labels.annotations import Annotations, Reader, collect, measured, ordered_corners
 from stepcell.datasets.labels.layouts import Search, class_names, find_files, head, locate_images
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 

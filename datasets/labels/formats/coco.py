@@ -23,7 +23,7 @@ from stepcell.datasets.labels.draft import MAX_NUMBER, flip_order, numbered_join
 from stepcell.datasets.labels.formats.label_studio import is_label_studio
 from stepcell.datasets.labels.ignoring import CROWD_FLAGS, flagged, is_true
 from stepcell.datasets.labels.layouts import Search, images_of_list, mentions
-from stepcell.datasets.splits import label_files, split_in, split_of
+from stepcell.datasets.split_names import label_files, split_in, split_of
 from stepcell.runtime.errors import InputError
 
 _TABLES = ("images", "categories", "annotations")

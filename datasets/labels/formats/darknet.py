@@ -11,7 +11,7 @@ from stepcell.datasets.labels.formats.yolo import YoloSplit, readers
 from stepcell.datasets.labels.formats.yolo_paths import LabelFiles, locate_entry
 from stepcell.datasets.labels.formats.yolo_rows import numbers
 from stepcell.datasets.labels.layouts import CLASS_FILES, Search, class_names, head, read_names
-from stepcell.datasets.splits import WHOLE, label_files, role, split_in, split_of
+from stepcell.datasets.split_names import WHOLE, label_files, role, split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 

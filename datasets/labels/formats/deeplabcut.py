@@ -10,7 +10,7 @@ from stepcell.datasets.accounting import set_aside, used
 from stepcell.datasets.labels.annotations import Annotations, Reader, spelled
 from stepcell.datasets.labels.draft import Draft, cell_number
 from stepcell.datasets.labels.layouts import Search, head, locate_images
-from stepcell.datasets.splits import split_in, split_of
+from stepcell.datasets.split_names import split_in, split_of
 from stepcell.datasets.text import read_text, split_cells
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.yamlfile import read_yaml

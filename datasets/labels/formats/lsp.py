@@ -13,7 +13,7 @@ from stepcell.datasets.labels.annotations import Annotations, Reader, measured
 from stepcell.datasets.labels.draft import Draft
 from stepcell.datasets.labels.layouts import Search
 from stepcell.datasets.labels.matlab import read_variable
-from stepcell.datasets.splits import WHOLE
+from stepcell.datasets.split_names import WHOLE
 from stepcell.runtime.errors import InputError
 
 LEGS = ("right_ankle", "right_knee", "right_hip", "left_hip", "left_knee", "left_ankle")

@@ -15,7 +15,7 @@ from stepcell.datasets.labels.draft import Draft, number
 from stepcell.datasets.labels.ignoring import flagged
 from stepcell.datasets.labels.layouts import Search, find_files, head
 from stepcell.datasets.labels.markup import Element, read_xml, root_tag
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded

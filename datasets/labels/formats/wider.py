@@ -9,7 +9,7 @@ from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.labels.annotations import Annotations, Reader
 from stepcell.datasets.labels.draft import Draft, number
 from stepcell.datasets.labels.layouts import Search, head, locate_images
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 

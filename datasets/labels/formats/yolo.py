@@ -25,7 +25,7 @@ from stepcell.datasets.labels.formats.yolo_settings import (
     read_settings,
 )
 from stepcell.datasets.labels.layouts import CLASS_FILES, Search, head, locate_images
-from stepcell.datasets.splits import role
+from stepcell.datasets.split_names import role
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from stepcell.datasets.labels.layouts import IMAGE_FOLDER
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded
 
