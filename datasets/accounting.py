@@ -25,7 +25,7 @@ from stepcell.datasets.imaging.listing import (
     natural_key,
     walk,
 )
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, counted
 from stepcell.runtime.io.folder import MARKER
 from stepcell.runtime.io.written import OutputFolder
 
@@ -47,13 +47,13 @@ _current: ContextVar["Account | None"] = ContextVar("account", default=None)
 
 
 def used(files: Files) -> None:
-    """These files were read. A generator is only run if there is a folder to account for."""
+    """Note that these files were read. A generator is only run if there is a folder to account for."""
     if account := _current.get():
         account.read.append(files)
 
 
 def set_aside(paths: Files) -> None:
-    """These files or whole folders are unused on purpose, or the reader has told the user of them itself."""
+    """Note that these files or folders are unused on purpose, or that the reader has reported them itself."""
     if account := _current.get():
         account.aside.update(_identity(path) for path in paths)
 
@@ -88,7 +88,7 @@ class Account:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """`used` and `set_aside` write to this account."""
+        """Have `used` and `set_aside` write to this account, within the block."""
         token = _current.set(self)
         try:
             yield
@@ -139,17 +139,17 @@ class Account:
         unused = self.unused(root)
         if not (left := sorted((file for file in unused if not expected(file)), key=natural_key)):
             return
-        survey = _Survey(root, self.aside, set(unused), left)
-        lines = [f"{flag} {root}: {line}" for line in survey.sentences()]
-        if strict and (doubt := survey.doubt()):
+        leftovers = _UnusedFiles(root, self.aside, set(unused), left)
+        lines = [f"{flag} {root}: {line}" for line in leftovers.sentences()]
+        if strict and (reason := leftovers.why_misread()):
             advice = "Choose with --data_format, point at the right folder, or go on with --skip_bad true."
-            raise InputError("\n".join([*lines, f"It seems to be misread: {doubt}. {advice}"]))
+            raise InputError("\n".join([*lines, f"It seems to be misread: {reason}. {advice}"]))
         for line in lines:
             log.warning("%s", line)
 
 
-class _Survey:
-    """The files that are `left`, beside those that were used."""
+class _UnusedFiles:
+    """The files that no reader used, sorted into kinds and compared with those that were used."""
 
     def __init__(
         self, root: Path, aside: Collection[str], unused: Collection[Path], left: list[Path]
@@ -183,7 +183,7 @@ class _Survey:
             ranked[_MOST_KINDS:] = [(("other file", "not read"), rest)]
         return [_sentence(*kind, files) for kind, files in ranked]
 
-    def doubt(self) -> str | None:
+    def why_misread(self) -> str | None:
         """Why the reading is probably wrong. Spare images alone are no reason: sets are often part labelled."""
         unread = chain(self.left, map(Path, self.aside if self.images else ()))  # another format's too
         labels = {file.stem for file in unread if file.suffix.lower() in _LABEL_SUFFIXES}
@@ -205,16 +205,17 @@ class _Survey:
 
 def _sentence(noun: str, fate: str, files: Sequence[Path]) -> str:
     one, many = ("has", "have") if fate == "no image" else ("was", "were")
-    count = f"1 {noun} {one}" if len(files) == 1 else f"{len(files):,} {noun}s {many}"
+    count = f"{counted(len(files), noun)} {one if len(files) == 1 else many}"
     shown = list(map(str, files[:_MOST_NAMES]))
     if len(files) > _MOST_NAMES:  # one of each folder says more than three of the first
         firsts = {file.parent: file for file in reversed(files)}
         shown = [*sorted(map(str, firsts.values()), key=natural_key)[:_MOST_NAMES], "..."]
-    return f"{count} {fate} ({', '.join(shown)})." + f" {HEIC_ADVICE}" * noun.startswith(HEIC_SUFFIXES)
+    sentence = f"{count} {fate} ({', '.join(shown)})."
+    return f"{sentence} {HEIC_ADVICE}" if noun.startswith(HEIC_SUFFIXES) else sentence
 
 
 def _identity(path: str | Path) -> str:
-    """A link to a folder is that folder. A link to a file is a file of its own, as for `used`."""
+    """The key of a path. A link to a folder is that folder, and a link to a file is a file of its own."""
     path = Path(path)
     return os.path.realpath(path) if path.is_dir() else f"{os.path.realpath(path.parent)}/{path.name}"
 

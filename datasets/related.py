@@ -1,4 +1,4 @@
-"""Pictures that must not be parted between training and validation: links, copies, and cuts of one photograph."""
+"""Pictures that must not be parted between training and validation: links, copies, and crops of one photograph."""
 
 import os
 import re

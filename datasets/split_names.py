@@ -40,7 +40,9 @@ def named_role(file: Path) -> str:
 
 def describe_split(name: str) -> str:
     """A named validation split, for the protocol."""
-    return f"split {name}" + " (on which a run also picks its best model)" * (role(name) == "test")
+    if role(name) == "test":
+        return f"split {name} (on which a run also picks its best model)"
+    return f"split {name}"
 
 
 def choose_splits(

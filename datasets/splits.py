@@ -48,7 +48,7 @@ class Splits(ABC, Generic[Part, Items]):
 
     @abstractmethod
     def read(self, part: Part, split: Split) -> Items:
-        """One of those, for use in `split`. What a hold-out is taken from is read as "train"."""
+        """The items of a part from `find`, for use in `split`. What a hold-out is taken from is read as "train"."""
 
     @abstractmethod
     def subset(self, items: Items, indices: Indices) -> Items:

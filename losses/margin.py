@@ -46,7 +46,7 @@ def initial_rows(rows: range, classes: int, embedding: int, seed: int) -> NDArra
 
 
 class Margin(nn.Cell):
-    """cos θ -> cos(a·θ + m) - b. Past a·θ + m = π, where that would rise again, it falls with cos θ."""
+    """The margin: cos θ -> cos(a·θ + m) - b. Past a·θ + m = π, where that would rise again, it falls with cos θ."""
 
     def __init__(self, a: float = 1.0, m: float = 0.0, b: float = 0.0) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class AcrossRanks(nn.Cell):
         return x if self.alone else self.all_reduce(x)
 
     def max(self, x: Tensor) -> Tensor:
-        """Of (N,), without a gradient. On a CPU, AllReduce can only sum."""
+        """The maximum (N,) over the ranks, without a gradient. On a CPU, AllReduce can only sum."""
         x = ops.stop_gradient(x)
         if self.alone:
             return x
@@ -101,12 +101,12 @@ class MarginSoftmax(nn.Cell):
 
     Args:
         classes: The number of identities.
-        embedding: E.
+        embedding: The length E of an embedding.
         margin: What the true class's cosine goes through.
         scale: The factor from cosines to logits.
         shard: This rank's part of the class weights.
         sample_rate: Partial FC: the share of this rank's classes that a step uses, with the batch's own.
-        seed: Of the initial weights.
+        seed: The seed of the initial weights.
     """
 
     def __init__(

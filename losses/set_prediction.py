@@ -66,47 +66,52 @@ class SetLoss(nn.Cell):
         self, images: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor, sizes: Tensor
     ) -> Terms:
         layers = self.layers
-        logits, guesses = self.network.head(ops.concat(self.network.states(images, sizes)[-layers:]))
+        logits, predicted = self.network.head(ops.concat(self.network.states(images, sizes)[-layers:]))
         extents = ops.concat((sizes, sizes), 1).astype(ms.float32).reshape(-1, 1, 4)
         boxes, crowds = ops.tile(boxes / extents, (layers, 1, 1)), ops.tile(crowds / extents, (layers, 1, 1))
-        by_image = self.terms(logits, guesses, boxes, ops.tile(labels, (layers, 1)), crowds)
+        by_image = self.terms(logits, predicted, boxes, ops.tile(labels, (layers, 1)), crowds)
         by_layer = by_image.reshape(layers, -1, 3).mean(1)
         terms = {"class": by_layer[-1, 0], "l1": by_layer[-1, 1], "giou": by_layer[-1, 2]}
         if layers > 1:
             terms["auxiliary"] = by_layer[:-1].sum()
         return terms
 
-    def terms(self, logits: Tensor, guesses: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor) -> Tensor:
+    def terms(
+        self, logits: Tensor, predicted: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor
+    ) -> Tensor:
         """(N, 3) each image's terms, from the head's outputs and boxes as fractions of the image."""
-        log_chances = ops.log_softmax(logits, -1)
+        log_probabilities = ops.log_softmax(logits, -1)
         truth = ops.one_hot(ops.maximum(labels - 1, 0), logits.shape[2]).astype(ms.float32)
         real = (labels > 0).astype(ms.float32)
-        slots, queries = self.match(ops.exp(log_chances), guesses, truth, boxes, real)
+        slots, queries = self.match(ops.exp(log_probabilities), predicted, truth, boxes, real)
         real = take(real, slots)
-        l1, giou = box_costs(take(guesses, queries), take(boxes, slots))
+        l1, giou = box_costs(take(predicted, queries), take(boxes, slots))
         taken = (ops.one_hot(queries, logits.shape[1]).astype(ms.float32) * real.expand_dims(2)).sum(1)
-        idle = ops.stop_gradient((1 - taken) * outside(corners(guesses), crowds))
-        right = ((take(log_chances, queries) * take(truth, slots)).sum(2) * real).sum(1)
-        right += NO_OBJECT_WEIGHT * (log_chances[:, :, -1] * idle).sum(1)
+        idle = ops.stop_gradient((1 - taken) * outside(corners(predicted), crowds))
+        right = ((take(log_probabilities, queries) * take(truth, slots)).sum(2) * real).sum(1)
+        right += NO_OBJECT_WEIGHT * (log_probabilities[:, :, -1] * idle).sum(1)
         shares = real / self.objects
         return ops.stack((-right * self.class_share, (l1 * shares).sum(1), (giou * shares).sum(1)), 1)
 
     def match(
-        self, chances: Tensor, guesses: Tensor, truth: Tensor, boxes: Tensor, real: Tensor
+        self, probabilities: Tensor, predicted: Tensor, truth: Tensor, boxes: Tensor, real: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Pairs of a slot and a query. An empty slot costs the same with any query, so it takes one left over."""
-        l1, giou = box_costs(ops.stop_gradient(guesses).expand_dims(1), boxes.expand_dims(2))
-        costs, real = l1 + giou - self.product(truth, ops.stop_gradient(chances)), real.expand_dims(2)
+        l1, giou = box_costs(ops.stop_gradient(predicted).expand_dims(1), boxes.expand_dims(2))
+        costs, real = l1 + giou - self.product(truth, ops.stop_gradient(probabilities)), real.expand_dims(2)
         return self.hungarian(costs * real + UNWANTED * (1 - real))
 
 
-def box_costs(guesses: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+def box_costs(predicted: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     """Centres and sizes (..., 4) against corners (..., 4): the weighted L1 distance and 1 - generalised IoU."""
-    l1 = ops.abs(guesses - ops.concat(centre_and_size(boxes), -1)).sum(-1)
-    guesses = corners(guesses)
-    inner, outer = ops.minimum(guesses, boxes), ops.maximum(guesses, boxes)
+    l1 = ops.abs(predicted - ops.concat(centre_and_size(boxes), -1)).sum(-1)
+    predicted = corners(predicted)
+    inner, outer = ops.minimum(predicted, boxes), ops.maximum(predicted, boxes)
     shared = _area(outer, inner)
-    union, hull = _area(guesses, guesses) + _area(boxes, boxes) - shared + 1e-12, _area(inner, outer) + 1e-12
+    union, hull = (
+        _area(predicted, predicted) + _area(boxes, boxes) - shared + 1e-12,
+        _area(inner, outer) + 1e-12,
+    )
     return L1_WEIGHT * l1, GIOU_WEIGHT * (2 - shared / union - union / hull)
 
 
@@ -118,7 +123,7 @@ def outside(boxes: Tensor, crowds: Tensor) -> Tensor:
 
 
 def _area(first: Tensor, second: Tensor) -> Tensor:
-    """Of the box from `first`'s top left corner to `second`'s bottom right one; 0 if there is none."""
+    """The area of the box from `first`'s top left corner to `second`'s bottom right one; 0 if there is none."""
     left, top, _, _ = ops.Unstack(-1)(first)
     _, _, right, bottom = ops.Unstack(-1)(second)
     return ops.relu(right - left) * ops.relu(bottom - top)

@@ -83,7 +83,7 @@ class TwoViewLoss(nn.Cell):
         }
 
     def domain_of(self, rows: int) -> Tensor:
-        """(rows, 1) 0 for the first half and 1 for the second."""
+        """Each row's domain (rows, 1): 0 for the first half and 1 for the second."""
         return ops.broadcast_to(self.domains, (2, rows // 2)).reshape(rows, 1)
 
 

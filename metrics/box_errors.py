@@ -12,9 +12,9 @@ from stepcell.metrics.overlap import iou
 from stepcell.runtime.metric import Breakdown
 from stepcell.runtime.pictures import Matrix, Plot, Row
 
-HIT, NEAR = 0.5, 0.1  # the IoU from which a box is on an object, and from which it is near one
+MATCH_IOU, NEAR_IOU = 0.5, 0.1  # the IoU from which a box is on an object, and from which it is near one
 KINDS = ("wrong class", "poor box", "wrong class and box", "duplicate", "background", "missed")
-FALSE, IGNORED = -1, -2
+UNMATCHED, IGNORED = -1, -2
 PLOTTED = 6  # the classes with the most objects get curves of their own
 Floats = NDArray[np.float64]
 
@@ -26,21 +26,21 @@ class Matched:
     true_labels: NDArray[np.int64]  # (G,)
     labels: NDArray[np.int64]  # (M,)
     scores: Floats  # (M,)
-    matches: NDArray[np.int64]  # (M,) the object that each detection finds, or FALSE
+    matches: NDArray[np.int64]  # (M,) the object that each detection finds, or UNMATCHED
     overlaps: Floats  # (M, G)
 
     @classmethod
     def of(cls, truth: Objects, found: Objects) -> "Matched":
-        """As COCO matches: each detection in turn takes the free object of its class that it overlaps most."""
+        """Match as COCO does: each detection in turn takes the free object of its class that it overlaps most."""
         order = np.argsort(-np.asarray(found.scores), kind="stable")
         boxes, labels, scores = (np.asarray(x)[order] for x in (found.boxes, found.labels, found.scores))
         crowd = np.zeros(len(truth.labels), bool) if truth.crowd is None else truth.crowd
         objects, regions = np.asarray(truth.boxes)[~crowd], np.asarray(truth.boxes)[crowd]
-        on_crowd = (iou(boxes, regions, of_row=True) >= HIT) & (labels[:, None] == truth.labels[crowd])
-        overlaps, matches = iou(boxes, objects), np.where(on_crowd.any(1), IGNORED, FALSE)
+        on_crowd = (iou(boxes, regions, of_row=True) >= MATCH_IOU) & (labels[:, None] == truth.labels[crowd])
+        overlaps, matches = iou(boxes, objects), np.where(on_crowd.any(1), IGNORED, UNMATCHED)
         free = overlaps * (labels[:, None] == truth.labels[~crowd])
-        for row in np.flatnonzero((free >= HIT).any(1)):
-            if free[row].max() >= HIT:
+        for row in np.flatnonzero((free >= MATCH_IOU).any(1)):
+            if free[row].max() >= MATCH_IOU:
                 matches[row] = free[row].argmax()
                 free[:, matches[row]] = 0
         kept = matches != IGNORED
@@ -56,26 +56,26 @@ class Matched:
 
     @property
     def f1(self) -> float:
-        """1 for an image without objects in which nothing was found."""
+        """The image's F1 score. It is 1 where there are no objects and nothing was found."""
         total = len(self.true_labels) + len(self.labels)
         return 2 * self.hits / total if total else 1.0
 
     def errors(self) -> Counter[str]:
         """False detections by kind (Bolya et al. 2020), and the objects that none of them accounts for."""
         kinds, unexplained = Counter[str](), set(range(len(self.true_labels))) - set(self.matches.tolist())
-        for row in np.flatnonzero(self.matches == FALSE):
+        for row in np.flatnonzero(self.matches == UNMATCHED):
             same = self.true_labels == self.labels[row]
             own, other = self.overlaps[row] * same, self.overlaps[row] * ~same
-            if own.max(initial=0) >= HIT:
+            if own.max(initial=0) >= MATCH_IOU:
                 kinds["duplicate"] += 1
-            elif other.max(initial=0) >= HIT:
+            elif other.max(initial=0) >= MATCH_IOU:
                 kinds["wrong class"] += 1
                 unexplained.discard(int(other.argmax()))
-            elif own.max(initial=0) >= NEAR:
+            elif own.max(initial=0) >= NEAR_IOU:
                 kinds["poor box"] += 1
                 unexplained.discard(int(own.argmax()))
             else:
-                kinds["wrong class and box" if other.max(initial=0) >= NEAR else "background"] += 1
+                kinds["wrong class and box" if other.max(initial=0) >= NEAR_IOU else "background"] += 1
         return kinds + Counter(missed=len(unexplained))
 
     def confusions(self, classes: int) -> NDArray[np.int64]:
@@ -85,9 +85,9 @@ class Matched:
         """
         said, pairs = np.full(len(self.true_labels), classes), []
         said[self.matches[self.matches >= 0]] = self.labels[self.matches >= 0]
-        for row in np.flatnonzero(self.matches == FALSE):
+        for row in np.flatnonzero(self.matches == UNMATCHED):
             free = self.overlaps[row] * (said == classes)
-            if free.max(initial=0) >= HIT:
+            if free.max(initial=0) >= MATCH_IOU:
                 said[free.argmax()] = self.labels[row]
             else:
                 pairs.append((classes, self.labels[row]))
@@ -104,7 +104,7 @@ class Curve:
 
     @classmethod
     def of(cls, images: Sequence[Matched], label: int | None = None) -> "Curve":
-        """Of one class, or of all together."""
+        """The curve of one class, or of all together."""
         true_labels, labels, scores, matches = (
             np.concatenate([getattr(image, name) for image in images])
             for name in ("true_labels", "labels", "scores", "matches")
@@ -119,7 +119,7 @@ class Curve:
 
     @classmethod
     def ranked(cls, scores: Floats, right: NDArray[np.bool_], total: int) -> "Curve":
-        """Of answers with these `scores`, of which some are `right`, where `total` things are to be found."""
+        """The curve of answers with these `scores`, of which some are `right`, where `total` are to be found."""
         order = np.argsort(-scores, kind="stable")
         hits, ends = np.cumsum(right[order]), np.flatnonzero(np.diff(scores[order], append=-1))
         return cls(scores[order][ends], hits[ends] / (ends + 1), hits[ends] / max(total, 1))
@@ -129,7 +129,7 @@ class Curve:
         return 2 * self.precision * self.recall / np.maximum(self.precision + self.recall, 1e-12)
 
     def best_threshold(self) -> float | None:
-        """Midway between the last score that the best F1 keeps and the next. None if nothing was hit."""
+        """The threshold of the best F1: midway between the last score that it keeps and the next. None without hits."""
         if not self.f1.any():
             return None
         best = int(self.f1.argmax())

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.metrics.box_errors import HIT, Curve, Matched, box_breakdown
+from stepcell.metrics.box_errors import MATCH_IOU, Curve, Matched, box_breakdown
 from stepcell.metrics.coco import Objects, coco_ap
 from stepcell.metrics.overlap import iou
 from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
@@ -111,7 +111,7 @@ def usual_boxes(images: Sequence[Objects], count: int = 20, considered: int = 20
     labels = np.concatenate([np.zeros(0, np.int64), *(image.labels for image in images)])
     step = len(labels) // considered + 1
     boxes, labels = boxes[::step], labels[::step]
-    shares = ((iou(boxes, boxes) >= HIT) & (labels[:, None] == labels)).sum(1) / max(len(labels), 1)
+    shares = ((iou(boxes, boxes) >= MATCH_IOU) & (labels[:, None] == labels)).sum(1) / max(len(labels), 1)
     scores = shares[:, None] * (labels[:, None] == np.arange(labels.max(initial=0) + 1))
-    kept = suppress(np.broadcast_to(boxes[:, None], (*scores.shape, 4)), scores, 0, HIT, count)
+    kept = suppress(np.broadcast_to(boxes[:, None], (*scores.shape, 4)), scores, 0, MATCH_IOU, count)
     return Objects(kept.labels, kept.boxes, kept.scores)

@@ -26,7 +26,7 @@ class Objects:
 
 @attrs.frozen
 class CocoScores:
-    """Shares from 0 to 1. A size range or class without true objects is left out."""
+    """COCO's scores, from 0 to 1. A size range or class without true objects is left out."""
 
     overall: dict[str, float]  # ap, ap50, ap75, ap_small, ap_medium, ap_large, ar
     per_class: dict[str, dict[str, float]]  # name -> objects, ap, ap50
@@ -70,12 +70,12 @@ def coco_ap(
 
 
 def _mean(values: NDArray[np.float64]) -> float:
-    """pycocotools marks with -1 what has no true objects."""
+    """The mean without the entries of -1, by which pycocotools marks what has no true objects."""
     return float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
 
 
 def _as_coco(images: Sequence[Objects], classes: int) -> COCO:
-    """Built directly, as `COCO.loadRes` fails on an empty list."""
+    """The objects as a `COCO` set. It is built directly, as `COCO.loadRes` fails on an empty list."""
     records = [{"image_id": i, **record} for i, objects in enumerate(images) for record in _records(objects)]
     for number, record in enumerate(records, 1):  # pycocotools reads id 0 as "not matched"
         record["id"] = number

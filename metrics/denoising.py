@@ -11,7 +11,7 @@ Score = Mapping[str, float]
 MOST_LISTED = 24  # images with a row of their own
 
 
-class Named(Protocol):
+class HasName(Protocol):
     """A file, a page of one, or a pair of them."""
 
     @property
@@ -23,7 +23,7 @@ class DenoisingMetric(Metric):
 
     main = "psnr"
 
-    def __init__(self, files: Sequence[Named], protocol: str) -> None:
+    def __init__(self, files: Sequence[HasName], protocol: str) -> None:
         self.names, self.protocol = [file.name for file in files], protocol
 
     def record(self, index: int, sample: Sample, prediction: Any) -> tuple[Score, Score]:

@@ -28,12 +28,12 @@ class _PairMetric(Metric):
     """Scores pairs of validation samples from their embeddings."""
 
     pairs: Indices
-    """(P, 2)."""
+    """(P, 2): the indices of each pair's samples."""
     same: Flags
     picture: Callable[[int], NDArray[np.uint8]]
     """A sample's image, at the network's size."""
     origin: str
-    """The end of the protocol."""
+    """Where the pairs come from, for the protocol."""
     least_threshold: float = attrs.field(default=-1.0, kw_only=True)
     """The threshold that is saved with the model is no lower."""
     main = "accuracy"
@@ -52,8 +52,8 @@ class _PairMetric(Metric):
         """Each pair's cosine. Raw pixels are too large to hold for all pairs at once."""
         return np.concatenate([(embed(c[:, 0]) * embed(c[:, 1])).sum(axis=1) for c in _chunks(self.pairs)])
 
-    def least(self, margins: Floats, count: int) -> Breakdown:
-        """From each pair's margin (P,), the least and the number of negative ones for each of `count` faces."""
+    def worst_margins(self, margins: Floats, count: int) -> Breakdown:
+        """For each of `count` faces, the least of its pairs' `margins` (P,), and the number of negative ones."""
         least, faces = np.full(count, np.nan), self.pairs.ravel()
         np.fmin.at(least, faces, margins.repeat(2))
         wrong = np.bincount(faces[margins.repeat(2) < 0], minlength=count)
@@ -87,7 +87,7 @@ class Verification(_PairMetric):
         """`margin` is by how much a face's worst pair lies on the right side of the threshold."""
         similarity = self.similarity(_lookup(records))
         threshold = verification.safest_threshold(similarity, self.same)
-        return self.least(np.where(self.same, 1, -1) * (similarity - threshold), len(records))
+        return self.worst_margins(np.where(self.same, 1, -1) * (similarity - threshold), len(records))
 
     def measure(self, similarity: Floats) -> dict[str, float]:
         accuracies = verification.fold_accuracies(similarity, self.same)
@@ -123,44 +123,46 @@ class Verification(_PairMetric):
 
 @attrs.frozen(slots=False, eq=False)
 class Identification(_PairMetric):
-    """zj2jk and jk2zj, with their mean as `accuracy`."""
+    """Rank-1 identification among distractors, both ways (zj2jk and jk2zj), with their mean as `accuracy`."""
 
     distractors: range
-    """The last samples. All before them are zj or jk images."""
+    """The indices of the distractors, which come last. All samples before them are zj or jk images."""
 
     def score(self, embed: Embed) -> Scores:
-        similarity, rivals = self.contest(embed)
-        both = np.concatenate([similarity, similarity, *rivals.T])
-        threshold = verification.safest_threshold(both, np.arange(len(both)) < rivals.size)
+        similarity, best_distractors = self.cosines(embed)
+        both = np.concatenate([similarity, similarity, *best_distractors.T])
+        threshold = verification.safest_threshold(both, np.arange(len(both)) < best_distractors.size)
         return Scores(
-            self.measure(similarity, rivals) | {"threshold": threshold},
+            self.measure(similarity, best_distractors) | {"threshold": threshold},
             f"identification of {len(self.pairs):,} pairs among {len(self.distractors):,} distractors; "
             f"{self.origin}",
             self.baseline,
             facts={"threshold": max(threshold, self.least_threshold)},
             pictures=[
-                self.panels("one person", np.argsort(similarity - rivals.max(1))[:HARDEST], similarity)
+                self.panels(
+                    "one person", np.argsort(similarity - best_distractors.max(1))[:HARDEST], similarity
+                )
             ],
         )
 
     def breakdown(self, records: Sequence[Floats]) -> Breakdown:
         """`margin` is by how much a face's worst pair beats the best distractor of either of its faces."""
-        similarity, rivals = self.contest(_lookup(records))
-        return self.least(similarity - rivals.max(axis=1), len(records))
+        similarity, best_distractors = self.cosines(_lookup(records))
+        return self.worst_margins(similarity - best_distractors.max(axis=1), len(records))
 
-    def contest(self, embed: Embed) -> tuple[Floats, Floats]:
+    def cosines(self, embed: Embed) -> tuple[Floats, Floats]:
         """Each pair's cosine (P,), and the best distractor's for its zj and its jk image (P, 2)."""
         probes = np.concatenate([embed(chunk) for chunk in _chunks(np.arange(self.distractors.start))])
         nearest = verification.nearest_similarity(probes, map(embed, _chunks(np.array(self.distractors))))
         return self.similarity(probes.__getitem__), nearest[self.pairs]
 
-    def measure(self, similarity: Floats, rivals: Floats) -> dict[str, float]:
-        zj2jk, jk2zj = np.mean(similarity[:, None] > rivals, axis=0).tolist()
+    def measure(self, similarity: Floats, best_distractors: Floats) -> dict[str, float]:
+        zj2jk, jk2zj = np.mean(similarity[:, None] > best_distractors, axis=0).tolist()
         return {"accuracy": (zj2jk + jk2zj) / 2, "zj2jk": zj2jk, "jk2zj": jk2zj}
 
     @cached_property
     def baseline(self) -> Baseline:
-        """On thumbnails: at full size, all probes against all distractors would cost more than the model."""
+        """The scores of raw pixels, on thumbnails: at full size, they would cost more than the model's."""
 
         def embed(indices: Indices) -> Floats:
             size = (THUMBNAIL, THUMBNAIL)
@@ -169,7 +171,7 @@ class Identification(_PairMetric):
             )
 
         return Baseline(
-            f"cosine of raw pixels at {THUMBNAIL}x{THUMBNAIL}", self.measure(*self.contest(embed))
+            f"cosine of raw pixels at {THUMBNAIL}x{THUMBNAIL}", self.measure(*self.cosines(embed))
         )
 
 

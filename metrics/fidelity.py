@@ -16,13 +16,13 @@ _BAND = 256  # rows
 
 
 def psnr(output: Image, target: Image) -> float:
-    """In decibels. NaN in an image gives NaN."""
+    """The PSNR in decibels. NaN in an image gives NaN."""
     error = np.mean(np.square(output - target), dtype=np.float64)
     return float(-10 * np.log10(np.maximum(error, 10 ** (-MAX_PSNR / 10))))
 
 
 def ssim(output: Image, target: Image) -> float:
-    """Wang et al. (2004): an 11x11 Gaussian window of sigma 1.5, the valid region, the mean over channels.
+    """The SSIM of Wang et al. (2004): an 11x11 Gaussian window of sigma 1.5, the valid region, the channels' mean.
 
     In an image smaller than the window, the border that is left out shrinks to fit.
     """
@@ -72,7 +72,9 @@ class Fidelity:
 
     def describe(self) -> str:
         """The protocol in words, for the line beside a score."""
-        parts = ["Y channel"] * self.y_only + ["rounded to 8 bits"] * self.rounded
+        parts = ["Y channel"] if self.y_only else []
+        if self.rounded:
+            parts.append("rounded to 8 bits")
         return ", ".join([*parts, f"{self.border}-pixel border crop" if self.border else "no border crop"])
 
     def _prepare(self, image: Image) -> Image:

@@ -59,14 +59,14 @@ def oks(poses: Array, other: Array, areas: Array, sigmas: Sequence[float]) -> Ar
 
 def correct_joints(poses: Array, truth: Array, boxes: Array) -> Array:
     """(M, K): which labelled joints are found within PCK_SHARE of their box's longer side."""
-    reach = PCK_SHARE * (boxes[:, 2:] - boxes[:, :2]).max(axis=1, keepdims=True)
-    near = np.linalg.norm(poses[..., :2] - truth[..., :2], axis=2) <= reach
+    radius = PCK_SHARE * (boxes[:, 2:] - boxes[:, :2]).max(axis=1, keepdims=True)
+    near = np.linalg.norm(poses[..., :2] - truth[..., :2], axis=2) <= radius
     return np.asarray(near & (truth[..., 2] > 0))
 
 
 @frozen(eq=False, kw_only=True)
 class PoseMetric(Metric):
-    """The samples are the `labelled` boxes, which PCK is measured on, and then any `detected` ones.
+    """PCK and keypoint AP. The samples are the `labelled` boxes, for PCK, and then any `detected` ones.
 
     AP is measured on the detected boxes if there are any, else on the labelled ones.
     """
@@ -104,7 +104,7 @@ class PoseMetric(Metric):
         return Scores(self._scores(poses, ranking), self.protocol, baseline, table, facts)
 
     def breakdown(self, records: Sequence[Array]) -> Breakdown:
-        """Detected boxes have no labels of their own, and so no score."""
+        """Each labelled box's PCK and mean error. Detected boxes have no labels of their own, and so no score."""
         truth, boxes = self.keypoints, self.labelled.boxes
         poses, labelled = np.array(records[: len(truth)]), truth[..., 2] > 0
         errors = np.linalg.norm(poses[..., :2] - truth[..., :2], axis=2)

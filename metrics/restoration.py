@@ -53,11 +53,15 @@ class RestorationMetric(Metric):
 
     def summarise(self, records: Sequence[tuple[Score, Score]]) -> Scores:
         model, plain = (mean_scores(column) for column in zip(*records, strict=True))
-        parts = [self.data, *["centre frame"] * self.centre_only, *["RGB"] * (not self.fidelity.y_only)]
+        parts = [self.data]
+        if self.centre_only:
+            parts.append("centre frame")
+        if not self.fidelity.y_only:
+            parts.append("RGB")
         return Scores(model, ", ".join([*parts, self.fidelity.describe()]), Baseline(self.baseline, plain))
 
     def breakdown(self, records: Sequence[tuple[Score, Score]]) -> Breakdown:
-        """The gain ranks the images: a low PSNR alone marks fine texture, not a failure of the model."""
+        """Each image's scores, ranked by the gain over the baseline: a low PSNR alone only marks fine texture."""
         gains = [model[self.main] - plain[self.main] for model, plain in records]
         scores = {name: [model[name] for model, _ in records] for name in records[0][0]}
         return Breakdown({"psnr_gain": gains, **scores})

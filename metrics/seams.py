@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from stepcell.metrics.boxes import Detections, Floats
 from stepcell.metrics.overlap import iou
 
-SAME = 0.5  # the IoU, within the part that two tiles share, from which their boxes are one object
+SAME_OBJECT_IOU = 0.5  # the IoU, within the part that two tiles share, from which their boxes are one object
 MARGIN = 0.01  # a box that comes within this share of the tile of a seam may be cut by it
 
 
 def merge(found: Sequence[Detections], windows: NDArray[np.int64]) -> Detections:
-    """`found[i]` is in the pixels of the tile with the corners `windows[i]`.
+    """An image's detections from those of its tiles. `found[i]` is in the pixels of the tile `windows[i]`.
 
     Two tiles see the same object where their boxes agree inside the part that both cover. An object that some
     tile sees whole takes that box; one that every tile cuts takes the box around its pieces.
@@ -53,9 +53,9 @@ def _links(
         both = windows[[first, second]]
         low, high = np.tile(both[:, :2].max(0), 2), np.tile(both[:, 2:].min(0), 2)
         table = iou(boxes[ours].clip(low, high), boxes[theirs].clip(low, high))
-        rows, columns = np.nonzero((table >= SAME) & (labels[ours, None] == labels[theirs]))
-        sureness = table[rows, columns] * scores[ours[rows]] * scores[theirs[columns]]
-        links += zip(sureness.tolist(), ours[rows].tolist(), theirs[columns].tolist(), strict=True)
+        rows, columns = np.nonzero((table >= SAME_OBJECT_IOU) & (labels[ours, None] == labels[theirs]))
+        confidence = table[rows, columns] * scores[ours[rows]] * scores[theirs[columns]]
+        links += zip(confidence.tolist(), ours[rows].tolist(), theirs[columns].tolist(), strict=True)
     return [(first, second) for _, first, second in sorted(links, reverse=True)]
 
 

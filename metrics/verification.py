@@ -39,7 +39,7 @@ def best_thresholds(similarity: Floats, same: Flags) -> Floats:
 
 
 def safest_threshold(similarity: Floats, same: Flags) -> float:
-    """The middle one of the best. On pairs that separate well, the strictest would refuse new matches."""
+    """The middle one of the best thresholds. On pairs that separate well, the strictest would refuse new matches."""
     best = best_thresholds(similarity, same)
     return round(float(best[len(best) // 2]), 3)
 

@@ -17,7 +17,7 @@ _MOST_FRAMES = 4
 _CPP_STACK = re.compile(r"-+\n- C\+\+ Call Stack")  # MindSpore appends it to its messages.
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
-Place = tuple[FrameType, int]
+TracebackLine = tuple[FrameType, int]
 
 
 def blame(error: BaseException) -> str | None:
@@ -40,7 +40,7 @@ def blame(error: BaseException) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    """Any exception as a message."""
+    """The message for any exception: our own text, the user's lines, or its type and text."""
     return str(error) if isinstance(error, StepcellError) else blame(error) or _headline(error)
 
 
@@ -56,7 +56,7 @@ def is_ours(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("stepcell.")
 
 
-def _users_places(places: list[Place]) -> list[Place]:
+def _users_places(places: list[TracebackLine]) -> list[TracebackLine]:
     """The frames that we called into, outside all installed packages but those that subclass our classes."""
     called = itertools.dropwhile(lambda place: _package(place[0]) != "stepcell", places)
     foreign = [place for place in called if _package(place[0]) != "stepcell"]
@@ -67,12 +67,12 @@ def _users_places(places: list[Place]) -> list[Place]:
         (frame, number)
         for frame, number in foreign
         if not frame.f_code.co_filename.startswith("<")  # generated code
-        if _package(frame) in extending or _is_loose(Path(frame.f_code.co_filename))
+        if _package(frame) in extending or _is_users_file(Path(frame.f_code.co_filename))
     ]
 
 
-def _is_loose(file: Path) -> bool:
-    """Whether it is a source file that no installer put there. Cython's frames name files that do not exist."""
+def _is_users_file(file: Path) -> bool:
+    """Whether the file is source that no installer put there. Cython's frames name files that do not exist."""
     return file.is_file() and not any(file.resolve().is_relative_to(Path(at).resolve()) for at in _LIBRARIES)
 
 

@@ -29,7 +29,7 @@ class RunError(StepcellError):
 
 
 class OtherRankFailed(RunError):
-    """Ends the ranks that were sound. The exit code tells a launcher that the cause is not here."""
+    """Another rank failed, and this one ends too. The exit code tells a launcher that the cause is not here."""
 
     exit_code = 3
 
@@ -44,7 +44,7 @@ class Interrupted(StepcellError):
 
 @contextmanager
 def about(flag: str, advice: str = "") -> Iterator[None]:
-    """Lower layers name a file and a cause. The caller knows the flag that gave the file, and what to change.
+    """Put `flag` before the message of an `InputError`, which names only a file and a cause, and `advice` after it.
 
     A message that starts with a flag has both already, and stays as it is.
     """
@@ -57,14 +57,15 @@ def about(flag: str, advice: str = "") -> Iterator[None]:
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, as in "a, b and 3 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 image" and "2,000 images"."""
+    """A count with its noun, as in "1 image" and "2,000 images"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def printable(text: str) -> str:
-    """Every line for a terminal or a log. Names may hold escape codes, and URLs credentials."""
+    """The text as a terminal or a log may show it: without escape codes, and without the credentials of URLs."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(text))

@@ -135,7 +135,7 @@ Listener = Callable[[Event], None]
 
 
 def one_line(text: str) -> str:
-    """A file's or a class's name may hold a line break."""
+    """The text with its line breaks escaped. A file's or a class's name may hold one."""
     return text.replace("\n", "\\n")
 
 
@@ -161,7 +161,7 @@ class Emitter(logging.Handler):
 
     @contextmanager
     def holding_errors(self) -> Iterator[None]:
-        """A listener that raises hears no more, and its error waits for `raise_held`, where a run can be saved."""
+        """Drop a listener that raises, and keep its error for `raise_held`, where a run can be saved."""
         self._held = []
         try:
             yield
@@ -173,7 +173,7 @@ class Emitter(logging.Handler):
             raise self._held[0]
 
     def add(self, listener: Listener) -> None:
-        """A late listener still hears the notices so far: the log file is opened after the data is read."""
+        """Add a listener, and replay the notices so far: the log file is opened after the data is read."""
         self.listeners.append(listener)
         for notice in self._notices:
             listener(notice)
@@ -192,6 +192,7 @@ class Emitter(logging.Handler):
 
     @contextmanager
     def hearing(self, name: str = "stepcell") -> Iterator["Emitter"]:
+        """Turn the records of the logger `name` into notices, within the block."""
         logger = logging.getLogger(name)
         level = logger.level
         logger.setLevel(logging.INFO)

@@ -34,7 +34,7 @@ _CALL_WRAPPERS = (
 
 
 def abandon_gradient() -> None:
-    """A failure inside an uncompiled gradient leaves MindSpore recording one, which ruins every later step."""
+    """Stop recording a gradient. A failure inside an uncompiled one leaves it on, and ruins every later step."""
     _pynative_executor.set_grad_flag(False)
     _pynative_executor.clear_res()
 
@@ -46,18 +46,18 @@ def failed_to_compile(error: Exception) -> bool:
 
 
 def records_gradient() -> bool:
-    """Whether uncompiled operators are being recorded for one."""
+    """Whether uncompiled operators are being recorded for a gradient."""
     return bool(_pynative_executor.grad_flag())
 
 
 def forget_kernels() -> None:
-    """Uncompiled operators keep a kernel for every shape, without limit: about 1 MB for each size of image."""
+    """Drop the kernels that uncompiled operators keep for every shape: about 1 MB for each size of image."""
     if not records_gradient():  # it would drop the gradient that is being recorded
         _pynative_executor.clear_res()
 
 
 def await_idle_threads(seconds: float = 1.0) -> None:
-    """After an operator, the pool's threads spin for milliseconds, and hold a lock as they go to sleep."""
+    """Wait for MindSpore's threads: they spin for milliseconds after an operator, and hold a lock as they stop."""
     deadline = time.monotonic() + seconds
     for status in Path("/proc/self/task").glob("*/stat"):
         with suppress(OSError):  # a thread that has ended
@@ -66,7 +66,7 @@ def await_idle_threads(seconds: float = 1.0) -> None:
 
 
 def restart_threads() -> bool:
-    """In a forked child, whose operators would wait for ever for the parent's threads. False if it cannot be done.
+    """Start MindSpore's threads in a forked child, whose operators would else hang. False if it cannot be done.
 
     MindSpore has the function for this, `ActorMgr::ChildAfterFork`, and does not call it.
     """
@@ -82,7 +82,7 @@ def restart_threads() -> bool:
 
 
 def has_run_graph() -> bool:
-    """Told by the thread that hands over a graph's results. A forked child cannot start that one again."""
+    """Whether this process has the thread that hands over a graph's results, which a fork cannot restart."""
     for name in Path("/proc/self/task").glob("*/comm"):
         with suppress(OSError):  # a thread that has ended
             if name.read_bytes().strip() == b"frontend_queue":
@@ -91,7 +91,7 @@ def has_run_graph() -> bool:
 
 
 def operator_arguments(operator: Any) -> dict[str, Any]:
-    """What its class was called with."""
+    """The arguments that the operator's class was called with."""
     return dict(operator.init_attrs)
 
 
@@ -101,12 +101,12 @@ def is_wrapped(cell: nn.Cell) -> bool:
 
 
 def children(cell: nn.Cell) -> dict[str, nn.Cell]:
-    """Unlike `name_cells()`, with a child under each of its names."""
+    """A cell's children by name. Unlike in `name_cells()`, a shared child stands under each of its names."""
     return dict(cell._cells)
 
 
 def replace_child(parent: nn.Cell, name: str, child: nn.Cell) -> None:
-    """Unlike `setattr`, without renaming the child's parameters."""
+    """Replace a cell's child without renaming its parameters, as `setattr` would."""
     parent._cells[name] = child
     if isinstance(parent, nn.SequentialCell):
         parent.cell_list = list(parent._cells.values())
@@ -139,13 +139,13 @@ def status_operators() -> tuple[Any, Any]:
 
 
 def stop_sinking(dataset: Any) -> None:
-    """`data_sink` sends a data set round and round until told."""
+    """Stop sending the data set to the device. `data_sink` would repeat it for ever."""
     dataset.__transfer_dataset__.stop_send()
     dataset.__transfer_dataset__.release()
 
 
 def set_note(tensor: Tensor, note: Any) -> None:
-    """An attribute would not do: a dispatch mode gets new Python objects for the same tensors."""
+    """Attach a value to a tensor. An attribute would be lost: a dispatch mode gets new Python objects."""
     tensor._set_user_data("stepcell", note)
 
 
@@ -154,7 +154,7 @@ def note_of(tensor: Tensor) -> Any:
 
 
 def bare_shape(tensor: Tensor) -> tuple[int, ...]:
-    """The shape, whatever has replaced the property."""
+    """The tensor's real shape, even while `Tensor.shape` is patched."""
     return tensor._shape
 
 

@@ -29,12 +29,12 @@ _LONGEST = 2**20  # batches in one `GeneratorDataset`, which lists all their ind
 
 
 class Loader:
-    """Epochs are joined into one stream, so no sample is dropped or padded, whatever the batch and the ranks."""
+    """This rank's training batches. Epochs are joined into one stream, so no sample is dropped or padded."""
 
     sink = False
     """Whether batches go through the device's queue."""
     most_unread: float = math.inf
-    """The steps after which `forget` is due."""
+    """The most steps that may pass before `forget` is called."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Loader:
         self.first = self.batcher.alone(samples.sample(0, np.random.default_rng(seed)), samples.source(0))
 
     def steps_per_epoch(self, accumulate: int, total: int) -> int:
-        """A stream of unknown length is one epoch, of the run's `total` steps."""
+        """The steps in an epoch. A stream of unknown length is one epoch, of the run's `total` steps."""
         count = len(self.sampler)
         return total if count == ENDLESS else max(1, count // (self.stride * accumulate))
 
@@ -87,7 +87,7 @@ class Loader:
                 yield batch
 
     def forget(self, but: Collection[int]) -> None:
-        """Of the batches so far, only those at the positions `but` will be asked for again."""
+        """Drop any batches that were kept for `batch`, except those at the positions `but`."""
 
     def _batches(self, positions: range, workers: int) -> Generator[list[ms.Tensor], None, None]:
         for start in range(0, len(positions), _LONGEST):

@@ -28,7 +28,7 @@ def locate(spec: str, flag: str = "") -> Any:
 
 
 def spec_of(cls: type) -> str:
-    """What `locate` finds the class by."""
+    """The name by which `locate` finds the class."""
     module = sys.modules[cls.__module__]
     file = getattr(module, "__file__", None)
     return f"{module.__name__ if module.__package__ or not file else Path(file).resolve()}:{cls.__name__}"
@@ -48,7 +48,7 @@ def _import_module(name: str, said: str) -> ModuleType:
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """MindSpore's modules last as long as the process. Searching them for garbage would take most of a second."""
+    """Keep the garbage collector off MindSpore's modules as they load, which saves most of a second."""
     gc.disable()
     try:
         yield

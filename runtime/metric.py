@@ -25,7 +25,7 @@ def _require_numbers(name: str, values: Any) -> None:
 
 @attrs.frozen
 class Baseline:
-    """What the same protocol gives without the model."""
+    """The scores that the same protocol gives without the model."""
 
     name: str
     metrics: Mapping[str, float]
@@ -51,7 +51,7 @@ class Scores:
     """The rows of `samples.png`. Without any, the predictor draws a few validation samples."""
 
     def __attrs_post_init__(self) -> None:
-        """Checked here, a slip is reported at the line that made it."""
+        """Check the fields, so that a mistake is reported at the line that made it."""
         _require_numbers("Scores.metrics", self.metrics)
         if not isinstance(self.details, Mapping):
             raise TypeError(

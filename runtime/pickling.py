@@ -15,7 +15,7 @@ from stepcell.runtime.process.turns import turn
 
 
 def pack(value: Any) -> bytes:
-    """`value` with its weights, and with how this process set MindSpore up."""
+    """Pickle `value` with its weights, and with how this process set MindSpore up."""
     stream = io.BytesIO()
     pickle.dump(device.setup(), stream)
     with turn():
@@ -24,7 +24,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
-    """A process that has not set MindSpore up yet does so as the one that packed did."""
+    """Unpickle what `pack` made. If MindSpore is not set up yet, that is done as in the process that packed."""
     stream = io.BytesIO(packed)
     with turn():
         if (setup := pickle.load(stream)) and not device.setup():

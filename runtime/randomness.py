@@ -46,9 +46,8 @@ class Uniform(nn.Cell):
         high = (key - self.both(key, self.word)) // (self.word + self.one)  # `//` keeps only 53 bits
         stream = self.mix(self.xor(self.mix(self.low_word(key)), self.low_word(high)))
         words = self.mix(self.xor(self.mix(ops.arange(math.prod(shape), dtype=ms.int32)), stream))
-        bits = self.both(
-            self.shift(words, self.spare), self.fraction_mask
-        )  # 23, so that adding a half is exact
+        # 23 bits, so that adding a half is exact
+        bits = self.both(self.shift(words, self.spare), self.fraction_mask)
         return ops.stop_gradient(((bits.astype(ms.float32) + 0.5) * 2.0**-23).reshape(shape))
 
 

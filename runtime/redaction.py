@@ -45,7 +45,7 @@ def _without_places(text: str) -> str:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    """A short `token` is a network's, such as "cls"."""
+    """Whether a setting holds a secret. A short `token` is a network's, such as "cls"."""
     if not (isinstance(value, str) and value):
         return False
     return bool(_SECRET_NAME.fullmatch(name)) or (name == "token" and len(value) >= 12)

@@ -23,13 +23,13 @@ class Columns(dict[str, Any]):
     """A row of a pipeline. Where its names are not those of `construct`, its order counts, as with `Model`."""
 
 
-class Named(tuple[NDArray[Any], ...]):
+class DictSample(tuple[NDArray[Any], ...]):
     """A dict sample as predictors and metrics get it: `sample[0]` and `sample["label"]` both work."""
 
     names: Sequence[str]
 
     @classmethod
-    def of(cls, names: Sequence[str], arrays: Iterable[NDArray[Any]]) -> "Named":
+    def of(cls, names: Sequence[str], arrays: Iterable[NDArray[Any]]) -> "DictSample":
         sample = cls(arrays)
         sample.names = names
         return sample
@@ -72,11 +72,11 @@ class Samples(ABC):
     """One split of a data set. Without `collate`, training samples all have the same shapes."""
 
     sequential = False
-    """Whether it can only be read in order, and the order may differ between passes."""
+    """Whether the split can only be read in order, and the order may differ between passes."""
 
     @abstractmethod
     def __len__(self) -> int:
-        """The samples in one epoch."""
+        """The number of samples in one epoch."""
 
     @abstractmethod
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
@@ -187,7 +187,7 @@ def numbers_of(item: Any) -> list[NDArray[Any]]:
 
 def label_of(sample: Sample) -> NDArray[Any]:
     """The array under the key `label`, or else the second."""
-    return sample["label" if isinstance(sample, Named) and "label" in sample.names else 1]  # type: ignore[index]
+    return sample["label" if isinstance(sample, DictSample) and "label" in sample.names else 1]  # type: ignore[index]
 
 
 def stack(samples: Sequence[Sample]) -> Sample:
@@ -204,7 +204,7 @@ def is_finite(arrays: Sequence[NDArray[Any]]) -> bool:
 
 
 def narrowed(value: Any) -> NDArray[Any]:
-    """Python's and NumPy's 64-bit defaults become the 32-bit types that networks and losses take."""
+    """`value` as an array, with float64 and int64 as the 32-bit types that networks and losses take."""
     array = np.asarray(value)
     narrow = _NARROW.get(array.dtype)
     return array if narrow is None else array.astype(narrow)

@@ -47,7 +47,7 @@ def is_sharded(parameter: ms.Parameter) -> bool:
 
 
 def snapshot(state: Mapping[str, ms.Parameter]) -> Weights:
-    """Copies, since `asnumpy` aliases the parameter."""
+    """Copies of the parameters' values. `asnumpy` alone would alias them."""
     return {name: parameter.asnumpy().copy() for name, parameter in state.items()}
 
 

@@ -16,7 +16,7 @@ _Colour = NDArray[np.float64]
 
 
 @attrs.frozen(eq=False)
-class _Look:
+class _Appearance:
     """A person. Lengths are shares of the picture's side."""
 
     skin: _Colour
@@ -35,7 +35,7 @@ class _Look:
     glasses: bool
 
     @classmethod
-    def of(cls, identity: int) -> "_Look":
+    def of(cls, identity: int) -> "_Appearance":
         between = np.random.default_rng([0, identity]).uniform
         skin = between(0.45, 1) * np.array([245, 200, 170]) * between(0.9, 1.05, 3)
         return cls(
@@ -69,7 +69,7 @@ def _oval(
     cv2.ellipse(canvas, (x, y), (a, b), angle, 0, 360, colour.tolist(), line, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
-def _portrait(look: _Look, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _portrait(look: _Appearance, rng: np.random.Generator) -> NDArray[np.uint8]:
     canvas = np.full((SIZE, SIZE, 3), rng.integers(256, size=3), np.uint8)
     (width, height), turn = look.head, rng.uniform(-0.04, 0.04)
     _oval(canvas, look.hair, (0, look.hair_length - height - 0.05), (width + 0.05, look.hair_length))
@@ -102,11 +102,11 @@ def _photograph(canvas: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[
 
 
 class DrawnFaces(Images):
-    """Picture `row` shows identity `row // PICTURES_EACH`, and is the same at every reading."""
+    """Synthetic faces. Picture `row` shows identity `row // PICTURES_EACH`, and is the same at every reading."""
 
     def read(self, row: int) -> NDArray[np.uint8]:
         rng = np.random.default_rng([1, row])
-        return _photograph(_portrait(_Look.of(row // PICTURES_EACH), rng), rng)
+        return _photograph(_portrait(_Appearance.of(row // PICTURES_EACH), rng), rng)
 
     def source(self, row: int) -> str:
         return f"synthetic face {row % PICTURES_EACH} of identity {row // PICTURES_EACH}"

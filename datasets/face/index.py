@@ -31,14 +31,14 @@ class Images(ABC):
 
     @abstractmethod
     def read(self, row: int) -> NDArray[np.uint8]:
-        """(H, W, 3), RGB."""
+        """The picture as (H, W, 3) RGB."""
 
     @abstractmethod
     def source(self, row: int) -> str:
         """Where a picture comes from, for messages."""
 
     def at_depth(self, bit_depth: int | None) -> "Images":
-        """These pictures, where 16-bit ones have so many bits in use."""
+        """The same pictures, with 16-bit ones read as having `bit_depth` bits in use."""
         return self
 
     def files(self, rows: Indices) -> Sequence[Path]:

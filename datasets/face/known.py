@@ -70,5 +70,5 @@ def _can_be_read(file: Path) -> bool:
 
 
 def _have_several_names(files: Iterable[Path]) -> bool:
-    """One person's photographs are mostly told apart by numbers alone."""
+    """Whether the files' names differ in more than numbers, as those of one person's photographs rarely do."""
     return len({re.sub(r"[\W\d_]", "", file.stem).casefold() for file in files}) > 1

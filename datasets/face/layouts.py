@@ -146,9 +146,7 @@ class FaceSplits:
         # LFW comes as one folder of identities, with pairs.txt beside it.
         folders = [folder for folder in list_folders(data) if folder != self._trial_path] if splits else []
         lists = []
-        if len(folders) <= 1 and not any(
-            map(list_folders, folders)
-        ):  # no identities, so a list must name them
+        if len(folders) <= 1 and not any(map(list_folders, folders)):  # Only a list can name the identities.
             lists = [
                 file
                 for file in splits.values()
@@ -158,7 +156,7 @@ class FaceSplits:
 
     @cached_property
     def _held_out(self) -> tuple[Faces, Faces]:
-        """Whole identities, since verification is about people whom the model has not seen."""
+        """The training and the held-out faces, parted by identity: verification is about unseen people."""
         faces = self._faces
         several = np.flatnonzero(faces.counts() > 1)
         if len(several) < 3 or len(faces.names) < 4:
@@ -190,7 +188,7 @@ def _splits(root: Path) -> dict[str, Path]:
 
 
 def _is_trial(path: Path, wanted: str | None = None) -> bool:
-    """Whether this names its own pairs: a pairs file, a pack, or the folder of identification lists."""
+    """Whether the path names its own pairs: a pairs file, a pack, or the folder of identification lists."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir():

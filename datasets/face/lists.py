@@ -21,16 +21,16 @@ _IDENTITY_COLUMNS = (
     *("name", "id"),  # these two may also be the file's
 )
 
-Form = Callable[[str], tuple[str, str] | None]  # a line's file, and its identity or ""
+LineParser = Callable[[str], tuple[str, str] | None]  # a line's file, and its identity or ""
 
 
 def read_list(path: Path) -> Faces:
-    """Lines of `file identity`, a table with such columns, or files alone, each in its identity's folder."""
+    """Read lines of `file identity`, a table with such columns, or files alone, each in its identity's folder."""
     return numbered(_entries(path, labelled=True))
 
 
 def read_identification(lists: Path) -> Trial:
-    """The model zoo's layout: every zj and jk image of one identity make a pair, to tell from distractors."""
+    """Read the model zoo's lists: each zj and jk image of one identity make a pair, to tell from distractors."""
     tests, strangers = [lists.parent / "test_dataset"], [lists.parent / "dis_dataset"]
     zj, jk = (list(_entries(lists / name, tests, labelled=True)) for name in IDENTIFICATION_LISTS[:2])
     distractors = _entries(lists / IDENTIFICATION_LISTS[2], strangers, labelled=False)
@@ -59,7 +59,7 @@ def _entries(path: Path, elsewhere: Sequence[Path] = (), *, labelled: bool) -> I
     else:
         raise InputError(f"{path}: lists no images. Each line is a path, then a space and the identity.")
     firsts = [line, *islice(lines, PROBES - 1)]
-    form, root = _choose_form(path, [text for _, text in firsts], header, elsewhere)
+    form, root = _choose_parser(path, [text for _, text in firsts], header, elsewhere)
     prefix = f"{root}/"
     for number, text in chain(firsts, lines):
         if (entry := form(text)) is None or (labelled and not entry[1]):
@@ -71,10 +71,10 @@ def _entries(path: Path, elsewhere: Sequence[Path] = (), *, labelled: bool) -> I
         yield entry if entry[0].startswith("/") else (prefix + entry[0], entry[1])
 
 
-def _choose_form(
+def _choose_parser(
     path: Path, texts: Sequence[str], header: str | None, elsewhere: Sequence[Path]
-) -> tuple[Form, Path]:
-    """The first form that finds its files, and their folder. If none does, the list's own, where errors point."""
+) -> tuple[LineParser, Path]:
+    """The first line parser whose files exist, and their folder. If none exist, the folder is the list's own."""
     label_of = cache(_label)
 
     def plain(text: str) -> tuple[str, str] | None:
@@ -102,8 +102,8 @@ def _choose_form(
     return (fitting or [plain])[0], path.parent
 
 
-def _table(path: Path, texts: Sequence[str], header: str | None) -> Form | None:
-    """The columns are those that the header names, or an index before the two, as in the `.lst` of MXNet."""
+def _table(path: Path, texts: Sequence[str], header: str | None) -> LineParser | None:
+    """The line parser for a table, by the columns that its header names, or by the order in MXNet's `.lst`."""
     table = [rows.cells_of(text) for text in texts]
     count, files = len(table[0]), [place for place, cell in enumerate(table[0]) if rows.is_path(cell)]
     if len(files) != 1:
@@ -137,7 +137,7 @@ def _label(text: str) -> str:
 
 
 def _identity(text: str) -> str:
-    """7, 007 and 7.0 are alike."""
+    """The identity in a cell. 7, 007 and 7.0 are the same one."""
     if rows.BLANK.match(text):
         return ""
     return text if (number := rows.number_in(text)) is None else str(number)

@@ -35,7 +35,7 @@ class Pack(Images):
 
 
 def read_pack(path: Path) -> Trial:
-    """A pickle of (2P encoded images, P flags). Pair i is images 2i and 2i + 1."""
+    """Read a pickle of (2P encoded images, P flags). Pair i is images 2i and 2i + 1."""
     try:
         if path.stat().st_size > MAX_PACK_BYTES:
             raise InputError(f"exceeds the limit of {MAX_PACK_BYTES >> 30} GB. Use fewer pairs.")

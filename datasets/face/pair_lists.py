@@ -47,7 +47,7 @@ _FLAG_COLUMNS = ("same", "issame", "match", "ismatch", "matched", "label", "targ
 
 @attrs.frozen
 class _Pair:
-    """Each side is a path, or an identity and the number of one of its images."""
+    """A pair of a list. Each side is a path, or an identity and the number of one of its images."""
 
     line: int
     sides: tuple[tuple[str, int | None], tuple[str, int | None]]
@@ -105,7 +105,7 @@ def read_pairs(path: Path, elsewhere: Sequence[Path] = ()) -> Trial:
 
 
 def _flagged(text: str) -> tuple[str, bool] | None:
-    """A line of `file flag`."""
+    """The file and the flag of a line of `file flag`. None for any other line."""
     match = LISTED.fullmatch(text)
     same = _FOLD_FLAGS.get(match[2].strip('"').lower()) if match and match[2] else None
     return None if match is None or same is None else (match[1], same)
@@ -177,7 +177,7 @@ def _on_two_lines(path: Path, number: int, text: str, rest: Iterator[Line]) -> _
 
 
 def _by_files(line: int, text: str, column: int | None, whole_names: bool) -> _Pair | None:
-    """The flag is the column that the header names, else the one cell after the files, else the one before."""
+    """The pair in a line of two files. Its flag is in `column`, else after the files, else before them."""
     match = _FILE_PAIR.fullmatch(text) if whole_names else None
     cells = list(match.groups()) if match else rows.cells_of(text)
     places = [place for place, cell in enumerate(cells) if rows.is_path(cell)]

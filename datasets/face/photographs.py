@@ -33,7 +33,8 @@ class Subjects:
 
     def crop(self, image: Pixels, name: str) -> Pixels | None:
         found = self.detector(image)
-        self.crowded += [name] * (len(found) > 1)
+        if len(found) > 1:
+            self.crowded.append(name)
         return aligned(image, found.main(image.shape), self.size) if len(found) else None
 
     def report(self) -> None:
@@ -56,7 +57,7 @@ def some_shapes(images: Images, rows: Indices) -> Iterator[tuple[int, ...]]:
 
 
 def is_aligned(images: Images, rows: Indices) -> bool:
-    """Records and packs hold aligned crops, and so do sets in the sizes that such crops are published in."""
+    """Whether the images are aligned crops already: records, packs, and sets in the sizes of published crops."""
     return not images.files(rows) or all(shape in ALIGNED_SIZES for shape in some_shapes(images, rows))
 
 
@@ -74,7 +75,7 @@ class _Wrapped(Images):
 
 @attrs.frozen(eq=False)
 class Reframed(_Wrapped):
-    """Aligned crops at another size. They are cut to its width, and not stretched."""
+    """Aligned crops at another size. They are cropped to its width, and not stretched."""
 
     def read(self, row: int) -> Pixels:
         image = self.images.read(row)
@@ -84,10 +85,10 @@ class Reframed(_Wrapped):
 
 @attrs.frozen(eq=False)
 class Photographs(_Wrapped):
-    """Image files, of which `read` gives the aligned subject once `readable` has looked for it."""
+    """Photographs as the aligned crops of their subjects. `readable` makes the crops, and `read` gives one."""
 
     folder: Path
-    """Of the crops that this detector makes at this size. An empty file stands for no face."""
+    """The folder of the crops that this detector makes at this size. An empty file stands for no face."""
     detector: Path
 
     def read(self, row: int) -> Pixels:

@@ -52,7 +52,7 @@ class Records(Images):
         return struct.unpack_from(f"<{min(count, 2)}f", payload, _HEADER.size) if count else (label,)
 
     def payload(self, file: BinaryIO, row: int, most: int = 1 << 29) -> bytes:
-        """A record, or `most` bytes of each of its parts. The writer cuts it wherever it holds the magic."""
+        """A record, or `most` bytes of each of its parts. The writer splits it wherever it holds the magic."""
         offset, parts = int(self.offsets[row]), []
         while True:
             frame = os.pread(file.fileno(), _FRAME.size, offset)
@@ -103,7 +103,7 @@ def read_records(path: Path) -> Faces:
 
 
 def _read_index(path: Path) -> tuple[Indices, Indices]:
-    """Keys in rising order, and their byte offsets."""
+    """The keys of an `.idx` file in rising order, and their byte offsets."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. A .rec file needs its index beside it.")
     try:

@@ -45,7 +45,7 @@ def lines(path: Path) -> Iterator[Line]:
 
 
 def names_image(text: str) -> bool:
-    """A line that does is a row, and never a title."""
+    """Whether a line mentions an image file. Such a line is never a title."""
     return _MENTION.search(text) is not None
 
 
@@ -89,7 +89,7 @@ def number_in(text: str) -> int | None:
 
 
 def unwrapped(folder: Path) -> Path:
-    """Inside the folders that only wrap another, as unpacking leaves them: `lfw/lfw/<identity>`."""
+    """The folder inside any that only wrap another, as unpacking leaves them: `lfw/lfw/<identity>`."""
     for _ in range(3):
         inner = list_folders(folder)
         if len(inner) != 1 or not list_folders(inner[0]) or list_images(folder, recursive=False):

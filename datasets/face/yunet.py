@@ -19,7 +19,7 @@ _CLOSE_UP, _LOOKS = 160, 2
 
 
 @attrs.frozen(eq=False)
-class Detections:
+class DetectedFaces:
     """The faces in one picture, the surest first."""
 
     boxes: Points
@@ -40,7 +40,7 @@ class Detections:
 
 
 class YuNet:
-    """(H, W, 3) RGB -> `Detections`."""
+    """The face detector: (H, W, 3) RGB -> `DetectedFaces`."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -54,31 +54,31 @@ class YuNet:
                 f"{file}: is no YuNet model that OpenCV {cv2.__version__} can run. Give its .onnx file, or yunet."
             ) from None
 
-    def __call__(self, image: Pixels) -> Detections:
+    def __call__(self, image: Pixels) -> DetectedFaces:
         rows = self._pyramid(image)
         rows = rows[np.array(cv2.dnn.NMSBoxes(rows[:, :4].tolist(), rows[:, 14].tolist(), 0, _OVERLAP), int)]
         corners = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
         landmarks = [self._refined(image, row[4:14].reshape(5, 2)) for row in rows]
-        return Detections(
+        return DetectedFaces(
             corners.clip(0, image.shape[1::-1] * 2), np.reshape(landmarks, (-1, 5, 2)), rows[:, 14]
         )
 
     def _pyramid(self, image: Pixels) -> Points:
-        """The rows of all levels, in the image's pixels."""
+        """The detections (N, 15) of all levels of an image pyramid, in the image's pixels."""
         sides = np.array(image.shape[1::-1])
-        zoom, least, found = min(1.0, np.sqrt(MOST_PIXELS / sides.prod())), 0.0, []
+        scale, least, found = min(1.0, np.sqrt(MOST_PIXELS / sides.prod())), 0.0, []
         while True:
-            size = np.maximum(np.round(sides * zoom), 1).astype(int)
+            size = np.maximum(np.round(sides * scale), 1).astype(int)
             rows = self._search(cv2.resize(image, size.tolist(), interpolation=cv2.INTER_AREA))
             last, lengths = size.min() <= _HANDOVER[1], rows[:, 2:4].max(axis=1)
             rows = rows[(lengths >= least) & (last | (lengths <= _HANDOVER[1]))]
             found.append(rows * [*np.tile(sides / size, 7), 1])
             if last:
                 return np.concatenate(found)
-            zoom, least = zoom / _SHRINK, _HANDOVER[0] / _SHRINK
+            scale, least = scale / _SHRINK, _HANDOVER[0] / _SHRINK
 
     def _refined(self, image: Pixels, landmarks: Points) -> Points:
-        """YuNet underrates a tilt and is coarse on a small face, so it looks again at an upright close-up."""
+        """The landmarks found again in an upright close-up. YuNet underrates a tilt, and is coarse on small faces."""
         target = template((_CLOSE_UP // 2,) * 2) + _CLOSE_UP / 4
         for _ in range(_LOOKS):
             matrix = similarity(landmarks, target)
@@ -90,7 +90,7 @@ class YuNet:
         return landmarks
 
     def _search(self, image: Pixels) -> Points:
-        """(N, 15): a box's corner and size, five points and a score."""
+        """YuNet's detections (N, 15): a box's corner and size, five points and a score."""
         below, right = (max(_LEAST_SIDE - side, 0) for side in image.shape[:2])
         image = np.pad(image[..., ::-1], ((0, below), (0, right), (0, 0)))
         self._network.setInputSize(image.shape[1::-1])

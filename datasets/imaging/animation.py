@@ -23,9 +23,9 @@ class Animation:
     path: Path
     count: int
     size: tuple[int, int]
-    """Height and width."""
+    """The frames' height and width."""
     suffix: str
-    """That of its true format."""
+    """The suffix of the file's true format."""
     loops: int | None
     """How often it is played, where 0 is for ever. None for a GIF that does not repeat."""
 
@@ -49,7 +49,7 @@ class Animation:
 
 
 def open_animation(path: Path) -> Animation | None:
-    """None for an image of one frame."""
+    """The animation in a file. None for an image of one frame."""
     with opened(path) as opened_image:
         image: Any = opened_image
         if getattr(image, "format", None) not in SUFFIXES:

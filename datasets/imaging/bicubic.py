@@ -13,7 +13,7 @@ from scipy import sparse
 
 
 def resize(image: NDArray[Any], factor: float) -> NDArray[Any]:
-    """(..., H, W) -> (..., ceil(H * factor), ceil(W * factor)), of the same type.
+    """Resize (..., H, W) to (..., ceil(H * factor), ceil(W * factor)), of the same type.
 
     As in MATLAB, rows go first, and integers are rounded and clipped after each pass.
     """
@@ -39,7 +39,7 @@ def _resize_axis(image: NDArray[Any], factor: float, axis: int) -> NDArray[Any]:
 
 @lru_cache(maxsize=64)
 def _weights(size: int, factor: float) -> sparse.csr_array:
-    """(new size, size): what each old pixel gives to each new one."""
+    """The matrix (new size, size) of what each old pixel gives to each new one."""
     count = math.ceil(round(size * factor, 6))
     squeeze = min(factor, 1.0)  # shrinking widens the kernel, which is the antialiasing
     centres = (np.arange(count)[:, None] + 0.5) / factor - 0.5

@@ -9,7 +9,7 @@ CACHE_BYTES = 1 << 30  # in each loading process
 
 
 class ImageCache:
-    """Holds the last picture, and earlier ones up to `room` bytes. What was read first is dropped first."""
+    """A cache of the last picture read, and of earlier ones up to `room` bytes. The oldest is dropped first."""
 
     def __init__(self, room: int = CACHE_BYTES) -> None:
         self.room = room

@@ -9,7 +9,7 @@ from PIL import Image, TiffImagePlugin
 from PIL.ExifTags import IFD, Base
 
 Tags = Mapping[int, Any]
-"""By number. The value of `CAMERA` and of `GPS` is a table of tags again."""
+"""EXIF tags by number. The value of `CAMERA` and of `GPS` is a table of tags again."""
 
 CAMERA, GPS = int(IFD.Exif), int(IFD.GPSInfo)
 DESCRIPTIVE = (
@@ -47,7 +47,7 @@ def exif_of(image: Image.Image) -> Image.Exif:
 
 
 def tags_of(exif: Image.Exif) -> Tags:
-    """Without the rotation and the thumbnail. Of a damaged block, what can be read."""
+    """The tags to keep, without the rotation and the thumbnail. A damaged block gives what can be read."""
     tags: dict[int, Any] = {}
     with suppress(Exception):
         tags |= {int(tag): exif[tag] for tag in DESCRIPTIVE if tag in exif}
@@ -65,7 +65,7 @@ def with_size(tags: Tags, height: int, width: int) -> Tags:
 
 
 def exif_block(tags: Tags) -> bytes:
-    """As JPEG, PNG and WebP store it. Empty for no tags."""
+    """The tags as the block that JPEG, PNG and WebP store. Empty for no tags."""
     exif = Image.Exif()
     exif.update(writable(tags))
     return exif.tobytes() if len(exif) else b""

@@ -21,7 +21,7 @@ FLOAT_LIMIT = 4  # of a single value, which leaves room for noise that was not c
 
 
 def as_picture(image: ImageLike, bit_depth: int | None = None) -> Picture:
-    """A file, a PIL image, or an array (H, W) or (H, W, 1, 3 or 4) of uint8, uint16, or floats from 0 to 1."""
+    """The picture in a file, a PIL image, or an array (H, W) or (H, W, 1, 3 or 4) of uint8, uint16 or unit floats."""
     if isinstance(image, str | os.PathLike):
         return read_picture(Path(image).expanduser(), bit_depth=bit_depth)
     if isinstance(image, Image.Image):
@@ -32,7 +32,7 @@ def as_picture(image: ImageLike, bit_depth: int | None = None) -> Picture:
 
 
 def in_form_of(image: ImageLike, picture: Picture) -> Image.Image | NDArray[Any]:
-    """A PIL image for a PIL image, and otherwise an array, which has the axes of `image` if that is one."""
+    """`picture` as a PIL image if `image` is one, and otherwise as an array, with the axes of an array `image`."""
     if isinstance(image, Image.Image):
         return as_pillow(picture)
     array, has_axis = picture.stacked(), not isinstance(image, str | os.PathLike) and np.ndim(image) == 3

@@ -18,7 +18,7 @@ _SPACES = {b"GRAY": 1, b"RGB ": 3, b"CMYK": 4, b"Lab ": 0}
 
 
 class Resolution(NamedTuple):
-    """Pixels for each unit of length."""
+    """A picture's pixels for each unit of length."""
 
     x: float
     y: float
@@ -26,7 +26,7 @@ class Resolution(NamedTuple):
 
     @property
     def dpi(self) -> tuple[float, float]:
-        """For formats that know only inches. Without a unit, it keeps the pixels' shape."""
+        """The resolution in dots per inch. Without a unit, it keeps only the pixels' shape."""
         factor = {INCH: 1, CENTIMETRE: 2.54}.get(self.unit) or 72 / min(self.x, self.y)
         return self.x * factor, self.y * factor
 
@@ -37,38 +37,38 @@ class Stack:
 
     kind: Literal["imagej", "ome", "shaped"]
     axes: str
-    """Those that the pages run along, such as "ZC"."""
+    """The axes that the pages run along, such as "ZC"."""
     shape: tuple[int, ...]
     notes: Mapping[str, Any]
-    """Such as the unit, the slices' spacing and the channels' colours."""
+    """Further facts, such as the unit, the slices' spacing and the channels' colours."""
 
 
 @attrs.frozen(eq=False)
 class Metadata:
-    """A `Picture` has the record of its upright pixels."""
+    """A picture's colour profile, EXIF, resolution and place. In a `Picture` they describe the upright pixels."""
 
     size: tuple[int, int] | None = None
     """The height and width to which the resolution and the place refer."""
     profile: bytes | None = None
-    """ICC. Without it, a phone's wide-gamut colours turn dull."""
+    """The ICC profile. Without it, a phone's wide-gamut colours turn dull."""
     png_chunks: tuple[tuple[bytes, bytes], ...] = ()
-    """The names and contents of those on colour, and of texts."""
+    """The names and contents of a PNG's colour and text chunks."""
     exif: Tags = attrs.field(factory=dict)
     resolution: Resolution | None = None
     place: Mapping[int, Any] = attrs.field(factory=dict)
-    """GeoTIFF's tags."""
+    """The picture's place on the map, as GeoTIFF's tags."""
     stack: Stack | None = None
 
     @classmethod
     def of(cls, image: Image.Image) -> "Metadata":
-        """What Pillow has read, of the image as it is stored."""
+        """The metadata that Pillow has read, before the image is turned upright."""
         exif, profile = exif_of(image), image.info.get("icc_profile") or None
         return cls(
             (image.height, image.width), profile, exif=tags_of(exif), resolution=_resolution(image, exif)
         )
 
     def turned(self, orientation: int) -> "Metadata":
-        """The record once the pixels have been turned upright from this EXIF orientation."""
+        """The metadata once the pixels have been turned upright from this EXIF orientation."""
         if orientation < 5 or self.size is None:
             return self
         resolution = self.resolution and Resolution(
@@ -76,8 +76,8 @@ class Metadata:
         )
         return attrs.evolve(self, size=self.size[::-1], resolution=resolution)
 
-    def of_picture(self, height: int, width: int, colours: int) -> "Metadata":
-        """The same record for a picture that was made from this one, at any size."""
+    def of_picture(self, height: int, width: int, channels: int) -> "Metadata":
+        """The metadata for a picture that was made from this one, at any size."""
         old_height, old_width = self.size or (height, width)
         across, down, resolution, stack = width / old_width, height / old_height, self.resolution, self.stack
         if stack:
@@ -93,7 +93,7 @@ class Metadata:
             self,
             size=(height, width),
             profile=self.profile
-            if self.profile and _SPACES.get(self.profile[16:20], colours) == colours
+            if self.profile and _SPACES.get(self.profile[16:20], channels) == channels
             else None,
             exif=with_size(self.exif, height, width),
             resolution=resolution and Resolution(resolution.x * across, resolution.y * down, resolution.unit),
@@ -106,7 +106,7 @@ class Metadata:
         return bool(self.place or self.exif.get(GPS))
 
     def without_position(self) -> "Metadata":
-        """For a picture that is made to be shared."""
+        """The metadata without GPS and GeoTIFF tags, for a picture that is made to be shared."""
         return attrs.evolve(self, exif={tag: self.exif[tag] for tag in self.exif if tag != GPS}, place={})
 
 

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def distinct_names(names: Sequence[str], wishes: Sequence[str], suffixes: Sequence[str]) -> list[str]:
-    """For the input `names[i]`, the output `wishes[i] + suffixes[i]`, unless another wants that too.
+    """The name of each output: `wishes[i] + suffixes[i]` for the input `names[i]`, unless another wants that too.
 
     Then each keeps its own suffix, as `a.jpg.png` beside `a.png`; and where that is not enough, it is
     numbered, as `a-2.png` beside `A.png`. No result differs from another, or from a folder, only in case.
@@ -32,7 +32,8 @@ def distinct_names(names: Sequence[str], wishes: Sequence[str], suffixes: Sequen
         number = next(n for n in numbers if folded(stems[row] + n + suffixes[row]) not in taken)
         found[row] = stems[row] + number + suffixes[row]
         taken.add(folded(found[row]))
-        numbered += [f"{names[row]} gives {found[row]}"] * bool(number)
+        if number:
+            numbered.append(f"{names[row]} gives {found[row]}")
     if numbered:
         more = f", and {len(numbered) - 1:,} more are numbered" if len(numbered) > 1 else ""
         log.info("So that no two results share a name, %s%s.", numbered[0], more)

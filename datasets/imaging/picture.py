@@ -78,7 +78,7 @@ class Picture:
         return self.pixels if self.alpha is None else np.dstack([self.pixels, self.alpha])
 
     def to_float(self, channels: int | None = None) -> NDArray[np.float32]:
-        """(H, W, channels) where 1 is white. Colour becomes BT.601 luma, and grey is repeated."""
+        """The pixels as floats (H, W, channels), where 1 is white. Colour becomes BT.601 luma, and grey is repeated."""
         values = self.pixels.astype(np.float32)
         values /= self.white
         if channels is None or channels == values.shape[2]:
@@ -86,7 +86,7 @@ class Picture:
         return values @ _LUMA if channels == 1 else np.repeat(values, channels, axis=2)
 
     def to_uint8(self, channels: int = 3) -> NDArray[np.uint8]:
-        """(H, W, channels) from 0 to 255."""
+        """The pixels as bytes (H, W, channels)."""
         if self.pixels.dtype != np.uint8 or channels < self.pixels.shape[2]:
             return _quantise(self.to_float(channels), np.dtype(np.uint8), 255)
         return self.pixels if channels == self.pixels.shape[2] else np.repeat(self.pixels, channels, axis=2)
@@ -100,19 +100,19 @@ class Picture:
         return Picture(pixels, alpha, self.metadata, self.bit_depth)
 
     def resized(self, height: int, width: int) -> "Picture":
-        """By area when shrinking, and bicubic otherwise."""
+        """The picture at another size: averaged by area when shrinking, and bicubic otherwise."""
         if (height, width) == self.pixels.shape[:2]:
             return self
         method = cv2.INTER_AREA if height * width < self.pixels[..., 0].size else cv2.INTER_CUBIC
         array = cv2.resize(self.stacked(), (width, height), interpolation=method).reshape(height, width, -1)
         if self.pixels.dtype == np.uint16:
             array = np.minimum(array, self.white)
-        colours = self.pixels.shape[2]
-        alpha = None if self.alpha is None else np.ascontiguousarray(array[..., colours])
-        return attrs.evolve(self, pixels=np.ascontiguousarray(array[..., :colours]), alpha=alpha)
+        channels = self.pixels.shape[2]
+        alpha = None if self.alpha is None else np.ascontiguousarray(array[..., channels])
+        return attrs.evolve(self, pixels=np.ascontiguousarray(array[..., :channels]), alpha=alpha)
 
     def as_type(self, dtype: np.dtype[Any]) -> "Picture":
-        """Over the whole range of another type."""
+        """The picture in another type, scaled to that type's whole range."""
         pixels, alpha = (
             None if part is None else _quantise(part / np.float32(self.white), dtype, white_of(dtype))
             for part in (self.pixels, self.alpha)
@@ -121,7 +121,7 @@ class Picture:
         return Picture(pixels, alpha, self.metadata)
 
     def on_white(self) -> "Picture":
-        """Without alpha, as it shows on a white page."""
+        """The picture without alpha, as it shows on a white page."""
         cover: Any = 1 if self.alpha is None else self.alpha[..., None] / np.float32(self.white)
         return attrs.evolve(self.with_values(1 + (self.to_float() - 1) * cover), alpha=None)
 

@@ -33,7 +33,7 @@ def encode(array: NDArray[Any]) -> bytes:
 
 
 def kept_chunks(stream: IO[bytes]) -> tuple[Chunk, ...]:
-    """Those on colour, and the texts, such as a copyright."""
+    """The chunks on colour, and the texts, such as a copyright."""
     return tuple(
         (name, content)
         for name, content in chunks(stream)
@@ -42,7 +42,7 @@ def kept_chunks(stream: IO[bytes]) -> tuple[Chunk, ...]:
 
 
 def chunks(stream: IO[bytes]) -> Iterator[Chunk]:
-    """Those between the header and the pixels."""
+    """The chunks between the header and the pixels."""
     stream.seek(_HEADER_BYTES)
     reader = PngImagePlugin.ChunkStream(stream)
     while (head := reader.read())[0] != b"IDAT":

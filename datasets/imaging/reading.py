@@ -63,7 +63,7 @@ def read_picture(
 
 
 def picture_of(image: Image.Image, bit_depth: int | None = None) -> Picture:
-    """A Pillow image, as `read_picture` gives its file."""
+    """The picture in a Pillow image, as `read_picture` would give it from the file."""
     try:
         image.load()  # first, since loading turns a TIFF upright and drops its tag
         return decoded_picture(image, bit_depth=bit_depth)
@@ -78,7 +78,7 @@ def decoded_picture(
     bit_depth: int | None = None,
     name: str | None = None,
 ) -> Picture:
-    """An open Pillow image. Its `source` is read again for what Pillow leaves out."""
+    """The picture in an open Pillow image. Its `source` is read again for what Pillow leaves out."""
     orientation, metadata = _orientation(image, exif), Metadata.of(image)
     if source is not None and image.format == "PNG":
         with _stream(source) as stream:
@@ -128,7 +128,7 @@ def image_size(source: Source, *, exif: bool = True, name: str | None = None) ->
 
 
 def image_colours(source: Frame) -> int:
-    """1 for a grey image and otherwise 3, from the header alone."""
+    """The image's channels without alpha, 1 or 3, from the header alone."""
     with opened(source) as image:
         if isinstance(image, Tiff):
             return 1 if image.is_plain and image.channels < 3 else 3
@@ -199,9 +199,11 @@ def _tiff_picture(tiff: Tiff, source: Source, bit_depth: int | None) -> Picture:
 
 def _picture(array: NDArray[Any], orientation: int, metadata: Metadata, bit_depth: int | None) -> Picture:
     array = _upright(_in_range(array.reshape(*array.shape[:2], -1)), orientation)
-    colours = 3 if array.shape[2] >= 3 else 1
-    alpha = np.ascontiguousarray(array[..., colours]) if array.shape[2] > colours else None
-    return Picture(np.ascontiguousarray(array[..., :colours]), alpha, metadata.turned(orientation), bit_depth)
+    channels = 3 if array.shape[2] >= 3 else 1
+    alpha = np.ascontiguousarray(array[..., channels]) if array.shape[2] > channels else None
+    return Picture(
+        np.ascontiguousarray(array[..., :channels]), alpha, metadata.turned(orientation), bit_depth
+    )
 
 
 @cache
@@ -292,7 +294,7 @@ def _decode(image: Image.Image) -> NDArray[Any]:
 
 
 def _in_range(array: NDArray[Any]) -> NDArray[Any]:
-    """As one of a `Picture`'s three types."""
+    """The array as uint8, uint16 or float32. Raises if its values do not fit."""
     if array.dtype in (np.uint8, np.uint16):
         return array
     if array.dtype.kind == "f":

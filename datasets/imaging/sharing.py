@@ -30,7 +30,7 @@ def copier_without_position(file: Path) -> tuple[str, Callable[[Path], object]] 
 
 
 def _upright_exif(exif: Image.Exif) -> bytes:
-    """The pixels stay as they are stored, so the rotation stays too."""
+    """The EXIF block without GPS. It keeps the rotation, since the pixels stay as they are stored."""
     tags = {tag: value for tag, value in tags_of(exif).items() if tag != GPS}
     return exif_block(tags | {Base.Orientation: exif.get(Base.Orientation, 1)})
 

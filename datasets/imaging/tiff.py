@@ -48,7 +48,7 @@ _complaints: ContextVar[list[str] | None] = ContextVar("complaints", default=Non
 
 
 class Directory(NamedTuple):
-    """What only a walk through a whole file tells."""
+    """A TIFF's pages, their offsets and their arrangement, which only a pass over the whole file tells."""
 
     pages: list[int]
     offsets: dict[int, int]
@@ -75,7 +75,7 @@ class Tiff:
         return repr(self.page.tags.valueof("XMP", "")).encode()
 
     def metadata(self, stack: Stack | None = None) -> Metadata:
-        """Of the page as it is stored."""
+        """The page's metadata, before it is turned upright."""
         page, exif = self.page, Image.Exif()
         exif.endian, exif.bigtiff = self.file.byteorder, self.file.is_bigtiff
         exif.load_from_fp(self.file.filehandle, page.offset)  # type: ignore[arg-type]
@@ -101,7 +101,7 @@ class Tiff:
         )
 
     def in_pillow(self, stream: IO[bytes]) -> Image.Image:
-        """The page, from another `stream` of the file."""
+        """The page as a Pillow image, from another `stream` of the file."""
         file, moved = self.file, _StartingAt(stream)  # type: ignore[arg-type]
         start = moved.read(file.tiff.offsetsize)
         moved.header = start + struct.pack(file.tiff.offsetformat, self.page.offset)
@@ -110,7 +110,7 @@ class Tiff:
 
     @property
     def is_plain(self) -> bool:
-        """Whether its samples are grey or RGB as they stand. Palettes, inks and the like need converting."""
+        """Whether the page's samples are grey or RGB as they stand. Palettes, inks and the like need converting."""
         page = self.page
         if page.photometric == PHOTOMETRIC.MINISWHITE or EXTRASAMPLE.ASSOCALPHA in page.extrasamples:
             return bool(page.bitspersample > 8)
@@ -123,11 +123,11 @@ class Tiff:
 
     @property
     def channels(self) -> int:
-        """How many are read. GDAL calls three bands grey, and a fourth may be infrared rather than alpha."""
+        """The number of channels that are read. GDAL calls three bands grey, and a fourth may be infrared."""
         page = self.page
-        colours = 3 if page.photometric == PHOTOMETRIC.RGB or page.samplesperpixel == 3 else 1
-        extra = page.extrasamples[:1] if colours == 1 or page.photometric == PHOTOMETRIC.RGB else ()
-        return colours + (page.samplesperpixel > colours and tuple(extra) != (EXTRASAMPLE.UNSPECIFIED,))
+        channels = 3 if page.photometric == PHOTOMETRIC.RGB or page.samplesperpixel == 3 else 1
+        extra = page.extrasamples[:1] if channels == 1 or page.photometric == PHOTOMETRIC.RGB else ()
+        return channels + (page.samplesperpixel > channels and tuple(extra) != (EXTRASAMPLE.UNSPECIFIED,))
 
     def pages(self) -> list[int]:
         """The indices of the file's images, which thumbnails, overviews and masks are not."""
@@ -142,7 +142,7 @@ class Tiff:
         return [0] + [i for i in range(1, count) if not (file.pages[i].aspage().subfiletype & 0b101)]
 
     def samples(self) -> NDArray[Any]:
-        """(H, W, 1 to 4) of a page that `is_plain`, in the file's own type."""
+        """The pixels (H, W, 1 to 4) of a page that `is_plain`, in the file's own type."""
         page, handle = self.page, self.file.filehandle
         if page.imagedepth > 1 or (page.samplesperpixel > self.channels and self.channels < 3):
             count = max(page.imagedepth, page.samplesperpixel)
@@ -196,7 +196,7 @@ def _directory(path: Path, *version: int) -> Directory:
 
 
 def _stack_of(file: tifffile.TiffFile, count: int) -> Stack | None:
-    """None unless the file describes all its `count` pages as one array."""
+    """The arrangement of the pages. None unless the file describes all `count` of them as one array."""
     with suppress(Exception):  # Odd descriptions do not keep the pages from being read.
         [series] = file.series if file.is_ome or file.is_imagej or file.is_shaped else []
         leading = len(series.shape) - len(series.keyframe.shape)
@@ -232,7 +232,7 @@ class _StartingAt(io.BufferedReader):
 
 
 def _keep_complaint(record: logging.LogRecord) -> bool:
-    """tifffile logs what it steps over, which is mostly odd metadata."""
+    """A log filter that collects what tifffile steps over while a file is open, which is mostly odd metadata."""
     if (complaints := _complaints.get()) is not None:
         complaints.append(record.getMessage())
     return complaints is None

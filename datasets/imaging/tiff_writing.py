@@ -22,7 +22,7 @@ _STEPS_IN_DEPTH, _STEPS_IN_TIME = ("spacing", "PhysicalSizeZ"), ("finterval", "T
 
 
 def write_tiff(path: Path, pictures: Iterable[Picture], count: int = 1) -> None:
-    """A page for each of `count` pictures, one in memory at a time."""
+    """Write a page for each of `count` pictures, one in memory at a time."""
     pictures = iter(pictures)
     first = next(pictures)
     array, stack = _samples(first), _arrangement(first, count)
@@ -56,7 +56,7 @@ def _samples(picture: Picture) -> np.ndarray:
 
 
 def _arrangement(first: Picture, count: int) -> Stack | None:
-    """The input's, if it can describe the result."""
+    """The arrangement of the input's pages, if it can describe a result of `count` pages."""
     if (stack := first.metadata.stack) is None:
         return None
     factor, rest = divmod(count, math.prod(stack.shape))

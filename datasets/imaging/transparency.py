@@ -8,7 +8,7 @@ from stepcell.datasets.imaging.images import Picture
 
 
 def without_hidden_colour(picture: Picture) -> Picture:
-    """Each wholly transparent pixel takes the colour of the nearest visible one, so no edge is left to ring."""
+    """The picture with each wholly transparent pixel in its nearest visible one's colour, so that no edge rings."""
     if picture.alpha is None or picture.alpha.all() or not picture.alpha.any():
         return picture
     rows, columns = ndimage.distance_transform_edt(

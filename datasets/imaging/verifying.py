@@ -112,7 +112,7 @@ def _inspect_all(paths: Sequence[Frame], bit_depth: int | None, most_pages: int)
 
 
 def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:
-    """Of a stack, an even spread of `most_pages` is decoded. With 0, the caller reads only the first."""
+    """Decode a file, and of a stack an even spread of `most_pages`. With 0, the caller reads only the first page."""
     if isinstance(path, VideoPage):
         return _Finding(video_fault(path.file, whole=True))
     if most_pages and is_video_name(path.name) and not is_picture(file_of(path)):
@@ -144,9 +144,8 @@ _SOUND = _Finding()
 def _affordable(paths: Sequence[Path]) -> list[Path]:
     """All the files, or an even spread of them that is quick to decode."""
     spread = [paths[index] for index in range(0, len(paths), 1 + len(paths) // (VERIFY_FILES + 1))]
-    images = (
-        path for path in spread if not is_video_name(path.name)
-    )  # of a video, only the start is decoded
+    # Of a video, only the start is decoded.
+    images = (path for path in spread if not is_video_name(path.name))
     size = sum(path.stat().st_size for path in images if os.path.exists(path))  # noqa: PTH110 - never raises
     spread = spread[:: 1 + size // VERIFY_BYTES]
     if len(spread) < len(paths):

@@ -24,7 +24,7 @@ QUALITY = 95
 
 class Format(NamedTuple):
     name: str
-    """Pillow's."""
+    """Pillow's name for the format."""
     bits: int = 8
     alpha: bool = True
     metadata: bool = True
@@ -66,13 +66,13 @@ def write_picture(path: Path, picture: Picture, quality: int | None = None) -> N
 
 
 def write_stack(path: Path, pictures: Iterable[Picture], count: int = 1) -> None:
-    """A TIFF with a page for each of `count` pictures, taken one at a time."""
+    """Write a TIFF with a page for each of `count` pictures, taken one at a time."""
     with _writing(path):
         write_tiff(path, (_fitted(picture, _TIFF, path) for picture in pictures), count)
 
 
 def write_frames(path: Path, frames: Sequence[TimedPicture], loops: int | None, quality: int | None) -> None:
-    """An animation, which is played `loops` times: for ever with 0, and once with None."""
+    """Write an animation, which is played `loops` times: for ever with 0, and once with None."""
     form = FORMATS[path.suffix.lower()]._replace(bits=8)
     first, *rest = (_fitted(frame.picture, form, path) for frame in frames)
     ends = [round(1000 * (frame.time + frame.duration)) for frame in frames]
@@ -102,7 +102,7 @@ def losses(picture: Picture, suffix: str) -> list[str]:
 
 
 def as_pillow(picture: Picture) -> Image.Image:
-    """With its profile, resolution and EXIF in `info`."""
+    """The picture as a Pillow image, with its profile, resolution and EXIF in `info`."""
     array = picture.stacked()
     image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
     image.info.update(_pillow_options(picture.metadata.of_picture(*picture.pixels.shape)))
@@ -111,7 +111,7 @@ def as_pillow(picture: Picture) -> Image.Image:
 
 def _fitted(picture: Picture, form: Format, path: Path) -> Picture:
     """The picture as the format can hold it. Without alpha, it lies on white."""
-    height, width, colours = picture.pixels.shape
+    height, width, channels = picture.pixels.shape
     if max(height, width) > form.longest_side:
         raise InputError(
             f"A picture of {width}x{height} is too large for {path.suffix}, whose sides end at "
@@ -121,7 +121,7 @@ def _fitted(picture: Picture, form: Format, path: Path) -> Picture:
         picture = picture.on_white()
     if 8 * picture.pixels.itemsize > form.bits:
         picture = picture.as_type(np.dtype(f"uint{form.bits}"))
-    stored = 3 if form.name == "WEBP" else colours
+    stored = 3 if form.name == "WEBP" else channels
     return attrs.evolve(picture, metadata=picture.metadata.of_picture(height, width, stored))
 
 

@@ -76,7 +76,7 @@ class Annotations:
         )
 
     def keep(self, wanted: NDArray[np.bool_], why: str | None = None) -> "Annotations":
-        """Only the wanted objects. With a reason, the others are recorded in `dropped`."""
+        """The annotations with only the wanted objects. With a reason, the others are recorded in `dropped`."""
         dropped = dict(self.dropped)
         if why and not wanted.all():
             dropped[why] = (*dropped.get(why, ()), *self.files[self.owners[~wanted]].tolist())
@@ -88,7 +88,7 @@ class Annotations:
         return attrs.evolve(self, **columns)
 
     def subset(self, images: ArrayLike) -> "Annotations":
-        """Only the images with these indices, in their present order."""
+        """The annotations of only the images with these indices, in their present order."""
         chosen = np.zeros(len(self), bool)
         chosen[np.asarray(images, np.int64)] = True
         kept = self.keep(chosen[self.owners])
@@ -99,7 +99,7 @@ class Annotations:
         return attrs.evolve(kept, owners=(np.cumsum(chosen) - 1)[kept.owners], dropped=dropped, **rows)
 
     def relabel(self, classes: Sequence[str]) -> "Annotations":
-        """Labels as indices into another list of classes, matched by name. Other classes are dropped."""
+        """The annotations relabelled for another list of classes, matched by name. Other classes are dropped."""
         index = {spelled(name): i for i, name in enumerate(classes)} | {n: i for i, n in enumerate(classes)}
         table = np.array([index.get(name, index.get(spelled(name), -1)) for name in self.classes], np.int64)
         kept = self
@@ -158,8 +158,8 @@ def turned(box: Sequence[float], degrees: float) -> list[float]:
     """The extent of x1, y1, x2, y2 after a rotation about its centre."""
     cos, sin = np.abs([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
     centre, half = np.add(box[2:], box[:2]) / 2, np.abs(np.subtract(box[2:], box[:2])) / 2
-    reach = half * cos + half[::-1] * sin
-    return [*(centre - reach), *(centre + reach)]
+    half_extent = half * cos + half[::-1] * sin
+    return [*(centre - half_extent), *(centre + half_extent)]
 
 
 def measured(images: Iterable[str | bytes], declared: ArrayLike | None = None) -> NDArray[np.int64]:

@@ -44,10 +44,8 @@ class Table:
         return values
 
     def numbers(self, key: str, *shape: int) -> NDArray[np.float64]:
-        """(records, *shape), with NaN where a record lacks the key. NumPy reads numbers in text too."""
-        with suppress(
-            KeyError, TypeError, ValueError, OverflowError
-        ):  # all at once, where the file is regular
+        """The numbers (records, *shape) under `key`, with NaN where it is missing. NumPy reads numbers in text too."""
+        with suppress(KeyError, TypeError, ValueError, OverflowError):  # all at once, in a regular file
             whole = np.array([record[key] for record in self.records], np.float64)
             return whole.reshape(len(self.records), *shape)
         table = np.full((len(self.records), int(np.prod(shape))), np.nan)
@@ -79,7 +77,7 @@ class Table:
 
 
 def _key(value: Any) -> int | str:
-    """7, 7.0 and "7" are one id."""
+    """An id in the form in which 7, 7.0 and "7" are equal."""
     if type(value) is int:
         return value
     text = str(value).strip()
@@ -112,7 +110,7 @@ def load_json(path: Path, *, outlines: bool = False) -> Any:
 
 
 def _without_outline(record: Record) -> Record:
-    """Outlines are most of a large file, so they go while it is parsed. They stand in for a missing box."""
+    """The record without its outline, which stands in for a missing box. Outlines are most of a large file."""
     outline = record.pop("segmentation", None)
     if isinstance(outline, dict):
         record["segmentation"] = {}  # that it was a mask tells what `iscrowd` means

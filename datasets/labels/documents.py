@@ -20,7 +20,7 @@ Documents = dict[str, str]
 
 
 @attrs.frozen
-class Named:
+class NamedSplit:
     """A split, and the file name that each of its images gets."""
 
     found: Annotations
@@ -31,8 +31,8 @@ class Named:
         return [name.rpartition(".")[0] for name in self.names]
 
 
-def coco_documents(splits: Mapping[str, Named]) -> Documents:
-    """The source's own ids are kept where they are whole numbers, and for classes above 0."""
+def coco_documents(splits: Mapping[str, NamedSplit]) -> Documents:
+    """A COCO file for each split. The source's ids are kept if they are whole numbers, and for classes above 0."""
     first = next(iter(splits.values())).found
     class_ids = _ids(first.class_ids, 1)
     skeleton: dict[str, Any] = {
@@ -95,8 +95,8 @@ def _coco_objects(
     return objects
 
 
-def yolo_documents(splits: Mapping[str, Named]) -> Documents:
-    """Ultralytics refuses what lies outside the image, so boxes are cut to it."""
+def yolo_documents(splits: Mapping[str, NamedSplit]) -> Documents:
+    """`data.yaml` and a text file for each image. Boxes are clipped to the image, as Ultralytics demands."""
     first = next(iter(splits.values())).found
     settings: dict[str, Any] = {split: f"images/{split}" for split in splits}
     if "val" not in settings:  # Ultralytics needs the key
@@ -144,8 +144,8 @@ def _yolo_rows(found: Annotations, split: str) -> list[str]:
     return [" ".join(_decimal(value, 8) for value in row) + "\n" for row in table.tolist()]
 
 
-def voc_documents(splits: Mapping[str, Named]) -> Documents:
-    """Crowds become difficult objects. Corners stand as they are read, without VOC's shift of one pixel."""
+def voc_documents(splits: Mapping[str, NamedSplit]) -> Documents:
+    """VOC's lists and XML files. Crowds become difficult objects, and corners are not shifted by a pixel."""
     documents = {
         f"ImageSets/Main/{split}.txt": "".join(f"{stem}\n" for stem in named.stems)
         for split, named in splits.items()
@@ -183,5 +183,5 @@ def _voc_image(found: Annotations, image: int, name: str) -> str:
 
 
 def _decimal(value: float, places: int) -> str:
-    """Whole numbers have no point, as tools that read integers need."""
+    """The number as text. A whole one has no point, as tools that read integers need."""
     return f"{round(value, places) + 0.0:.{places}f}".rstrip("0").rstrip(".")

@@ -42,7 +42,7 @@ class _Object:
 
 
 class Draft:
-    """Add images and their objects, then `finish` with the images' files."""
+    """A builder of `Annotations`: add images and their objects, then `finish` with the images' files."""
 
     def __init__(self, source: Path) -> None:
         self.source = source
@@ -98,7 +98,7 @@ class Draft:
         joints: Sequence[str] | None = None,
         limbs: Sequence[Sequence[str]] = (),
     ) -> Annotations:
-        """Classes beyond the given ones follow in alphabetical order. For keypoints, name all `joints`."""
+        """The annotations. Classes beyond the given ones follow in natural order. For keypoints, name all `joints`."""
         objects, sizes = self._objects, measured(files, self._sizes)
         names = [*map(spelled, classes), *sorted({item.label for item in objects}, key=natural_key)]
         names.sort(key=is_ignored_class)  # last, so that no gap is left in the ids when they go
@@ -193,7 +193,7 @@ def _around(joints: Joints, size: NDArray[np.int64]) -> list[float]:
 
 
 def _alike(names: Sequence[str], what: str) -> list[str]:
-    """Where every name is typed by hand, `Cat` beside `cat` is probably a slip."""
+    """A remark on names that are nearly equal. Where each is typed by hand, `Cat` beside `cat` is a likely typo."""
     keys = [
         "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name for name in names
     ]

@@ -34,7 +34,7 @@ def is_ignored_class(name: str) -> bool:
 
 
 def without_ignored_classes(found: Annotations) -> Annotations:
-    """The labels of a class such as `__ignore__` as crowd regions, and without that class.
+    """The annotations without a class such as `__ignore__`, whose labels become crowd regions.
 
     A crowd region excuses only detections of its own class, so each is repeated for every class that has objects.
     """

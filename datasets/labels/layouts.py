@@ -48,7 +48,7 @@ class Search:
         return _ending_in(suffixes, (folder for folder in self._folders if folder.depth <= depth))
 
     def splits(self, files: Sequence[Path], looks_right: Callable[[Path], bool]) -> dict[str, Path]:
-        """Of `files` that hold a split each, the right ones by split name, or by path where those repeat."""
+        """The `files` that look right, for a format with a file for each split: by split, or by path if two clash."""
         files = label_files(files, looks_right)
         names = [split_in(file.stem) or split_of(file.parent, self.root, file.stem) for file in files]
         if len(set(names)) < len(names):
@@ -56,7 +56,7 @@ class Search:
         return dict(zip(names, files, strict=True))
 
     def groups(self, files: Iterable[Path], looks_right: Callable[[Path], bool]) -> dict[str, list[Path]]:
-        """Of `files` that hold an image's labels each, all in the folders where one looks right, by split."""
+        """The `files` by split, for a format with a file for each image: all in a folder where one looks right."""
         folders = defaultdict(list)
         found: dict[str, list[Path]] = defaultdict(list)
         for file in files:
@@ -141,7 +141,7 @@ def images_of_list(path: Path, names: Sequence[str], split: str = "") -> list[st
 
 
 def images_of_files(source: Path, labels: Sequence[Path], declared: Sequence[str], root: Path) -> list[str]:
-    """The image of each label file has that file's name. A `declared` one goes stale, so it comes second.
+    """The image of each label file: that of the file's name, else the `declared` one, which goes stale.
 
     Images get deleted without their label files, so a minority may be missing. Each of those is "".
     """
@@ -247,7 +247,7 @@ def _by_upload_name(by_name: Mapping[str, list[str]]) -> dict[str, list[str]]:
 
 
 def _upload_name(name: str) -> str:
-    """What is left of a file's name when Label Studio stores it."""
+    """A file's name as Label Studio stores it."""
     return re.sub(r"[^-\w.]", "", name.replace(" ", "_"))
 
 

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @attrs.frozen
 class Format:
-    """A row of the table."""
+    """A label format: how to find it, and what it can hold."""
 
     title: str
     find: Callable[[Search], dict[str, Reader]]  # a reader for each split; none if the format is not there
@@ -92,9 +92,7 @@ def find_labels(
     if flag != "--data" and wanted not in found:  # validation data may come from another tool
         wanted = None
     ranked = sorted(found, key=lambda name: flag == "--data" and found[name].only_scores)
-    if found[
-        ranked[0]
-    ].lacks_validation:  # Read so, the pictures that their author kept for testing would train.
+    if found[ranked[0]].lacks_validation:  # Read so, the author's test pictures would train.
         ranked.sort(key=lambda name: not found[name].is_split)
     chosen = choose_format(search.source, ranked, wanted)
     others = {suffix for name in found for suffix in formats[name].suffixes} - set(formats[chosen].suffixes)
@@ -125,7 +123,7 @@ class _Finding:
 
     @property
     def only_scores(self) -> bool:
-        """As the COCO file does that is kept beside YOLO labels, for the official score."""
+        """Whether all its splits are for scoring, like the COCO file that is kept beside YOLO labels."""
         return bool(self.splits) and all(role(name) in ("val", "test") for name in self.splits)
 
     @property
@@ -134,7 +132,7 @@ class _Finding:
 
     @property
     def is_split(self) -> bool:
-        """Whether it has both something to train on and something to score."""
+        """Whether the format has both something to train on and something to score."""
         return bool(self.splits) and not self.lacks_validation and not self.only_scores
 
     def take(self) -> dict[str, Reader]:

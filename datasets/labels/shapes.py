@@ -38,7 +38,7 @@ def ellipse_extent(centre: Sequence[float], radii: Sequence[float], degrees: flo
 
 
 def add_boxes(draft: Draft, image: int, shapes: Sequence[Shape]) -> None:
-    """Areas make the objects. Points that belong to one are its keypoints, and no loss to detection."""
+    """Add an object for each area. Points that belong to one are its keypoints, and do not count as dropped."""
     boxes = _objects(shapes)
     for box in boxes:
         draft.add(image, box.label, box.box, crowd=box.crowd)
@@ -48,7 +48,7 @@ def add_boxes(draft: Draft, image: int, shapes: Sequence[Shape]) -> None:
 
 
 def add_poses(draft: Draft, image: int, shapes: Sequence[Shape], where: str) -> None:
-    """Points go to the box of their group, else to the one around them. Those without make one object."""
+    """Add the poses. Points go to the box of their group, else to the one around them, else into one object."""
     boxes, groups = [], {shape.group for shape in shapes if shape.joints} - {None}
     for box in _objects(shapes):
         # An ignored region takes no points from the objects that lie in it.

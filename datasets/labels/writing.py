@@ -13,7 +13,13 @@ import attrs
 from stepcell.datasets.imaging.images import Picture, is_image_name, write_picture
 from stepcell.datasets.imaging.sharing import copier_without_position
 from stepcell.datasets.labels.annotations import Annotations, measured, spelled
-from stepcell.datasets.labels.documents import Documents, Named, coco_documents, voc_documents, yolo_documents
+from stepcell.datasets.labels.documents import (
+    Documents,
+    NamedSplit,
+    coco_documents,
+    voc_documents,
+    yolo_documents,
+)
 from stepcell.datasets.split_names import WHOLE, role
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import writing_alone
@@ -24,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @attrs.frozen
 class Writer:
-    documents: Callable[[Mapping[str, Named]], Documents]  # the text of each label file, by its path
+    documents: Callable[[Mapping[str, NamedSplit]], Documents]  # the text of each label file, by its path
     images: str  # the folder of a split's images
     folders: tuple[str, ...]  # all that it writes into
     keypoints: bool = True
@@ -66,7 +72,7 @@ def write_labels(
             suffix, copy = _copier(found, index, keep_gps)
             names.append(_stem(file, place, stems) + suffix)
             images[f"{place}/{names[-1]}"] = copy
-        named[split] = Named(found, names)
+        named[split] = NamedSplit(found, names)
     documents = writer.documents(named)
     inputs = [Path(file) for found in splits.values() if not found.packed for file in found.files.tolist()]
     with writing_alone(out):
@@ -84,7 +90,7 @@ def write_labels(
 
 
 def _split_names(splits: Mapping[str, Annotations]) -> list[str]:
-    """Plain names, by which other tools find the splits. A lone one trains."""
+    """The plain name of each split, by which other tools find it. A lone split is called "train"."""
     if len(splits) == 1 and role(next(iter(splits))) not in ("val", "test"):
         return ["train"]
     names = ["train" if name == WHOLE else role(name).replace("/", "_") for name in splits]

@@ -75,7 +75,7 @@ def readable_clips(clips: Sequence[Clip], skip_bad: bool, bit_depth: int | None 
     return [clip for clip in clips if bad.isdisjoint(map(file_of, clip.files))]
 
 
-def opened_up(
+def with_stacks_expanded(
     clips: Sequence[Clip], frames_of: Callable[[Path], Sequence[Frame]], skip_bad: bool
 ) -> list[Clip]:
     """The clips, where each file that holds several frames, such as a stack, has become a clip of its own.
@@ -90,7 +90,8 @@ def opened_up(
                 tuple(frame for file in side for frame in frames_of(file_of(file)))
                 for side in (still.targets, still.inputs, still.masks)
             )
-            masks *= len(targets) if len(masks) == 1 else 1
+            if len(masks) == 1:
+                masks *= len(targets)
             if (count := len(inputs or masks or targets)) != len(targets):
                 faults.append(
                     f"{still.files[1]} has {count} frames, but {still.targets[0]} has {len(targets)}."
@@ -126,7 +127,7 @@ def mismatch(
     """What looks wrong with an input, beside its target at the same size."""
     if not may_equal and np.array_equal(given, expected):
         return f"{file} equals its target."
-    if _likeness(given, expected) < _UNLIKE:
+    if _correlation(given, expected) < _UNLIKE:
         return f"{file} does not look like its target {target}."
     return None
 
@@ -134,13 +135,13 @@ def mismatch(
 def look_unrelated(clips: Sequence[Clip]) -> bool:
     """Whether, of a few pairs, no input resembles its target: names may agree by chance."""
     return all(
-        clip.inputs and _likeness(_thumbnail(clip.inputs[0]), _thumbnail(clip.targets[0])) < _UNLIKE
+        clip.inputs and _correlation(_thumbnail(clip.inputs[0]), _thumbnail(clip.targets[0])) < _UNLIKE
         for clip in clips[:: 1 + len(clips) // 4]
     )
 
 
 def show_one_scene(first: Frame, second: Frame) -> bool:
-    return _likeness(_thumbnail(first), _thumbnail(second)) > _ALIKE
+    return _correlation(_thumbnail(first), _thumbnail(second)) > _ALIKE
 
 
 def size_text(size: Sequence[int]) -> str:
@@ -151,8 +152,8 @@ def _thumbnail(frame: Frame) -> NDArray[np.float32]:
     return cv2.resize(read_picture(frame).to_float(1), (16, 16), interpolation=cv2.INTER_AREA)
 
 
-def _likeness(first: NDArray[np.float32], second: NDArray[np.float32]) -> float:
-    """Their correlation. NaN if one is too flat to tell."""
+def _correlation(first: NDArray[np.float32], second: NDArray[np.float32]) -> float:
+    """The correlation of two images. NaN if one is too flat to tell."""
     return np.corrcoef(first.flat, second.flat)[0, 1] if min(first.std(), second.std()) > 0.02 else np.nan
 
 
@@ -174,5 +175,5 @@ def _size_fault(clip: Clip, scale: int) -> str | None:
 
 
 def _fits(small: tuple[int, int], large: tuple[int, int], scale: int) -> bool:
-    """Tools round a side that the scale does not divide either way."""
+    """Whether `large` is `scale` times `small`. Tools round a side that the scale does not divide either way."""
     return all(abs(low * scale - high) < scale for low, high in zip(small, large, strict=True))

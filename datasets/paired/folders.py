@@ -36,7 +36,7 @@ class Sides:
 
 @attrs.frozen(kw_only=True)
 class FolderSearch:
-    """Which folders a job wants."""
+    """A search for the folders of targets, and of the inputs or masks that a job needs."""
 
     scale: int = 1
     video: bool = False  # a folder's images are the frames of a clip
@@ -81,7 +81,7 @@ class FolderSearch:
             raise InputError(f"{parent}: any of {names} could be meant. {_NAME_THEM}")
         else:
             if not partners and not self.masks:
-                self._doubt_neighbours(targets[0], parent, folders)
+                self._warn_of_neighbours(targets[0], parent, folders)
             self._set_others_aside(folders, targets[0], partners)
             yield Sides(targets[0], next(iter(partners), None))
 
@@ -104,7 +104,7 @@ class FolderSearch:
         return (right, left) if turned else (left, right)
 
     def _set_others_aside(self, folders: Sequence[Path], targets: Path, partners: Sequence[Path]) -> None:
-        """Sets bring inputs for other scales and jobs along. Where none is taken, that is worth a word."""
+        """Set aside the inputs for other scales and jobs, and say so if no inputs are taken at all."""
         others = self._with_role("input", folders)
         others += [inner for folder in others for inner in list_folders(folder) if scale_of(inner.name)]
         taken = (targets, *partners)
@@ -164,8 +164,8 @@ class FolderSearch:
         pairs = match_folders(by_folder(targets, root), by_folder(others, inner))
         return 2 * len({target for target, _ in pairs}) > len(targets)
 
-    def _doubt_neighbours(self, targets: Path, parent: Path, folders: Sequence[Path]) -> None:
-        """Targets without inputs: the images beside them may be the inputs, or targets too."""
+    def _warn_of_neighbours(self, targets: Path, parent: Path, folders: Sequence[Path]) -> None:
+        """Warn of the images beside targets that have no inputs: they may be the inputs, or targets too."""
         others = [
             folder for folder in folders if not role(folder.name) and not targets.is_relative_to(folder)
         ]
@@ -185,7 +185,7 @@ def refuse_namesakes(folders: Sequence[Path], listed: Lister = list_images) -> N
 
 
 def namesakes(folders: Sequence[Path], listed: Lister = list_images) -> str | None:
-    """Two folders with the same file names are probably a pair whose names say nothing."""
+    """A sentence if these are two folders with the same file names, and so probably inputs and targets."""
     if len(folders) != 2:
         return None
     first, second = ({f.relative_to(top).with_suffix("") for f in listed(top)} for top in folders)

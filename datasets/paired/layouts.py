@@ -13,11 +13,11 @@ from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.datasets.paired.clips import (
     Clip,
     look_unrelated,
-    opened_up,
     readable_clips,
     refuse,
     sound_clips,
     videos_apart,
+    with_stacks_expanded,
 )
 from stepcell.datasets.paired.folders import FolderSearch, Sides, refuse_namesakes
 from stepcell.datasets.paired.matching import (
@@ -48,7 +48,7 @@ class Layout(FolderSearch):
         """The sound clips of a split.
 
         Args:
-            part: Where they are.
+            part: The split's folders or list.
             stills: Take each image alone, even for video.
             strict: It is an error if `input_dir` or `target_dir` is not there.
         """
@@ -106,7 +106,9 @@ class Layout(FolderSearch):
         clips = [piece for clip in clips for piece in videos_apart(clip)]
         if self.targets_only:
             clips = [Clip(targets) for targets in dict.fromkeys(clip.targets for clip in clips)]
-        clips = opened_up(readable_clips(clips, self.skip_bad, self.bit_depth), pages, self.skip_bad)
+        clips = with_stacks_expanded(
+            readable_clips(clips, self.skip_bad, self.bit_depth), pages, self.skip_bad
+        )
         return [frame for clip in clips for frame in clip.frames()] if stills else clips
 
     def _pair(self, sides: Sides) -> list[Clip]:
@@ -143,7 +145,7 @@ class Layout(FolderSearch):
         return [Clip(tuple(group)) for group in by_folder(photographs(files, root), root).values()]
 
     def _plain(self, part: Part) -> list[Clip]:
-        """No folder says what it holds: all images are targets, unless their own names pair them."""
+        """The clips where no folder says what it holds: all images are targets, unless their names pair them."""
         if part.root.is_file():
             if is_video_name(part.root.name) and not self.video:
                 raise InputError(f"{part.root}: is a video. Only the video jobs of `editing` train on those.")

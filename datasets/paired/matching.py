@@ -56,7 +56,7 @@ def match_inputs(targets: Sequence[Path], inputs: Sequence[Path], *, affixes: bo
 
 
 def match_folders(targets: dict[Path, list[Path]], inputs: dict[Path, list[Path]]) -> Iterator[Pair]:
-    """Folder by folder. Targets that have no inputs beside them take those of the folders below."""
+    """Pair targets and inputs folder by folder. Targets without inputs beside them take those further down."""
     served = set()
     for folder, files in sorted(inputs.items(), key=lambda item: len(item[0].parts)):
         home = next((name for name in (folder, *folder.parents) if name in targets), None)
@@ -108,7 +108,7 @@ def unmarked(files: Sequence[Path]) -> list[tuple[str, ...]]:
 
 
 def _roles(files: Sequence[Path]) -> dict[Path, Role | None]:
-    """By the marks in which namesakes differ, so that `high_street_real` is not taken for `high`."""
+    """Each file's role, by the marks in which namesakes differ: `high_street_real` is not taken for `high`."""
     groups = defaultdict(list)
     for file, key in zip(files, unmarked(files), strict=True):
         groups[file.parent, key].append(file)
@@ -124,7 +124,7 @@ def _roles(files: Sequence[Path]) -> dict[Path, Role | None]:
 
 
 def _one_to_one(targets: Sequence[Path], others: Sequence[Path], ways: Iterable[Keys]) -> list[Pair]:
-    """By the first of the ways to name files that pairs the most."""
+    """The pairs, by the first of the `ways` to key files that pairs the most."""
     best: list[Pair] = []
     for keys in ways:
         if len(best) < min(len(targets), len(others)):
@@ -163,7 +163,7 @@ def _bare_names(files: Sequence[Path]) -> list[str]:
 
 
 def _without_affixes(files: Sequence[Path]) -> list[tuple[str, ...]]:
-    """What all the names share says which side they are on. A lone name keeps its first number."""
+    """The names without the start and the end that all of them share. A lone name keeps its first number."""
     found = _tokens(files)
     if len(found) == 1:
         return [next(((token,) for token in found[0] if token.isdigit()), found[0])]

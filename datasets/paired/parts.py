@@ -48,7 +48,7 @@ def find_parts(root: Path) -> dict[str, Part]:
 
 
 def _says_only_its_role(name: str) -> bool:
-    """Otherwise "train station" would be a split."""
+    """Whether a folder's name holds only a split and a role, as "train station" does not."""
     return bool(names.role(name)) or names.bare(name) in ("", "a", "b")
 
 

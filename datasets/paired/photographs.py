@@ -86,7 +86,7 @@ def doubt_repeats(files: Sequence[Path]) -> None:
 
 
 def _noisy_namesakes(files: Sequence[Path]) -> list[Path]:
-    """`a_noisy` beside `a`."""
+    """The files that are named as the noisy copy of another, as `a_noisy` beside `a`."""
     noisy = [not names.NOISE_WORDS.isdisjoint(names.tokens(file.stem)) for file in files]
     rows = list(zip(files, unmarked(files), noisy, strict=True))
     plain = {key for _, key, is_noisy in rows if not is_noisy}
@@ -123,7 +123,7 @@ def _masks(files: Sequence[Path], root: Path) -> list[Path]:
 
 
 def _is_mask(file: Path) -> bool:
-    """Whether a few shades fill nearly all of it. Soft edges and JPEG add others."""
+    """Whether a few shades fill nearly all of the image. Soft edges and JPEG add others."""
     try:
         shades = np.bincount(read_picture(file).to_uint8(1).ravel())
     except InputError:  # It is named with the other unreadable files.

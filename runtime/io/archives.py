@@ -48,7 +48,7 @@ def unpack(archive: Path, folder: Path, source: str, progress: Callable[[float],
 
 
 class _Budget:
-    """What an archive may still write."""
+    """The number of members and of bytes that an archive may still unpack to."""
 
     def __init__(self, archive: Path, folder: Path, source: str) -> None:
         self.source, self.members, self.size = source, 0, 0
@@ -92,7 +92,7 @@ def _unpack_zip(archive: Path, folder: Path, budget: _Budget, progress: Callable
 
 
 def _unpack_tar(archive: Path, folder: Path, budget: _Budget, progress: Callable[[float], None]) -> None:
-    """No link is ever made, so none can lead a later member astray: links to members become copies."""
+    """Unpack a tar file. Links to members become copies, so that none can lead a later member out of the folder."""
     links, size = [], archive.stat().st_size
     with archive.open("rb") as raw, tarfile.open(fileobj=raw) as opened:
         for member in opened:

@@ -96,7 +96,7 @@ def sha256(path: Path) -> str:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NumPy's numbers are plain ones, and NaN and infinity are null."""
+    """`value` as strict JSON, in which NumPy's numbers are plain ones, and NaN and infinity are null."""
     return json.dumps(_plain(value), indent=indent)
 
 
@@ -105,7 +105,7 @@ def _cell(value: Any) -> Any:
 
 
 def _with_sorted_header(content: bytes) -> bytes:
-    """safetensors writes its metadata in a random order, which would give equal models unequal bytes."""
+    """The file with its header sorted. safetensors' random order would give equal models unequal bytes."""
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)

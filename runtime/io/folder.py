@@ -31,7 +31,7 @@ _held: dict[tuple[int, Path], list[int]] = {}
 
 
 def default_folder(task: str) -> Path:
-    """runs/<task>/<time>, made here so that two commands in one second get different ones."""
+    """The folder runs/<task>/<time>, made here so that two commands in one second get different ones."""
     stem = Path("runs", task, time.strftime("%Y%m%d-%H%M%S"))
     for path in itertools.chain([stem], (Path(f"{stem}-{number}") for number in itertools.count(2))):
         with _as_input_error(path):

@@ -25,7 +25,7 @@ BEAT_SECONDS = 10.0
 
 
 class Lease:
-    """A run that falls silent for a few beats counts as dead. Should it wake, it finds the lease lost."""
+    """A run's hold on a remote folder. After a few missed heartbeats the run counts as dead, and may lose it."""
 
     def __init__(self, url: str) -> None:
         self._url = url

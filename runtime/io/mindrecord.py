@@ -17,12 +17,12 @@ from stepcell.runtime.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 300.0  # seconds that a rank waits without a sign of progress
+PATIENCE = 300.0  # the seconds that a rank waits without a sign of progress
 _SHARD = re.compile(r"([^.].*\.mindrecord)\d*")
 _PAGE_BYTES = 256 << 20  # the most that MindRecord allows; a row must fit in a page
 _CHUNK_BYTES = 64 << 20
 
-Row = Mapping[str, Any]
+Fields = Mapping[str, Any]
 
 
 def find_records(source: Path) -> list[Path]:
@@ -38,7 +38,7 @@ def find_records(source: Path) -> list[Path]:
 
 
 class Records:
-    """The rows of all shards of a set, by index. It can be handed to worker processes."""
+    """The rows of all shards of a MindRecord set, by index. It can be handed to worker processes."""
 
     def __init__(self, shard: Path) -> None:
         self.shard = shard
@@ -60,7 +60,7 @@ class Records:
         return {**self.__dict__, "_columns": {}}
 
     def read(self, index: int, column: str) -> Any:
-        """One field: bytes, text or an array."""
+        """One field of a row: bytes, text or an array."""
         key = (os.getpid(), column)  # forked readers would share their place in the file
         try:
             if key not in self._columns:
@@ -76,18 +76,17 @@ class Records:
         return value
 
     def _unreadable(self, error: Exception) -> InputError:
-        causes = [line for line in str(error).splitlines() if "invalid" in line.lower()] or [
-            str(error).strip()
-        ]
-        return InputError(f"{self.shard}: is damaged, or lacks a shard ({causes[0]:.200}). Pack it again.")
+        text = str(error).strip()
+        cause = next((line for line in text.splitlines() if "invalid" in line.lower()), text)
+        return InputError(f"{self.shard}: is damaged, or lacks a shard ({cause:.200}). Pack it again.")
 
 
 def pack_once(
     folder: Path,
     name: str,
     digest: str,
-    schema: Row,
-    rows: Iterable[Row],
+    schema: Fields,
+    rows: Iterable[Fields],
     rank: int,
     patience: float = PATIENCE,
 ) -> Path:
@@ -123,7 +122,7 @@ def _packs(folder: Path, name: str) -> list[Path]:
     return [path for path in folder.glob("*") if ours.fullmatch(path.name)]
 
 
-def _write(file: Path, schema: Row, rows: Iterable[Row]) -> None:
+def _write(file: Path, schema: Fields, rows: Iterable[Fields]) -> None:
     writer = FileWriter(str(file))
     writer.set_page_size(_PAGE_BYTES)
     writer.add_schema(dict(schema))
@@ -137,7 +136,7 @@ def _write(file: Path, schema: Row, rows: Iterable[Row]) -> None:
         raise RuntimeError(f"only some of {count} rows were accepted")
 
 
-def _chunks(rows: Iterable[Row]) -> Iterable[Sequence[Row]]:
+def _chunks(rows: Iterable[Fields]) -> Iterable[Sequence[Fields]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)

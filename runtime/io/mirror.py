@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class Mirror:
-    """The remote copy of a run folder. A checkpoint counts there once its manifest has arrived."""
+    """The remote copy of a run folder. A checkpoint is complete there once its manifest has arrived."""
 
     def __init__(self, url: str, local: Path) -> None:
         self._url, self._local = url, local
@@ -123,7 +123,7 @@ class Mirror:
         return True
 
     def _require_bucket(self) -> None:
-        """s3fs takes a misspelt bucket for an empty folder, and the run would start afresh with no copy."""
+        """Raise if the bucket is missing. s3fs takes it for an empty folder, and the run would start afresh."""
         if "s3" in self._filesystem.protocol:
             bucket, _, prefix = self._root.partition("/")
             self._filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1)
@@ -168,6 +168,7 @@ def _checkpoint(name: str) -> str | None:
 
 
 def _finished(names: Iterable[str]) -> set[str | None]:
+    """The checkpoints whose manifests are among the files `names`."""
     return {_checkpoint(name) for name in names if re.fullmatch(rf"{CHECKPOINTS}/step-\d+/{MANIFEST}", name)}
 
 

@@ -27,7 +27,7 @@ def folded(name: str) -> str:
 
 
 class OutputFolder:
-    """Keeps the checksum of each file that it writes. A file that was edited since is no longer its own.
+    """A folder that lists the checksum of each file written into it. A file that was edited since is no longer its own.
 
     Names are relative to `path`, with forward slashes. Nothing is made before the first file is written.
     """
@@ -49,7 +49,7 @@ class OutputFolder:
                 self._stamps[folded(name), size, time] = checksum
 
     def checksum(self, name: str) -> str | None:
-        """That of the file `name`, if it is there as it was written."""
+        """The checksum of the file `name`, if the file is there as it was written."""
         path, known = self.path / name, self._checksums.get(folded(name))
         if not known or path.is_symlink() or not path.is_file():
             return None
@@ -113,14 +113,14 @@ class OutputFolder:
 
     @contextmanager
     def writing_set(self, kind: str, parts: Iterable[str]) -> Iterator[None]:
-        """For files that are right only together, below the names `parts`. See `refuse_unfinished`."""
+        """Mark the files below the names `parts` as unfinished until the block ends. See `refuse_unfinished`."""
         mark = self.path / f"{_UNFINISHED}{kind}"
         files.write_text(mark, "\n".join(sorted(set(parts))))
         yield
         mark.unlink()
 
     def _note(self, name: str, checksum: str, stamp: tuple[int, int]) -> None:
-        """It comes before the renaming, so that no crash leaves an output that is not listed."""
+        """Add a file to the list. That comes before its renaming, so that no crash leaves an output unlisted."""
         self._checksums[folded(name)].append(checksum)
         self._stamps[folded(name), stamp[0], stamp[1]] = checksum
         header = "" if self._list.exists() else _HEADER
@@ -172,6 +172,7 @@ def without_outputs(found: Iterable[Path], root: Path) -> list[Path]:
 
 
 def _foreign(folder: OutputFolder, below: Path) -> Iterator[Path]:
+    """The files `below` that stepcell did not write."""
     for path in below.iterdir():
         if not path.name.startswith(".") and not folder.owns(path.relative_to(folder.path).as_posix()):
             yield from _foreign(folder, path) if path.is_dir() and not path.is_symlink() else [path]

@@ -10,12 +10,12 @@ from stepcell.runtime.errors import InputError
 _DEEPEST, _LARGEST = 30, 100_000
 
 
-class _Wild(yaml.MarkedYAMLError):
+class _Unbounded(yaml.MarkedYAMLError):
     """YAML that would take unbounded time, memory or stack."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that stands twice, where PyYAML would silently keep the last. A date stays text."""
+    """A loader that refuses a repeated key, where PyYAML would keep the last. A date stays text."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in own if not tag.endswith(":timestamp")]
@@ -26,12 +26,12 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
         if self._depth > _DEEPEST:
-            raise _Wild(problem="this is nested too deeply", problem_mark=self.get_mark())
+            raise _Unbounded(problem="this is nested too deeply", problem_mark=self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         # An alias is a node that was measured before. One that has no size yet is still open, around the alias.
         if node is not None and node.end_mark is None:
-            raise _Wild(problem="an alias stands inside itself", problem_mark=node.start_mark)
+            raise _Unbounded(problem="an alias stands inside itself", problem_mark=node.start_mark)
         if not hasattr(node, "extent"):
             _measure(node, _LARGEST + 10 * self.index)
         return node
@@ -69,7 +69,7 @@ def _measure(node: Any, most: int) -> None:
         1 + max((c.extent[1] for c in children), default=0),
     )
     if size > most or depth > _DEEPEST:
-        raise _Wild(problem="the aliases multiply beyond reason", problem_mark=node.start_mark)
+        raise _Unbounded(problem="the aliases multiply beyond reason", problem_mark=node.start_mark)
     node.extent = size, depth
 
 
@@ -77,14 +77,14 @@ def require_tame(text: str) -> None:
     """Refuse text that another YAML reader would choke on. Other mistakes are left to that reader."""
     try:
         yaml.compose(text, _Loader)
-    except _Wild as error:
+    except _Unbounded as error:
         raise InputError(f"{error.problem}.") from error
     except yaml.YAMLError:
         pass
 
 
 def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
-    """A file of `key: value` lines. Tabs count as spaces, and tags that would run code are refused.
+    """Read a file of `key: value` lines. Tabs count as spaces, and tags that would run code are refused.
 
     With `as_text`, values such as `no`, `007` and `1.10` stay as they were typed.
     """

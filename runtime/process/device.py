@@ -14,7 +14,7 @@ import psutil
 from mindspore import communication
 
 from stepcell.runtime import internals
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, counted
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.ranks import Ranks
 
@@ -31,7 +31,7 @@ _setup: "Setup | None" = None
 
 @attrs.frozen
 class Setup:
-    """The first arguments of `start`."""
+    """The device and the threads that `start` set this process up with."""
 
     target: str
     device_id: int | None
@@ -45,10 +45,10 @@ class Device:
     ranks: Ranks
 
     def __str__(self) -> str:
-        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
-        return f"{self.target}, " + (
-            f"{self.ranks.size} ranks of {threads}" if self.ranks.size > 1 else threads
-        )
+        threads = counted(self.threads, "thread")
+        if self.ranks.size > 1:
+            return f"{self.target}, {self.ranks.size} ranks of {threads}"
+        return f"{self.target}, {threads}"
 
 
 def start(
@@ -87,7 +87,7 @@ def start(
 
 
 def setup() -> Setup | None:
-    """What this process was started with, if it was."""
+    """The setup of this process. None before `start`."""
     return _setup
 
 
@@ -123,7 +123,7 @@ def _select(target: str, device_id: int | None) -> None:
 
 
 def _why_missing(target: str) -> str:
-    """The wheel holds each back end's plug-in. Why one did not load is logged below our GLOG_v."""
+    """Why the back end's plug-in did not load. MindSpore logs that below our GLOG_v."""
     if failures := [line for line in internals.plugin_errors() if target.lower() in line.lower()]:
         return failures[0]
     if target == "GPU" and not os.environ.get("CUDA_HOME"):
@@ -132,7 +132,7 @@ def _why_missing(target: str) -> str:
 
 
 def _wait_for_scheduler(seconds: float = 60) -> None:
-    """A rank that finds no scheduler backs off for many seconds, so knock until it listens."""
+    """Wait until the scheduler listens. A rank that finds none backs off for many seconds."""
     if environment.is_scheduler() or "MS_SCHED_HOST" not in os.environ:
         return
     address = os.environ["MS_SCHED_HOST"], int(os.environ["MS_SCHED_PORT"])

@@ -21,7 +21,7 @@ _KNOWN_TO_ALL = "_stepcell_known_to_all_ranks"  # a mark on an exception
 
 @attrs.frozen
 class Ranks:
-    """Every method is collective: all ranks call it, in the same order. One process is a world of size 1."""
+    """This process's rank and the world size. Every method is collective: all ranks call it, in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -93,7 +93,7 @@ class Ranks:
         return self.size == 1 or _KNOWN_TO_ALL in vars(error)
 
     def part(self) -> None:
-        """Call last. A rank that exits straight after a message can fail the peer that is still reading it."""
+        """Wait for the others before exiting. A rank that exits straight after a message can fail its reader."""
         if self.size > 1:
             self.barrier()
             time.sleep(0.5)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ECHO_SECONDS = 1.0
-"""A wrapper such as `timeout` passes on a signal that the process has got already. It counts once."""
+"""Signals this close together count once: a wrapper such as `timeout` repeats what the process has got."""
 
 unfinished: set[Path] = set()
 """The files to delete if a signal ends the process, when no `finally` runs."""
@@ -56,7 +56,7 @@ def deferred() -> Iterator[list[int]]:
 
 
 def _heeded() -> tuple[int, ...]:
-    """Under nohup, a hang-up stays ignored."""
+    """The signals to act on. Under nohup, a hang-up stays ignored."""
     return STOPS[:-1] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else STOPS
 
 

@@ -8,7 +8,7 @@ from stepcell.runtime import internals
 
 
 class Sunk:
-    """A data set's rows through the device's queue, with the methods of its tuple iterator. It never ends.
+    """An endless iterator over a data set's rows, which come through the device's queue.
 
     One batch is taken for each step, so that the loop still logs, saves and stops between any two.
     """

@@ -32,6 +32,6 @@ class _Lasting:
             self._detach()
 
     def _detach(self) -> None:
-        """So that other writers to the same descriptor, and Python's last flush, do not fail either."""
+        """Point the descriptor at /dev/null, so that its other writers and Python's last flush do not fail."""
         with suppress(OSError), Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())

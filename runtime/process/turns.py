@@ -25,7 +25,7 @@ _graph_before_fork = False
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """Keep other threads out of their turns. It may be nested."""
+    """Hold the process's lock on MindSpore. It may be nested."""
     with _lock:
         _depth.count = getattr(_depth, "count", 0) + 1
         try:
@@ -49,7 +49,7 @@ def others_first() -> Iterator[None]:
 
 
 def in_turn(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that runs a network."""
+    """Decorate a function that runs a network, so that it holds the lock."""
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -61,7 +61,7 @@ def in_turn(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def recover_from_fork() -> None:
-    """Call it in a turn, before operators run. Data workers, which run none, are spared the threads."""
+    """Restart MindSpore's threads after a fork. Call it in a turn before operators run; data workers run none."""
     global _forked, _used
     _used = True
     if not _forked:
@@ -78,7 +78,7 @@ def recover_from_fork() -> None:
 
 
 def _before_fork() -> None:
-    """A child must not start from the middle of another thread's call."""
+    """Take the lock, since a child must not start from the middle of another thread's call."""
     global _graph_before_fork
     _lock.acquire()
     await_idle_threads()

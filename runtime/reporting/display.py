@@ -44,7 +44,7 @@ def display() -> Iterator[Listener]:
 
 
 def text(value: str, style: str = "") -> Text:
-    """Users' words as they are: never markup."""
+    """The text as it is, never read as markup."""
     return Text(printable(one_line(value)), style, overflow="fold")
 
 
@@ -84,7 +84,7 @@ class _Terminal:
         row.add_row(f"epoch {event.epoch}", bar, f"step {event.step}/{event.total}", left)
         if self.logged is None:
             return row
-        return Group(row, text(lines.losses(self.logged), "cyan"), text(lines.pace(self.logged), "dim"))
+        return Group(row, text(lines.losses(self.logged), "cyan"), text(lines.rates(self.logged), "dim"))
 
 
 def _grid(rows: Mapping[str, str]) -> Table:
@@ -96,7 +96,7 @@ def _grid(rows: Mapping[str, str]) -> Table:
 
 def _scores(event: Validated) -> Table:
     scores = event.scores
-    rows = [("model" + " (best)" * event.best, scores.metrics, "bold")]
+    rows = [("model (best)" if event.best else "model", scores.metrics, "bold")]
     rows += [(scores.baseline.name, scores.baseline.metrics, "dim")] if scores.baseline else []
     rows += [(f"  {name}", values, "") for name, values in lines.details(event).items()]
     columns = list(dict.fromkeys(name for _, values, _ in rows for name in values))

@@ -21,7 +21,7 @@ from stepcell.runtime.events import (
 )
 
 DETAILS, MOST_DETAILS = "details.csv", 12
-"""A longer table of scores is in that file, and not in the log."""
+"""A table of scores with more than `MOST_DETAILS` rows goes into the file `DETAILS`, and not into the log."""
 _MOST_FILES = 12
 _PROGRESS_SECONDS = 10
 
@@ -61,7 +61,7 @@ def losses(event: Logged) -> str:
     return numbers({"loss": event.loss, **(event.terms if len(event.terms) > 1 else {})})
 
 
-def pace(event: Logged) -> str:
+def rates(event: Logged) -> str:
     state = f"lr {event.lr:.3g}  scale {event.loss_scale:g}  skipped {event.skipped}"
     rate = event.samples_per_second
     return state if rate is None else f"{state}  {rate:,.1f} samples/s"
@@ -91,7 +91,7 @@ def _written(files: Sequence[Path]) -> dict[str, str]:
 def _lines(event: Event) -> Iterator[str]:
     match event:
         case Notice():
-            yield "warning: " * event.warning + event.text
+            yield f"warning: {event.text}" if event.warning else event.text
         case Listing():
             yield event.title
             yield from (f"  {name}: {value}" for name, value in event.rows.items())
@@ -101,11 +101,10 @@ def _lines(event: Event) -> Iterator[str]:
             yield f"{event.done:,}/{event.total:,} {event.unit}  {time_left(event)}".rstrip()
         case Logged():
             where = f"epoch {event.epoch}  step {event.step}/{event.total}"
-            yield f"{where}  {losses(event)}  {pace(event)}  {time_left(event)}".rstrip()
+            yield f"{where}  {losses(event)}  {rates(event)}  {time_left(event)}".rstrip()
         case Validated():
-            yield (
-                f"validation at step {event.step}: {numbers(event.scores.metrics)}" + "  (best)" * event.best
-            )
+            line = f"validation at step {event.step}: {numbers(event.scores.metrics)}"
+            yield f"{line}  (best)" if event.best else line
             yield from (f"  {name}: {numbers(row)}" for name, row in details(event).items())
         case Saved():
             yield f"saved {event.path}"

@@ -69,7 +69,6 @@ class _Profiler:
         for path in sorted(self.folder.rglob("cpu_op_type_info_*.csv"))[-1:]:
             with path.open(encoding="utf-8") as file:
                 for row in csv.DictReader(file):
-                    seconds["  " + row["op_type"].replace("Custom", "fast kernels")] += (
-                        float(row["total_compute_time"]) / 1000
-                    )
+                    name = row["op_type"].replace("Custom", "fast kernels")
+                    seconds[f"  {name}"] += float(row["total_compute_time"]) / 1000
         return sorted(seconds.items(), key=lambda entry: -entry[1])[:SHOWN]

@@ -39,7 +39,7 @@ def recording(folder: Path, step: int, validates_again: bool = False) -> Iterato
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines: a kill can tear the last one."""
+    """The complete lines of a JSON lines file: a kill can cut the last one short."""
     lines = []
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         with suppress(ValueError):
@@ -70,7 +70,7 @@ def draw_curves(folder: Path) -> Path:
 
 
 class _Board:
-    """Writes in the caller's thread. `SummaryWriter`'s own thread dies on a full disk, and then blocks the run."""
+    """A TensorBoard writer without a thread. `SummaryWriter`'s dies on a full disk, and then blocks the run."""
 
     def __init__(self, folder: Path, step: int) -> None:
         folder.mkdir(exist_ok=True)
@@ -115,6 +115,6 @@ def _series(lines: list[dict[str, Any]], name: str) -> tuple[Any, Any]:
 
 
 def _close(log: Any) -> None:
-    """On a full disk, closing fails too. The failure that ended the run is the one to report."""
+    """Close a log quietly. On a full disk that fails too, and would hide the failure that ended the run."""
     with suppress(OSError):
         log.close()

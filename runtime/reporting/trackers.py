@@ -28,12 +28,12 @@ class Record:
     """What a tracker is told of a run. Where it keeps that is set by the tracker's own environment variables."""
 
     key: str
-    """The same in every process of a resumed run."""
+    """The run's id, which is the same in every process of a resumed run."""
     task: str
     folder: Path
     settings: Mapping[str, Any]
     step: int
-    """Where this process starts."""
+    """The step at which this process starts."""
 
 
 class _MLflow:
@@ -49,10 +49,8 @@ class _MLflow:
             client.update_run(self._id, "RUNNING")
         else:
             tags = {"stepcell_key": record.key, "task": record.task, "folder": str(record.folder)}
-            self._id, stored = (
-                client.create_run(experiment, tags=tags, run_name=record.folder.name).info.run_id,
-                {},
-            )
+            run = client.create_run(experiment, tags=tags, run_name=record.folder.name)
+            self._id, stored = run.info.run_id, {}
         # MLflow lets no parameter change, so what a resumed run changes gets a name of its own.
         settings = {name: str(value) for name, value in record.settings.items()}
         params = {
@@ -111,17 +109,19 @@ def require(name: str) -> None:
 
 @contextmanager
 def tracking(name: str, record: Record) -> Iterator[Listener]:
-    courier = _Courier(name, record)
+    listener = _TrackerThread(name, record)
     try:
-        yield courier
+        yield listener
     except Interrupted:
-        courier.outcome = "paused"
+        listener.outcome = "paused"
         raise
     finally:
-        courier.close()
+        listener.close()
 
 
-class _Courier:
+class _TrackerThread:
+    """A listener that hands the numbers to a tracker on another thread."""
+
     def __init__(self, name: str, record: Record) -> None:
         self._name, self.outcome = name, "failed"
         self._waiting: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
@@ -148,7 +148,7 @@ class _Courier:
         self._warn()
 
     def _warn(self) -> None:
-        """On the run's own thread, where the listeners are called."""
+        """Warn once of the tracker's failure. Call it on the run's own thread, where the listeners are called."""
         if self._error is not None and not self._has_warned:
             self._has_warned = True
             cause = str(self._error).strip().partition("\n")[0] or type(self._error).__name__

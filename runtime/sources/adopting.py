@@ -47,7 +47,7 @@ def adopt(build: Callable[[], Any], split: Split, seed: int, batch_size: int, ra
 
 
 def warn_if_inexact(samples: Samples) -> None:
-    """Of training samples that are no function of the seed and their position."""
+    """Say that resuming is not bit-exact, if the samples are no function of the seed and their position."""
     if samples.sequential:
         log.info(
             "The training data is a stream, and keeps its own order. Resuming goes on at the same position, "

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.pictures import Row
-from stepcell.runtime.samples import Columns, Named, Sample, Samples, as_item, is_numeric, narrowed
+from stepcell.runtime.samples import Columns, DictSample, Sample, Samples, as_item, is_numeric, narrowed
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ Collate = Callable[[list[Any]], Any]
 
 @attrs.frozen
 class Arguments:
-    """What a cell's `construct` takes."""
+    """The names of the arguments of a cell's `construct`."""
 
     required: tuple[str, ...]
     optional: tuple[str, ...]
@@ -34,14 +34,14 @@ class Arguments:
         return cls(required, tuple(own.name for own in named[len(required) :]))
 
     def among(self, keys: Sequence[str]) -> list[str] | None:
-        """Its arguments in order, if `keys` hold all that it needs. `construct(*batch)` takes every key."""
+        """The arguments in order, if `keys` hold all the required ones. `construct(*batch)` takes every key."""
         if not set(self.required) <= set(keys):
             return None
         given = next((n for n, name in enumerate(self.optional) if name not in keys), len(self.optional))
         return [*self.required, *self.optional[:given]] or list(keys)
 
     def fits_in_order(self, keys: Sequence[str]) -> bool:
-        """Whether it takes as many arrays, and no name that it shares with `keys` stands elsewhere."""
+        """Whether `construct` takes one array for each key, and the names that both have are in the same places."""
         pairs = zip(keys, self.required, strict=False)
         return len(keys) == len(self.required) and all(a == b or a not in self.required for a, b in pairs)
 
@@ -52,7 +52,7 @@ class Batcher:
 
     collate: Collate | None = None
     arguments: Callable[[], tuple[Arguments, Arguments]] = lambda: (Arguments((), ()),) * 2
-    """Those of the network and of the loss. Only dict samples ask for them."""
+    """Gives the arguments of the network and of the loss. Only dict samples ask for them."""
     scoring: bool = False
     """Whether the arrays are for the network and a metric, and not for the loss."""
     names: Sequence[str] = attrs.field(default=(), init=False)
@@ -74,14 +74,14 @@ class Batcher:
             return self._bound(item, source, "build_dataset")
         batch = self.collated([item], source)
         row = tuple(array[0, ...] for array in batch)
-        return Named.of(batch.names, row) if isinstance(batch, Named) else row
+        return DictSample.of(batch.names, row) if isinstance(batch, DictSample) else row
 
     def _bound(self, item: Any, source: str, hook: str) -> Sample:
         if isinstance(item, Mapping):
             self.names = self.names or self._names(item, hook)
             if missing := [name for name in self.names if name not in item or not is_numeric(item[name])]:
                 raise InputError(f"{hook}: {source} has no numbers under {listed(missing)}, as others do.")
-            return Named.of(self.names, [narrowed(item[name]) for name in self.names])
+            return DictSample.of(self.names, [narrowed(item[name]) for name in self.names])
         if not isinstance(item, tuple) or not all(map(is_numeric, item)):
             raise InputError(f"{hook}: {source} must be a tuple or a dict of numeric arrays.")
         return item
@@ -143,9 +143,9 @@ def padded(
     """Arrays as one batch, for `collate`. Each of their `axes` is padded at its end to one of `sizes`.
 
     Args:
-        arrays: One for each sample.
-        sizes: The smallest that holds the batch is taken. The step compiles once for each shape that occurs.
-        axes: Of a sample, such as `(1, 2)` for the height and width of (C, H, W).
+        arrays: An array for each sample.
+        sizes: The sizes to pad to. The smallest that fits is taken, and the step compiles once for each shape.
+        axes: The axes of a sample to pad, such as `(1, 2)` for the height and width of (C, H, W).
         fill: The value of the padding.
     """
     found = [narrowed(array) for array in arrays]

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class StreamLoader(Loader):
-    """A batch cannot be made again, so the latest ones are kept for the black box."""
+    """The loader of a stream. A batch cannot be made again, so the latest ones are kept for the black box."""
 
     samples: Stream
     most_unread = 8
@@ -55,7 +55,8 @@ class StreamLoader(Loader):
             for position in positions:
                 if deals:
                     with ranks.together():
-                        dealt = [self._next(items, position, n) for n in range(ranks.size * ranks.is_main)]
+                        takers = range(ranks.size) if ranks.is_main else ()
+                        dealt = [self._next(items, position, rank) for rank in takers]
                     batch = ranks.share(dealt)[ranks.rank]
                 else:
                     batch = self._next(items, position, ranks.rank)

@@ -14,7 +14,7 @@ from stepcell.runtime.sources.batching import Arguments
 
 
 class ManyInputs(Predictor):
-    """Hands over as many of a sample's first arrays as `construct` needs. Call it on a dict or a tuple."""
+    """A predictor that passes on as many of a sample's arrays as `construct` needs. Call it on a dict or a tuple."""
 
     def __init__(self, network: nn.Cell, batch_size: int = 16) -> None:
         super().__init__(network, batch_size)

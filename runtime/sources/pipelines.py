@@ -20,7 +20,7 @@ _BATCHES = (nodes.BatchDataset, nodes.PaddedBatchDataset, nodes.BucketBatchByLen
 
 
 class Pipeline(Stream):
-    """Its own shuffle and transforms stay. A final `batch` or `repeat` goes, and other batches are taken apart."""
+    """A pipeline's rows, shuffled and transformed by it. A final `batch` or `repeat` goes; other batches are split."""
 
     def __init__(self, pipeline: dataset.Dataset, seed: int, batch_size: int, ranks: int) -> None:
         self._seed = seed % 2**32
@@ -50,7 +50,7 @@ class Pipeline(Stream):
         return {}
 
     def read(self, start: int) -> Items:
-        """One iterator for all epochs: each new one would repeat the first one's shuffle."""
+        """The samples from `start` on, from one iterator: each new one would repeat the first one's shuffle."""
         sought = start if self.length and not self._is_batched else 0
         with closing(self._samples(_MOST_EPOCHS, sought)) as samples:
             yield from islice(samples, (start - sought) % len(self), None)
@@ -81,7 +81,7 @@ class Pipeline(Stream):
             rows.stop()
 
     def _set_seed(self) -> None:
-        """The two parts of a `split` are disjoint only under one seed. Setting it also resets NumPy's generator."""
+        """Set the seed under which the parts of a `split` are disjoint; only if need be, as it resets NumPy's too."""
         if dataset.config.get_seed() != self._seed:
             dataset.config.set_seed(self._seed)
 

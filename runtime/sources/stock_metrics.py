@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Breakdown, Metric, Scores
 from stepcell.runtime.predictor import batches
-from stepcell.runtime.samples import Named, Sample, label_of, stack
+from stepcell.runtime.samples import DictSample, Sample, label_of, stack
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def as_metric(found: Any, batch_size: int) -> Metric | None:
 
 
 class _Stock(Metric):
-    """Their sums cannot be joined across ranks, so each record is a whole prediction with its label."""
+    """MindSpore's metrics. Their sums cannot be joined across ranks, so a record is a prediction and its label."""
 
     def __init__(self, metrics: Mapping[str, train.Metric], batch_size: int) -> None:
         self._metrics, self._batch_size = metrics, batch_size
@@ -58,7 +58,7 @@ class _Stock(Metric):
     def record(self, index: int, sample: Sample, prediction: Any) -> Sample:
         if isinstance(prediction, tuple):
             raise InputError(f"build_metric: {self.main} takes one output. Pick it in Predictor.decode.")
-        if len(sample) != 2 and not (isinstance(sample, Named) and "label" in sample.names):
+        if len(sample) != 2 and not (isinstance(sample, DictSample) and "label" in sample.names):
             raise InputError(
                 f"build_metric: {self.main} needs samples (input, label), or with a key `label`."
             )
@@ -72,7 +72,9 @@ class _Stock(Metric):
             scores[name] = float(values.mean())
             for number, value in enumerate(values.tolist() if values.size > 1 else ()):
                 details.setdefault(f"class {number}", {})[name] = value
-        protocol = f"{len(records):,} samples" + ", the mean over the classes" * bool(details)
+        protocol = f"{len(records):,} samples"
+        if details:
+            protocol += ", the mean over the classes"
         return Scores(scores, protocol, details=details)
 
     def breakdown(self, records: Sequence[Sample]) -> Breakdown:

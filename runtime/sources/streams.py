@@ -24,8 +24,8 @@ class Stream(Samples):
     """An iterable of samples. `build_dataset` may return the bare iterable, unless it is `sharded`.
 
     Args:
-        items: Each pass over it is an epoch. For an iterator, `build_dataset` is called again for each pass.
-        sharded: It holds only this rank's share. Otherwise rank 0 reads it, and deals the samples out.
+        items: The samples; each pass is an epoch. For an iterator, `build_dataset` is called again for each pass.
+        sharded: Whether `items` is only this rank's share. Otherwise rank 0 reads it, and deals the samples out.
     """
 
     sequential = True
@@ -34,7 +34,7 @@ class Stream(Samples):
         self.items, self.sharded = items, sharded
         self.length = self._stated_length()
         self.rebuild: Callable[[], Any] = lambda: self.items
-        """Gives the source anew."""
+        """Builds the source anew, for another pass over an iterator."""
         self._is_fresh = True
         self._cursor: Items | None = None
         self._position = 0
@@ -44,13 +44,13 @@ class Stream(Samples):
 
     def describe(self) -> str:
         size = f"{self.length:,} samples" if self.length else "unknown length"
-        return f"a stream of {size}" + " on each rank" * self.sharded
+        return f"a stream of {size} on each rank" if self.sharded else f"a stream of {size}"
 
     def source(self, index: int) -> str:
         return f"sample {index} of the stream"
 
     def measure(self) -> None:
-        """Find the length by a pass."""
+        """Find the stream's length by reading it once."""
         log.info("Reading the stream once to count it. It must have an end.")
         with closing(self.one_pass()) as items:
             self.length = sum(1 for _ in islice(items, _MOST_COUNTED))
@@ -58,7 +58,7 @@ class Stream(Samples):
             raise InputError("build_dataset: this stream must have an end. Cut it with itertools.islice.")
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Quick for rising indices. Any other starts a new pass."""
+        """The sample at `index`. Rising indices are quick; any other starts a new pass."""
         if self._cursor is None or index < self._position:
             self._cursor, self._position = self.one_pass(), 0
         item = next(islice(self._cursor, index - self._position, None), None)
@@ -84,7 +84,7 @@ class Stream(Samples):
             raise InputError("build_dataset: a pass over the stream gave no sample. Check --data.")
 
     def read(self, start: int) -> Items:
-        """Epoch after epoch, from the sample at `start` on."""
+        """The samples from the one at `start` on, epoch after epoch."""
         first, skipped = divmod(start, len(self))
         if skipped:
             log.info("Reading past the %s samples that the stream has given already.", f"{skipped:,}")

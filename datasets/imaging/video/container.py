@@ -41,7 +41,7 @@ def holds_video(path: Path) -> bool:
 
 
 def open_container(path: Path) -> Any:
-    """An absolute path is never taken for a URL."""
+    """Open a video with PyAV, by its absolute path, which is never taken for a URL."""
     try:
         # Opening would decode a frame of any size.
         return av.open(str(path.absolute()), options=DECODER_LIMIT, container_options=_DEMUXERS, **_ANY_TAGS)
@@ -51,7 +51,7 @@ def open_container(path: Path) -> Any:
 
 @contextmanager
 def opened_container(path: Path) -> Iterator[Any]:
-    """Turns whatever FFmpeg raises while the file is open into a message that names the file."""
+    """Open a video, and turn whatever FFmpeg raises meanwhile into a message that names the file."""
     try:
         with open_container(path) as container:
             yield container

@@ -85,7 +85,7 @@ def filter_graph(like: av.VideoFrame, *filters: tuple[str, str]) -> Any:
 
 @attrs.frozen
 class Scan:
-    """What only decoding a whole video tells."""
+    """A video's true number of frames, their sizes and any damage, which only decoding all of it tells."""
 
     timeline: Timeline
     count: int
@@ -100,9 +100,9 @@ class Scan:
         timeline, sizes, interlaced = Timeline.of(path), set(), False
         times: list[float] = []
         bad: list[float] = []
-        doubts: list[float] = []
+        suspect_times: list[float] = []
         with _logged_errors() as errors, opened_container(path) as container:
-            packets = _noting_complaints(timeline.packets(container), errors, doubts)
+            packets = _noting_complaints(timeline.packets(container), errors, suspect_times)
             for frame, time in decoded(
                 container, packets, lambda packet: bad.append(_time_of(packet, times))
             ):
@@ -115,19 +115,19 @@ class Scan:
             declared = None if is_broadcast(container) else (container.duration or 0) / av.time_base
         step = median(b - a for a, b in pairwise(sorted({*times}))) if len({*times}) > 1 else float(1 / rate)
         damage = [(time, time + step) for time in bad] + _holes(
-            sorted(times), [*bad, *doubts], timeline.starts, step
+            sorted(times), [*bad, *suspect_times], timeline.starts, step
         )
         if declared is None:  # A recording of a broadcast starts and ends in the middle of a frame.
             first, last = min(times, default=0), max(times, default=0) - 3 * step
             damage = [(start, end) for start, end in damage if first <= start < last]
-        elif declared > timeline.end + (step / 2 if doubts else max(0.5, 2 * step)):
+        elif declared > timeline.end + (step / 2 if suspect_times else max(0.5, 2 * step)):
             damage.append((timeline.end, declared))
         return cls(timeline, len(times), sizes, interlaced, _merged(damage, step))
 
 
 @contextmanager
 def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
-    """Matroska's demuxer steps over a hole, and tells only its log."""
+    """Collect the errors in FFmpeg's log. Matroska's demuxer steps over a hole, and says so only there."""
     level, skips = av.logging.get_level(), av.logging.get_skip_repeated()
     with av.logging.Capture(local=False) as errors:
         av.logging.set_level(av.logging.ERROR)
@@ -140,14 +140,14 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 
 
 def _noting_complaints(
-    packets: Iterable[Any], errors: list[tuple[int, str, str]], doubts: list[float]
+    packets: Iterable[Any], errors: list[tuple[int, str, str]], suspect_times: list[float]
 ) -> Iterator[Any]:
-    """The same packets. The times around each before which the demuxer has missed something go into `doubts`."""
+    """Pass the packets on, and add to `suspect_times` the times around whatever the demuxer missed."""
     time = -math.inf  # Opening reads ahead, so an early complaint can be about any place.
     for packet in packets:
         before, time = time, _time_of(packet, [time])
         if packet.is_corrupt or any(source.startswith("matroska") for _, source, _ in errors):
-            doubts += [before, time]
+            suspect_times += [before, time]
         errors.clear()
         yield packet
 
@@ -157,13 +157,13 @@ def _time_of(packet: Any, before: list[float]) -> float:
     return float(stamp * packet.time_base) if stamp is not None else before[-1] if before else 0.0
 
 
-def _holes(times: list[float], doubts: list[float], joints: list[float], step: float) -> list[Span]:
-    """The gaps between frames near one of the `doubts`. Elsewhere the frame rate varies, or two parts join."""
+def _holes(times: list[float], suspect_times: list[float], joints: list[float], step: float) -> list[Span]:
+    """The gaps between frames near one of the `suspect_times`. Elsewhere the frame rate varies, or two parts join."""
     return [
         (before + step, after)
         for before, after in pairwise([-step, *times])
         if after - before > 1.5 * step
-        and any(before - 1 < doubt < after + 1 or doubt == -math.inf for doubt in doubts)
+        and any(before - 1 < suspect < after + 1 or suspect == -math.inf for suspect in suspect_times)
         and not any(before < joint <= after + step / 2 for joint in joints)
     ]
 

@@ -32,7 +32,7 @@ class Video:
 
     path: Path
     count: int
-    """Of the frames, as declared or estimated. `scan` has the true one."""
+    """The number of frames, as declared or estimated. `scan` has the true one."""
     rate: Fraction
     time_base: Fraction
     stored_size: tuple[int, int]
@@ -40,7 +40,7 @@ class Video:
     turn: tuple[bool, bool, bool]
     """Whether to transpose, then to reverse the rows, and the columns."""
     pixel_aspect: Fraction
-    """Of an upright pixel, width over height."""
+    """An upright pixel's width over its height."""
     deep: bool
     transparent: bool
     matrix: int
@@ -113,9 +113,8 @@ class Video:
             bars = [(spare // 2, spare - spare // 2) for spare in (canvas[0] - height, canvas[1] - width)]
             pixels = np.pad(pixels, [*bars, (0, 0)])
         alpha = self._upright(pixels[..., 3]) if self.transparent else None
-        return Picture(
-            self._upright(pixels[..., :3]), alpha, bit_depth=16
-        )  # The decoder spreads 10 bits over 16.
+        # The decoder spreads 10 bits over 16.
+        return Picture(self._upright(pixels[..., :3]), alpha, bit_depth=16)
 
     def _canvas(self) -> tuple[int, int]:
         heights, widths = zip(self.stored_size, *self.scan.sizes, strict=True)
@@ -169,12 +168,12 @@ def rgb_format(deep: bool, transparent: bool) -> str:
 
 
 def usual_matrix(height: int, width: int) -> int:
-    """What players assume of a video that does not say."""
+    """The colour matrix that players assume for an untagged video of this size."""
     return BT709 if width >= 1280 or height > 576 else BT601
 
 
 def _turn(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
-    """From the display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
+    """`Video.turn` from the display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return False, False, False
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()

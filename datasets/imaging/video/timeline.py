@@ -23,7 +23,7 @@ class Timeline:
     starts: list[float]
     """When each part starts, on the one clock."""
     end: float
-    """Of the longest track, in seconds."""
+    """The end of the longest track, in seconds."""
     in_step: bool
     """Whether the sound has the same parts as the picture."""
 

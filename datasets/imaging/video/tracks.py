@@ -45,13 +45,13 @@ def suffix_for(video: Video, skip_bad: bool) -> str:
 
 
 def kept_tags(tags: Mapping[str, str], position: bool = True) -> dict[str, str]:
-    """Those that still hold of a new encoding. Without `position`, none says where the video was shot."""
+    """The tags that stay true after a new encoding. Without `position`, none says where the video was shot."""
     kept = {name: value for name, value in tags.items() if not _OF_THE_OLD_FILE.match(name)}
     return {name: value for name, value in kept.items() if position or not _POSITION.search(name)}
 
 
 def copy_marks(source: Any, target: Any, position: bool = True) -> None:
-    """A track's language, title and flags, such as `default` and `forced`."""
+    """Copy a track's language, title and flags, such as `default` and `forced`."""
     target.metadata.update(kept_tags(source.metadata, position))
     target.disposition = int(source.disposition)
 
@@ -107,7 +107,7 @@ class Tracks:
 
 
 def _can_copy(track: Any, kind: str) -> bool:
-    """Only a muxer knows for sure."""
+    """Whether a container of this `kind` takes the track as it is. Only trying a muxer tells."""
     try:
         with av.open(io.BytesIO(), "w", kind) as trial:
             trial.add_stream_from_template(track).metadata.update(track.metadata)
@@ -118,7 +118,7 @@ def _can_copy(track: Any, kind: str) -> bool:
 
 
 def _is_held(track: Any, kind: str) -> bool:
-    """Sound that cannot be copied is decoded, which loses nothing, and is stored as PCM."""
+    """Whether a container of this `kind` can hold the track: as a copy, or sound also decoded to PCM."""
     if track.type == "audio" and track.codec_context and kind in ("mov", "matroska"):
         return True
     return track.type in ("audio", "subtitle") and _can_copy(track, kind)

@@ -46,7 +46,7 @@ _UNTITLED = (
 )
 _TITLE_ROWS = 20
 
-Row = tuple[int, dict[str, str]]
+NumberedCells = tuple[int, dict[str, str]]
 
 
 @attrs.frozen
@@ -116,7 +116,7 @@ def _with_box(separator: str, start: int, columns: dict[str, int], count: int) -
     return _Layout(separator, start, own, box, count)
 
 
-def _rows(file: Path, layout: _Layout) -> list[Row]:
+def _rows(file: Path, layout: _Layout) -> list[NumberedCells]:
     rows = []
     for line, cells in split_cells(read_text(file), layout.separator, file):
         if line > layout.start:

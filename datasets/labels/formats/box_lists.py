@@ -109,7 +109,7 @@ def _parse(path: Path) -> tuple[list[str], list[int], NDArray[np.float64]]:
 
 
 def _are_objects(rows: NDArray[Any]) -> NDArray[np.bool_]:
-    """The zoo gives an image without objects one row of zeros."""
+    """The mask of the rows that are objects. The zoo gives an image without objects one row of zeros."""
     return np.asarray(rows[:, :5].any(1))
 
 
@@ -132,11 +132,11 @@ def _numbering(
         return classes, starts.pop(), []
     if len(classes) > 1 and classes[0].strip("_").lower() in ("background", "bg"):  # the zoo's class 0
         return classes[1:], 1, []
-    doubt = (
+    remark = (
         f"its classes could count from 0 or from 1, and 1 was read as {classes[0]!r}. If they count from 0, "
         "take that name out of the classes"
     )
-    return classes, 1, [doubt] if _are_objects(rows).any() else []
+    return classes, 1, [remark] if _are_objects(rows).any() else []
 
 
 def _starts(rows: NDArray[np.float64], count: int) -> set[int]:

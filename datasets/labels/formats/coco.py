@@ -70,13 +70,13 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
     are_numbers = all(type(i) is int and abs(i) < 2**63 for i in ids)
     labels = objects.references("category_id", categories.index(), "categories")
     points = _keypoints(objects) if keypoints else None
-    wanted = _leaves(categories, labels) if points is None else _jointed(path, labels, points)
+    wanted = _leaf_categories(categories, labels) if points is None else _with_keypoints(path, labels, points)
     files = images_of_list(path, names) if find_images else names
     sizes = np.nan_to_num(np.stack([images.numbers("width"), images.numbers("height")], 1)).round()
     sizes[np.abs(sizes) > MAX_NUMBER] = 0  # as if none were declared
     owners = objects.references("image_id", images.index(), "images")
     boxes, remarks = ordered_corners(_boxes(objects, points), owners, files)
-    crowd, doubts = _crowds(objects, labels, categories.column("name"))
+    crowd, crowd_remarks = _crowds(objects, labels, categories.column("name"))
     found = collect(
         path,
         files=files,
@@ -92,7 +92,7 @@ def read_coco(path: Path, *, keypoints: bool = False, find_images: bool = True) 
         class_ids=categories.column("id"),
     )
     _check_convention(found)
-    found = _only_classes(attrs.evolve(found, remarks=(*remarks, *doubts)), wanted)
+    found = _only_classes(attrs.evolve(found, remarks=(*remarks, *crowd_remarks)), wanted)
     return _with_skeleton(found, [categories.records[i] for i in wanted]) if keypoints else found
 
 
@@ -177,7 +177,7 @@ def _crowds(
 
 
 def _keypoints(objects: Table) -> NDArray[np.float64]:
-    """(M, K, 3); zeros for objects and joints without labels."""
+    """The keypoints (M, K, 3), with zeros for objects and joints without labels."""
     given = next((record["keypoints"] for record in objects.records if record.get("keypoints")), None)
     if not isinstance(given, list):
         raise InputError(
@@ -190,7 +190,7 @@ def _keypoints(objects: Table) -> NDArray[np.float64]:
 
 
 def _boxes(objects: Table, points: NDArray[np.float64] | None) -> NDArray[np.float64]:
-    """(M, 4) corners. An object with joints and no box gets the extent of its joints."""
+    """The boxes (M, 4), as corners. An object with joints and no box gets the extent of its joints."""
     try:
         boxes = objects.numbers("bbox", 4)
     except InputError:
@@ -202,10 +202,9 @@ def _boxes(objects: Table, points: NDArray[np.float64] | None) -> NDArray[np.flo
             boxes[row] = [*seen.min(0), *np.maximum(np.ptp(seen, axis=0), 1)]
     boxes[:, 2:] += boxes[:, :2]
     for row, record in enumerate(objects.records):  # CVAT keeps the upright box, and its angle beside it
-        if isinstance(more := record.get("attributes"), dict) and isinstance(
-            more.get("rotation"), int | float
-        ):
-            boxes[row] = turned(boxes[row], more["rotation"]) if more["rotation"] else boxes[row]
+        more = record.get("attributes")
+        if isinstance(more, dict) and isinstance(angle := more.get("rotation"), int | float) and angle:
+            boxes[row] = turned(boxes[row], angle)
     return boxes
 
 
@@ -220,7 +219,7 @@ def _refuse_rotated(objects: Table) -> None:
 
 
 def _check_convention(found: Annotations) -> None:
-    """Home-made files often hold corners or fractions in 'bbox'. Either would train without a word."""
+    """Refuse corners or fractions in 'bbox', which home-made files often hold. Either would train unnoticed."""
     sizes, starts, ends = found.sizes[found.owners], found.boxes[:, :2], found.boxes[:, 2:]
     extents, fix = ends - starts, "COCO's bbox is [x, y, width, height] in pixels: convert them."
     if len(extents) and extents.max() <= 1 and starts.max() <= 1:
@@ -235,7 +234,7 @@ def _check_convention(found: Annotations) -> None:
             )
 
 
-def _leaves(categories: Table, labels: NDArray[np.int64]) -> list[int]:
+def _leaf_categories(categories: Table, labels: NDArray[np.int64]) -> list[int]:
     """Every category but the parents without objects that Roboflow adds."""
     names, used = categories.column("name"), set(np.unique(labels).tolist())
     children = defaultdict(set)
@@ -244,7 +243,7 @@ def _leaves(categories: Table, labels: NDArray[np.int64]) -> list[int]:
     return [row for row, name in enumerate(names) if row in used or not children[str(name)] - {row}]
 
 
-def _jointed(path: Path, labels: NDArray[np.int64], points: NDArray[np.float64]) -> list[int]:
+def _with_keypoints(path: Path, labels: NDArray[np.int64], points: NDArray[np.float64]) -> list[int]:
     """The categories with a labelled keypoint."""
     used: list[int] = np.unique(labels[(points[..., 2] > 0).any(1)]).tolist()
     if not used:

@@ -150,12 +150,12 @@ def _visibility(element: Element) -> int:
 
 
 def _attributes(element: Element) -> dict[str, str]:
-    """Those that the project has defined for the label."""
+    """The shape's attributes, which the project has defined for its label."""
     return {attribute.get("name"): attribute.text for attribute in element.iterfind("attribute")}
 
 
 def _limbs(svg: str) -> list[tuple[str, str]]:
-    """A skeleton's label keeps its drawing, in which lines join numbered circles."""
+    """The pairs of joints in the drawing of a skeleton's label, where lines join numbered circles."""
     tags = [dict(re.findall(r'data-([\w-]+)="([^"]*)"', tag)) for tag in svg.split("<")]
     names = {tag.get("node-id"): tag["label-name"] for tag in tags if "label-name" in tag}
     return [

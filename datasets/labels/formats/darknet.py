@@ -60,7 +60,7 @@ def _in_folders(search: Search) -> dict[str, YoloSplit]:
 
 
 def _from_settings(file: Path) -> dict[str, YoloSplit]:
-    """Darknet's `obj.data`, with lines of `key = value`."""
+    """The splits in Darknet's `obj.data`, which has lines of `key = value`."""
     used([file])
     pairs = (line.partition("=") for _, line in read_lines(file) if line[0] not in "#;")
     settings = {key.strip().lower(): value.partition(" #")[0].strip(" \t'\"") for key, _, value in pairs}
@@ -79,7 +79,7 @@ def _from_settings(file: Path) -> dict[str, YoloSplit]:
 
 
 def _classes(search: Search) -> tuple[str, ...]:
-    """From the list of classes nearest the top. Tools leave a copy in each folder, and those must agree."""
+    """The class names, from the list nearest the top. Tools leave a copy in each folder, and those must agree."""
     files = [
         file
         for file in search.files(".txt", ".names", ".labels")

@@ -62,7 +62,7 @@ def find(search: Search) -> dict[str, Reader]:
 
 
 def _is_labels(file: Path) -> bool:
-    """Predictions have the same form, with a likelihood."""
+    """Whether a CSV file holds labels. Predictions have the same form, with a likelihood."""
     text = head(file, 1 << 18)
     return file.name.startswith("CollectedData") or (
         _HEADER.search(text) is not None and "likelihood" not in text

@@ -35,7 +35,7 @@ class _Task:
 
     @property
     def regions(self) -> list[Record]:
-        """Those of the annotation that is marked as the ground truth, else of the latest."""
+        """The regions of the annotation that is marked as the ground truth, else of the latest."""
 
         def rank(annotation: Record) -> tuple[bool, str]:
             changed = annotation.get("updated_at") or annotation.get("created_at") or ""
@@ -62,7 +62,7 @@ def _is_task_list(file: Path) -> bool:
 
 
 def _is_one_task(file: Path) -> bool:
-    """As a target storage keeps them."""
+    """Whether the file holds a single task, as Label Studio's target storage writes it."""
     text = head(file)
     return text.startswith("{") and bool(re.search(r'"result"\s*:\s*\[', text) and re.search(_OWN_KEY, text))
 
@@ -101,7 +101,7 @@ def _read(files: Sequence[Path], joints: Callable[[], list[str]] | None) -> Anno
 
 
 def _size(drawn: Sequence[Record], actual: Sequence[float], where: str) -> Sequence[float]:
-    """What the percentages are of. They fit a scaled copy too, but a file of another shape must be found out."""
+    """The size that the percentages refer to: the file's, unless the regions were drawn on another shape."""
     for region in drawn:
         width, height = (number(region.get(key) or 0, f"{where}: {key}") for key in regions.SIZE_KEYS)
         if min(width, height) > 1:  # 1 is written for an image that had not loaded yet
@@ -117,7 +117,7 @@ def _joints(splits: Sequence[Sequence[Path]]) -> list[str]:
 
 
 def _tasks(files: Sequence[Path]) -> list[_Task]:
-    """JSON-MIN and target storages have a record for each annotation, so those of one task are put together."""
+    """The tasks in the files. JSON-MIN and target storages have a record for each annotation, which are joined."""
     records = defaultdict(list)
     for file in files:
         for task in _records(file):
@@ -158,7 +158,7 @@ def _of_short_form(record: Record) -> list[Record]:
 
 
 def _image(data: dict[str, Any], where: str) -> str:
-    """The project names this field too."""
+    """The task's image, from a field whose name the project has chosen."""
     texts = {key: value for key, value in data.items() if isinstance(value, str) and value.strip()}
     images = {key: text for key, text in texts.items() if is_image_name(base_name(text))}
     if len(images) == 1 and "image" not in texts:

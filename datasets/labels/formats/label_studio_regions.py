@@ -90,7 +90,7 @@ def _texts(given: Any) -> list[str]:
 
 
 def _classes(region: Record) -> list[str]:
-    """Under `rectanglelabels`, `polygonlabels`, plain `labels` and their like."""
+    """The region's classes, under `rectanglelabels`, `polygonlabels`, plain `labels` and their like."""
     names = (name for key, given in region.items() if key.endswith("labels") for name in _texts(given))
     return list(dict.fromkeys(names))
 
@@ -101,7 +101,7 @@ def _place(region: Record) -> str:
 
 
 def _is_point(region: Record) -> bool:
-    """A keypoint's `width` is that of its dot."""
+    """Whether the region is a keypoint. That has a `width` too, which is its dot's."""
     return not region.keys() & {"height", "radiusX", "points", "rectanglelabels"}
 
 

@@ -64,7 +64,7 @@ def _read(files: Sequence[Path], root: Path, joints: Callable[[], list[str]] | N
 
 
 def _document(file: Path) -> Record | None:
-    """None for other JSON, which the accounting of files names."""
+    """A LabelMe file's content. None for other JSON, which is then reported as unused."""
     document = load_json(file)
     if not isinstance(document, dict) or not {"shapes", "imagePath"} & document.keys():
         return None
@@ -93,7 +93,7 @@ def _shapes(file: Path, document: Record) -> list[Shape]:
 
 
 def _flagged(shape: Record, names: Collection[str]) -> bool:
-    """LabelMe has `flags`. X-AnyLabeling adds `attributes`, and `difficult` on the shape itself."""
+    """Whether one of `names` is set: in LabelMe's `flags`, or in X-AnyLabeling's `attributes` or shape itself."""
     return any(flagged(flags, names) for flags in (shape, shape.get("flags"), shape.get("attributes")))
 
 

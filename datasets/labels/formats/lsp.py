@@ -58,7 +58,7 @@ def _read(file: Path, images: list[Path], part: slice) -> Annotations:
 
 
 def _poses(file: Path) -> NDArray[np.float64]:
-    """(N, 14, 3) x, y and visibility. The two sets differ in their axes, and in what the flag means."""
+    """The poses (N, 14, 3): x, y, visibility. The two sets differ in their axes, and in what the flag means."""
     given = np.atleast_3d(read_variable(file, "joints"))
     if given.dtype.kind not in "fiu" or given.ndim > 3 or given.shape[:2] not in ((3, 14), (14, 3)):
         raise InputError(f"{file}: `joints` should be 3x14xN or 14x3xN numbers, as LSP publishes them.")

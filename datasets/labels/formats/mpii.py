@@ -79,12 +79,12 @@ def _joints(person: Any, where: str) -> dict[str, list[float]]:
 
 
 def _field(struct: Any, name: str) -> Any:
-    """SciPy gives a struct as a dict, or deep in an array as an object. Many fields are missing or empty."""
+    """A struct's field, or None. SciPy gives a struct as a dict, or deep in an array as an object."""
     return struct.get(name) if isinstance(struct, dict) else getattr(struct, name, None)
 
 
 def _structs(value: Any) -> list[Any]:
-    """An array of structs, which is no array where it has one."""
+    """An array of structs as a list. SciPy gives a single struct without its array."""
     if isinstance(value, np.ndarray):
         return list(value.ravel())
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -53,7 +53,7 @@ def find(search: Search) -> dict[str, Reader]:
 
 
 def readers(splits: dict[str, YoloSplit], search: Search) -> dict[str, Reader]:
-    """`search.classes` names the classes of splits that have only numbers."""
+    """A reader for each split. `search.classes` names the classes of those that have only numbers."""
     if search.classes:
         splits = {
             name: split
@@ -150,7 +150,7 @@ def read_yolo(split: YoloSplit, keypoints: bool = False) -> Annotations:
     return _with_joints(found, split.settings) if keypoints else found
 
 
-def _named(split: YoloSplit, rows: Sequence[yolo_rows.Row]) -> tuple[str, ...]:
+def _named(split: YoloSplit, rows: Sequence[yolo_rows.YoloLabel]) -> tuple[str, ...]:
     """The split's classes, once every row is known to have one of them."""
     count = len(split.classes) or MAX_CLASS_NUMBER
     for row in rows:

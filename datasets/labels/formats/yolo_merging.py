@@ -10,7 +10,7 @@ from pathlib import Path
 import attrs
 
 from stepcell.datasets.accounting import Account, used
-from stepcell.datasets.labels.formats.yolo_rows import Row
+from stepcell.datasets.labels.formats.yolo_rows import YoloLabel
 from stepcell.datasets.labels.formats.yolo_settings import (
     classes_in,
     describes_data,
@@ -31,7 +31,7 @@ class _ClassList:
     is_copy: bool = False  # one that labelImg left among the labels of the main set, which overrules it
 
     def number_of(self, name: str) -> int | None:
-        """Letter case matters only where it tells two classes apart."""
+        """The number of the class `name`. Letter case matters only where it tells two classes apart."""
         if name in self.names:
             return self.names.index(name)
         return next((number for number, own in enumerate(self.names) if folded(own) == folded(name)), None)
@@ -41,8 +41,8 @@ class _ClassList:
 
 
 def renumbered(
-    source: Path, classes: Sequence[str], rows: list[Row], images: Sequence[str]
-) -> tuple[list[Row], list[str]]:
+    source: Path, classes: Sequence[str], rows: list[YoloLabel], images: Sequence[str]
+) -> tuple[list[YoloLabel], list[str]]:
     """The rows with the numbers that `source` gives to their `classes`, and remarks where the lists disagree."""
     main = _ClassList(source, tuple(classes))
     lists = _lists_in_use(main, rows, images)
@@ -88,7 +88,7 @@ def _remarks(own: _ClassList, main: _ClassList, numbers: Mapping[int, int | None
 
 
 def _lists_in_use(
-    main: _ClassList, rows: Sequence[Row], images: Sequence[str]
+    main: _ClassList, rows: Sequence[YoloLabel], images: Sequence[str]
 ) -> dict[_ClassList, list[int]]:
     """For each list of classes, the places of the rows that go by it."""
     home = Path(os.path.normpath((main.file if main.file.is_dir() else main.file.parent).absolute()))

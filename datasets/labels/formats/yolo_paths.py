@@ -24,7 +24,7 @@ def unescaped(path: str) -> str:
 
 
 def locate_entry(source: Path, entry: str, base: str = "", others: Sequence[str] = ()) -> Path:
-    """Paths in settings are often another machine's, so ever shorter endings are tried beside `source`.
+    """The file or folder that a path in settings means. It is often another machine's, so its endings are tried.
 
     An ending that has lost what told its split from the `others` is not taken.
     """

@@ -18,7 +18,9 @@ _SEEN = 0.5  # a predicted keypoint has a confidence in place of its visibility
 
 
 @attrs.frozen
-class Row:
+class YoloLabel:
+    """A line of a label file: a class number, and the numbers after it."""
+
     image: int
     file: Path
     line: int
@@ -41,8 +43,8 @@ def numbers(line: str) -> list[float]:
         return []
 
 
-def read_rows(image: int, file: Path) -> list[Row]:
-    rows: list[Row] = []
+def read_rows(image: int, file: Path) -> list[YoloLabel]:
+    rows: list[YoloLabel] = []
     for number, line in read_lines(file):
         if line.startswith("#"):
             continue
@@ -50,11 +52,11 @@ def read_rows(image: int, file: Path) -> list[Row]:
             raise InputError(f"{file}, line {number}: {line!r:.80} {_FORM}")
         if not rows and visdrone.is_row(line):
             raise InputError(f"{file}: has VisDrone's rows, not YOLO's. Pass --data_format visdrone.")
-        rows.append(Row(image, file, number, values[0], tuple(values[1:])))
+        rows.append(YoloLabel(image, file, number, values[0], tuple(values[1:])))
     return rows
 
 
-def guess_shape(rows: Sequence[Row]) -> tuple[int, int] | None:
+def guess_shape(rows: Sequence[YoloLabel]) -> tuple[int, int] | None:
     """The `kpt_shape` of rows that are plainly keypoints: all as long, and every third number a flag."""
     if len(lengths := {len(row.values) for row in rows}) == 1:
         count, rest = divmod(lengths.pop() - 4, 3)
@@ -69,8 +71,8 @@ def guess_shape(rows: Sequence[Row]) -> tuple[int, int] | None:
     return None
 
 
-def corners(row: Row, shape: tuple[int, int] | None) -> list[float]:
-    """x1, y1, x2, y2. A polygon gives its extent."""
+def corners(row: YoloLabel, shape: tuple[int, int] | None) -> list[float]:
+    """The row's box as x1, y1, x2, y2. A polygon gives its extent."""
     values = row.values[:4] if shape else row.values
     if len(values) % 2:  # as `save_conf` writes
         if not 0 <= values[-1] <= 1:
@@ -93,8 +95,8 @@ def corners(row: Row, shape: tuple[int, int] | None) -> list[float]:
     return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
 
 
-def keypoints(rows: Sequence[Row], shape: tuple[int, int]) -> NDArray[np.float64]:
-    """(M, K, 3) x, y and visibility. Without flags, a joint at 0, 0 or below is not labelled."""
+def keypoints(rows: Sequence[YoloLabel], shape: tuple[int, int]) -> NDArray[np.float64]:
+    """The keypoints (M, K, 3): x, y and visibility. Without flags, a joint at 0, 0 or below is not labelled."""
     count, depth = shape
     points = np.full((len(rows), count, 3), 2.0)
     for place, row in enumerate(rows):
@@ -113,7 +115,7 @@ def keypoints(rows: Sequence[Row], shape: tuple[int, int]) -> NDArray[np.float64
     return points
 
 
-def remarks(rows: Sequence[Row]) -> list[str]:
+def remarks(rows: Sequence[YoloLabel]) -> list[str]:
     """What had to be guessed about rows without keypoints."""
     found = []
     if len({len(row.values) for row in rows}) == 1 and len(rows[0].values) > 5:
@@ -134,7 +136,7 @@ def remarks(rows: Sequence[Row]) -> list[str]:
 
 
 def overruns(boxes: NDArray[np.float64]) -> list[str]:
-    """Corners in the place of a centre and a size still make boxes, but many then leave the image."""
+    """A remark if many boxes leave the image, as they do where corners stand in place of a centre and a size."""
     beyond = (np.abs(boxes - 0.5) > 0.55).any(1)
     if beyond.sum() <= 0.2 * len(boxes):
         return []
