@@ -108,10 +108,8 @@ def box_costs(predicted: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     predicted = corners(predicted)
     inner, outer = ops.minimum(predicted, boxes), ops.maximum(predicted, boxes)
     shared = _area(outer, inner)
-    union, hull = (
-        _area(predicted, predicted) + _area(boxes, boxes) - shared + 1e-12,
-        _area(inner, outer) + 1e-12,
-    )
+    union = _area(predicted, predicted) + _area(boxes, boxes) - shared + 1e-12
+    hull = _area(inner, outer) + 1e-12
     return L1_WEIGHT * l1, GIOU_WEIGHT * (2 - shared / union - union / hull)
 
 

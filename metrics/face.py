@@ -132,17 +132,14 @@ class Identification(_PairMetric):
         similarity, best_distractors = self.cosines(embed)
         both = np.concatenate([similarity, similarity, *best_distractors.T])
         threshold = verification.safest_threshold(both, np.arange(len(both)) < best_distractors.size)
+        hardest = np.argsort(similarity - best_distractors.max(1))[:HARDEST]
         return Scores(
             self.measure(similarity, best_distractors) | {"threshold": threshold},
             f"identification of {len(self.pairs):,} pairs among {len(self.distractors):,} distractors; "
             f"{self.origin}",
             self.baseline,
             facts={"threshold": max(threshold, self.least_threshold)},
-            pictures=[
-                self.panels(
-                    "one person", np.argsort(similarity - best_distractors.max(1))[:HARDEST], similarity
-                )
-            ],
+            pictures=[self.panels("one person", hardest, similarity)],
         )
 
     def breakdown(self, records: Sequence[Floats]) -> Breakdown:
