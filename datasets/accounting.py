@@ -21,11 +21,11 @@ import numpy as np
 from stepcell.datasets.imaging.listing import (
     HEIC_ADVICE,
     HEIC_SUFFIXES,
-    is_data_folder,
     is_image_name,
     natural_key,
+    walk,
 )
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, counted
 from stepcell.runtime.io.folder import MARKER
 from stepcell.runtime.io.written import OutputFolder
 
@@ -47,13 +47,13 @@ _current: ContextVar["Account | None"] = ContextVar("account", default=None)
 
 
 def used(files: Files) -> None:
-    """These files were read. A generator is only run if there is a folder to account for."""
+    """Note that these files were read. A generator is only run if there is a folder to account for."""
     if account := _current.get():
         account.read.append(files)
 
 
 def set_aside(paths: Files) -> None:
-    """These files or whole folders are unused on purpose, or the reader has told the user of them itself."""
+    """Note that these files or folders are unused on purpose, or that the reader has reported them itself."""
     if account := _current.get():
         account.aside.update(_identity(path) for path in paths)
 
@@ -88,7 +88,7 @@ class Account:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """`used` and `set_aside` write to this account."""
+        """Have `used` and `set_aside` write to this account, within the block."""
         token = _current.set(self)
         try:
             yield
@@ -106,7 +106,7 @@ class Account:
         self.read.clear()
         keys = np.sort(np.append(self._keys, -1))  # no hash is -1
         found, outputs, samples = [], [], list[Path]()
-        for folder, place, names in _walk(root, self.aside):
+        for folder, place, names in _listings(root, self.aside):
             outputs += [OutputFolder(root / folder)] if MARKER in names else []
             wanted = np.array([hash((place, name)) for name in names], np.int64)
             missing = keys[np.searchsorted(keys, wanted) % len(keys)] != wanted
@@ -139,17 +139,17 @@ class Account:
         unused = self.unused(root)
         if not (left := sorted((file for file in unused if not expected(file)), key=natural_key)):
             return
-        survey = _Survey(root, self.aside, set(unused), left)
-        lines = [f"{flag} {root}: {line}" for line in survey.sentences()]
-        if strict and (doubt := survey.doubt()):
+        leftovers = _UnusedFiles(root, self.aside, set(unused), left)
+        lines = [f"{flag} {root}: {line}" for line in leftovers.sentences()]
+        if strict and (reason := leftovers.why_misread()):
             advice = "Choose with --data_format, point at the right folder, or go on with --skip_bad true."
-            raise InputError("\n".join([*lines, f"It seems to be misread: {doubt}. {advice}"]))
+            raise InputError("\n".join([*lines, f"It seems to be misread: {reason}. {advice}"]))
         for line in lines:
             log.warning("%s", line)
 
 
-class _Survey:
-    """The files that are `left`, beside those that were used."""
+class _UnusedFiles:
+    """The files that no reader used, sorted into kinds and compared with those that were used."""
 
     def __init__(
         self, root: Path, aside: Collection[str], unused: Collection[Path], left: list[Path]
@@ -163,7 +163,7 @@ class _Survey:
         spare: dict[Path, set[str]] = defaultdict(set)
         for file in unused:
             spare[file.parent].add(file.name)
-        for folder, _, names in _walk(root, aside):
+        for folder, _, names in _listings(root, aside):
             images = set(filter(is_image_name, names))
             count = len(images - spare[folder])
             self.used_images += count
@@ -183,7 +183,7 @@ class _Survey:
             ranked[_MOST_KINDS:] = [(("other file", "not read"), rest)]
         return [_sentence(*kind, files) for kind, files in ranked]
 
-    def doubt(self) -> str | None:
+    def why_misread(self) -> str | None:
         """Why the reading is probably wrong. Spare images alone are no reason: sets are often part labelled."""
         unread = chain(self.left, map(Path, self.aside if self.images else ()))  # another format's too
         labels = {file.stem for file in unread if file.suffix.lower() in _LABEL_SUFFIXES}
@@ -205,35 +205,26 @@ class _Survey:
 
 def _sentence(noun: str, fate: str, files: Sequence[Path]) -> str:
     one, many = ("has", "have") if fate == "no image" else ("was", "were")
-    count = f"1 {noun} {one}" if len(files) == 1 else f"{len(files):,} {noun}s {many}"
+    count = f"{counted(len(files), noun)} {one if len(files) == 1 else many}"
     shown = list(map(str, files[:_MOST_NAMES]))
     if len(files) > _MOST_NAMES:  # one of each folder says more than three of the first
         firsts = {file.parent: file for file in reversed(files)}
         shown = [*sorted(map(str, firsts.values()), key=natural_key)[:_MOST_NAMES], "..."]
-    return f"{count} {fate} ({', '.join(shown)})." + f" {HEIC_ADVICE}" * noun.startswith(HEIC_SUFFIXES)
+    sentence = f"{count} {fate} ({', '.join(shown)})."
+    return f"{sentence} {HEIC_ADVICE}" if noun.startswith(HEIC_SUFFIXES) else sentence
 
 
 def _identity(path: str | Path) -> str:
-    """A link to a folder is that folder. A link to a file is a file of its own, as for `used`."""
+    """The key of a path. A link to a folder is that folder, and a link to a file is a file of its own."""
     path = Path(path)
     return os.path.realpath(path) if path.is_dir() else f"{os.path.realpath(path.parent)}/{path.name}"
 
 
-def _walk(root: Path, aside: Collection[str]) -> Iterator[tuple[Path, str, list[str]]]:
+def _listings(root: Path, aside: Collection[str]) -> Iterator[tuple[Path, str, list[str]]]:
     """Each data folder once: its path from `root`, its real path and the names of its files."""
-    waiting, seen = [(Path(), os.path.realpath(root))], set()
-    while waiting:
-        folder, place = waiting.pop()
-        if place in seen or place in aside:
-            continue
-        seen.add(place)
-        try:
-            with os.scandir(place) as listing:
-                entries = list(listing)
-        except OSError:  # then the folder itself is what was not read
-            yield folder.parent, "", [folder.name]
-            continue
-        for entry in filter(is_data_folder, entries):
-            inner = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
-            waiting.append((folder / entry.name, inner))
-        yield folder, place, [entry.name for entry in entries if not entry.is_dir()]
+    skip = set(aside)
+    for folder in walk(root, skip=skip):
+        skip.add(folder.real)
+        path = folder.path.relative_to(root)
+        # A folder that cannot be listed is itself reported as not read.
+        yield (path.parent, "", [path.name]) if folder.error else (path, folder.real, folder.files)

@@ -10,7 +10,7 @@ from stepcell.datasets.face.layouts import LIST_SUFFIXES, FaceSplits
 from stepcell.datasets.face.lists import read_list
 from stepcell.datasets.face.rows import names_image, unwrapped
 from stepcell.datasets.imaging.images import list_folders, list_images, require_images
-from stepcell.datasets.splits import TRAIN_NAMES, role
+from stepcell.datasets.split_names import TRAIN_NAMES, role
 from stepcell.datasets.text import read_text
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.samples import Source
@@ -70,5 +70,5 @@ def _can_be_read(file: Path) -> bool:
 
 
 def _have_several_names(files: Iterable[Path]) -> bool:
-    """One person's photographs are mostly told apart by numbers alone."""
+    """Whether the files' names differ in more than numbers, as those of one person's photographs rarely do."""
     return len({re.sub(r"[\W\d_]", "", file.stem).casefold() for file in files}) > 1

@@ -12,27 +12,14 @@ import numpy as np
 from stepcell.datasets.accounting import Account, used
 from stepcell.datasets.face.demo import demo_faces, demo_trial
 from stepcell.datasets.face.index import Faces, ImageFiles, Trial, make_pairs, read_folders
-from stepcell.datasets.face.lists import (
-    IDENTIFICATION_LISTS,
-    holds_pairs,
-    read_identification,
-    read_list,
-    read_pairs,
-)
+from stepcell.datasets.face.lists import IDENTIFICATION_LISTS, read_identification, read_list
 from stepcell.datasets.face.packs import read_pack
-from stepcell.datasets.face.pair_lists import READINGS
+from stepcell.datasets.face.pair_lists import READINGS, holds_pairs, read_pairs
 from stepcell.datasets.face.records import read_records
 from stepcell.datasets.face.rows import unwrapped
 from stepcell.datasets.imaging.images import list_folders
-from stepcell.datasets.splits import (
-    TRAIN_NAMES,
-    VAL_NAMES,
-    describe_split,
-    hold_out,
-    overlap,
-    pick_split,
-    role,
-)
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, describe_split, pick_split, role
+from stepcell.datasets.splits import hold_out, overlap
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source
 
@@ -159,9 +146,7 @@ class FaceSplits:
         # LFW comes as one folder of identities, with pairs.txt beside it.
         folders = [folder for folder in list_folders(data) if folder != self._trial_path] if splits else []
         lists = []
-        if len(folders) <= 1 and not any(
-            map(list_folders, folders)
-        ):  # no identities, so a list must name them
+        if len(folders) <= 1 and not any(map(list_folders, folders)):  # Only a list can name the identities.
             lists = [
                 file
                 for file in splits.values()
@@ -171,7 +156,7 @@ class FaceSplits:
 
     @cached_property
     def _held_out(self) -> tuple[Faces, Faces]:
-        """Whole identities, since verification is about people whom the model has not seen."""
+        """The training and the held-out faces, parted by identity: verification is about unseen people."""
         faces = self._faces
         several = np.flatnonzero(faces.counts() > 1)
         if len(several) < 3 or len(faces.names) < 4:
@@ -203,7 +188,7 @@ def _splits(root: Path) -> dict[str, Path]:
 
 
 def _is_trial(path: Path, wanted: str | None = None) -> bool:
-    """Whether this names its own pairs: a pairs file, a pack, or the folder of identification lists."""
+    """Whether the path names its own pairs: a pairs file, a pack, or the folder of identification lists."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir():

@@ -16,7 +16,7 @@ from stepcell.datasets.imaging.reading import is_picture, loaded_jpeg, opened, p
 from stepcell.datasets.imaging.tiff import Tiff
 from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.datasets.imaging.video.seeking import video_fault
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def readable_images(
 
 
 def _some(paths: Sequence[Path], indices: Sequence[int]) -> str:
-    return f"{paths[indices[0]]}" + (f" and {len(indices) - 1:,} more" if len(indices) > 1 else "")
+    return listed([str(paths[index]) for index in indices], 1)
 
 
 def _notes(paths: Sequence[Path], findings: Sequence[_Finding], knows_depth: bool) -> Iterator[str]:
@@ -112,7 +112,7 @@ def _inspect_all(paths: Sequence[Frame], bit_depth: int | None, most_pages: int)
 
 
 def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:
-    """Of a stack, an even spread of `most_pages` is decoded. With 0, the caller reads only the first."""
+    """Decode a file, and of a stack an even spread of `most_pages`. With 0, the caller reads only the first page."""
     if isinstance(path, VideoPage):
         return _Finding(video_fault(path.file, whole=True))
     if most_pages and is_video_name(path.name) and not is_picture(file_of(path)):
@@ -144,9 +144,8 @@ _SOUND = _Finding()
 def _affordable(paths: Sequence[Path]) -> list[Path]:
     """All the files, or an even spread of them that is quick to decode."""
     spread = [paths[index] for index in range(0, len(paths), 1 + len(paths) // (VERIFY_FILES + 1))]
-    images = (
-        path for path in spread if not is_video_name(path.name)
-    )  # of a video, only the start is decoded
+    # Of a video, only the start is decoded.
+    images = (path for path in spread if not is_video_name(path.name))
     size = sum(path.stat().st_size for path in images if os.path.exists(path))  # noqa: PTH110 - never raises
     spread = spread[:: 1 + size // VERIFY_BYTES]
     if len(spread) < len(paths):

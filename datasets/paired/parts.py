@@ -7,7 +7,7 @@ import attrs
 
 from stepcell.datasets.imaging.images import list_folders, list_media
 from stepcell.datasets.paired import names
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, WHOLE
 
 _LOL_SPLITS = {"our485": "train", "eval15": "test"}
 
@@ -48,7 +48,7 @@ def find_parts(root: Path) -> dict[str, Part]:
 
 
 def _says_only_its_role(name: str) -> bool:
-    """Otherwise "train station" would be a split."""
+    """Whether a folder's name holds only a split and a role, as "train station" does not."""
     return bool(names.role(name)) or names.bare(name) in ("", "a", "b")
 
 

@@ -31,7 +31,7 @@ _held: dict[tuple[int, Path], list[int]] = {}
 
 
 def default_folder(task: str) -> Path:
-    """runs/<task>/<time>, made here so that two commands in one second get different ones."""
+    """The folder runs/<task>/<time>, made here so that two commands in one second get different ones."""
     stem = Path("runs", task, time.strftime("%Y%m%d-%H%M%S"))
     for path in itertools.chain([stem], (Path(f"{stem}-{number}") for number in itertools.count(2))):
         with _as_input_error(path):
@@ -55,12 +55,6 @@ def make(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     if not os.access(path, os.W_OK):
         raise InputError(f"{path}: is read-only. Pick a folder that you can write to.")
-
-
-def mark(path: Path) -> None:
-    """Have readers of data pass over a whole folder, with a warning."""
-    make(path)
-    (path / MARKER).touch()
 
 
 @contextmanager

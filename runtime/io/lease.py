@@ -16,7 +16,8 @@ import psutil
 
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import LEASE
-from stepcell.runtime.io.remote import as_input_error, open_url, redact
+from stepcell.runtime.io.remote import as_input_error, open_url
+from stepcell.runtime.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ BEAT_SECONDS = 10.0
 
 
 class Lease:
-    """A run that falls silent for a few beats counts as dead. Should it wake, it finds the lease lost."""
+    """A run's hold on a remote folder. After a few missed heartbeats the run counts as dead, and may lose it."""
 
     def __init__(self, url: str) -> None:
         self._url = url

@@ -16,7 +16,7 @@ from stepcell.datasets.labels.draft import Draft, cell_number
 from stepcell.datasets.labels.ignoring import flagged
 from stepcell.datasets.labels.layouts import Search, head, images_of_list
 from stepcell.datasets.labels.shapes import UNNAMED
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_text, split_cells
 from stepcell.runtime.errors import InputError
 
@@ -46,7 +46,7 @@ _UNTITLED = (
 )
 _TITLE_ROWS = 20
 
-Row = tuple[int, dict[str, str]]
+NumberedCells = tuple[int, dict[str, str]]
 
 
 @attrs.frozen
@@ -116,7 +116,7 @@ def _with_box(separator: str, start: int, columns: dict[str, int], count: int) -
     return _Layout(separator, start, own, box, count)
 
 
-def _rows(file: Path, layout: _Layout) -> list[Row]:
+def _rows(file: Path, layout: _Layout) -> list[NumberedCells]:
     rows = []
     for line, cells in split_cells(read_text(file), layout.separator, file):
         if line > layout.start:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from stepcell.datasets.accounting import used
 from stepcell.datasets.imaging.images import SUFFIXES
 from stepcell.datasets.labels.annotations import Annotations, Reader, collect, measured, ordered_corners
-from stepcell.datasets.labels.layouts import Search, class_names, head, locate_images, walk_files
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.labels.layouts import Search, class_names, find_files, head, locate_images
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -28,11 +28,6 @@ _FIRST_BOX = re.compile(rf"""(?:{_ENDINGS})["']?[ \t]+[-+\d.e]+ *,""", re.I)
 def find(search: Search) -> dict[str, Reader]:
     files = _splits(search) if search.source.is_dir() or _is_list(search.source) else {}
     return {name: partial(read_list, file, search.classes, [*files.values()]) for name, file in files.items()}
-
-
-def list_splits(source: Path) -> dict[str, Path]:
-    """The lists at or just below `source`, by split name. Empty if there are none."""
-    return _splits(Search(source))
 
 
 def _splits(search: Search) -> dict[str, Path]:
@@ -114,7 +109,7 @@ def _parse(path: Path) -> tuple[list[str], list[int], NDArray[np.float64]]:
 
 
 def _are_objects(rows: NDArray[Any]) -> NDArray[np.bool_]:
-    """The zoo gives an image without objects one row of zeros."""
+    """The mask of the rows that are objects. The zoo gives an image without objects one row of zeros."""
     return np.asarray(rows[:, :5].any(1))
 
 
@@ -130,18 +125,18 @@ def _numbering(
             "Name them all, or correct the numbers."
         )
     if not starts:
-        for other in {*others, *filter(_is_list, walk_files(path.parent, ".txt", 0))} - {path}:
+        for other in {*others, *filter(_is_list, find_files(path.parent, ".txt", 0))} - {path}:
             with suppress(InputError):  # it is named if it is used
                 starts |= _starts(_parse(other)[2], len(classes))
     if len(starts) == 1:
         return classes, starts.pop(), []
     if len(classes) > 1 and classes[0].strip("_").lower() in ("background", "bg"):  # the zoo's class 0
         return classes[1:], 1, []
-    doubt = (
+    remark = (
         f"its classes could count from 0 or from 1, and 1 was read as {classes[0]!r}. If they count from 0, "
         "take that name out of the classes"
     )
-    return classes, 1, [doubt] if _are_objects(rows).any() else []
+    return classes, 1, [remark] if _are_objects(rows).any() else []
 
 
 def _starts(rows: NDArray[np.float64], count: int) -> set[int]:

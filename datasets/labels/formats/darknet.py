@@ -11,7 +11,7 @@ from stepcell.datasets.labels.formats.yolo import YoloSplit, readers
 from stepcell.datasets.labels.formats.yolo_paths import LabelFiles, locate_entry
 from stepcell.datasets.labels.formats.yolo_rows import numbers
 from stepcell.datasets.labels.layouts import CLASS_FILES, Search, class_names, head, read_names
-from stepcell.datasets.splits import WHOLE, label_files, role, split_in, split_of
+from stepcell.datasets.split_names import WHOLE, label_files, role, split_in, split_of
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -34,11 +34,11 @@ def find(search: Search) -> dict[str, Reader]:
     }
     listed = {*map(role, splits), *([WHOLE] if splits else [])}
     if not {"train", "val"} <= listed:
-        splits |= {name: split for name, split in in_folders(search).items() if role(name) not in listed}
+        splits |= {name: split for name, split in _in_folders(search).items() if role(name) not in listed}
     return readers(splits, search)
 
 
-def in_folders(search: Search) -> dict[str, YoloSplit]:
+def _in_folders(search: Search) -> dict[str, YoloSplit]:
     """The splits of a folder of images and label files, as labelImg and Label Studio leave it."""
     source, groups = search.source, defaultdict(list)
     images = [image.absolute() for image in list_images(source)] if source.is_dir() else []
@@ -60,7 +60,7 @@ def in_folders(search: Search) -> dict[str, YoloSplit]:
 
 
 def _from_settings(file: Path) -> dict[str, YoloSplit]:
-    """Darknet's `obj.data`, with lines of `key = value`."""
+    """The splits in Darknet's `obj.data`, which has lines of `key = value`."""
     used([file])
     pairs = (line.partition("=") for _, line in read_lines(file) if line[0] not in "#;")
     settings = {key.strip().lower(): value.partition(" #")[0].strip(" \t'\"") for key, _, value in pairs}
@@ -79,7 +79,7 @@ def _from_settings(file: Path) -> dict[str, YoloSplit]:
 
 
 def _classes(search: Search) -> tuple[str, ...]:
-    """From the list of classes nearest the top. Tools leave a copy in each folder, and those must agree."""
+    """The class names, from the list nearest the top. Tools leave a copy in each folder, and those must agree."""
     files = [
         file
         for file in search.files(".txt", ".names", ".labels")

@@ -10,7 +10,7 @@ from stepcell.datasets.accounting import set_aside, used
 from stepcell.datasets.labels.annotations import Annotations, Reader, spelled
 from stepcell.datasets.labels.draft import Draft, cell_number
 from stepcell.datasets.labels.layouts import Search, head, locate_images
-from stepcell.datasets.splits import split_in, split_of
+from stepcell.datasets.split_names import split_in, split_of
 from stepcell.datasets.text import read_text, split_cells
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.yamlfile import read_yaml
@@ -62,7 +62,7 @@ def find(search: Search) -> dict[str, Reader]:
 
 
 def _is_labels(file: Path) -> bool:
-    """Predictions have the same form, with a likelihood."""
+    """Whether a CSV file holds labels. Predictions have the same form, with a likelihood."""
     text = head(file, 1 << 18)
     return file.name.startswith("CollectedData") or (
         _HEADER.search(text) is not None and "likelihood" not in text

@@ -13,9 +13,9 @@ from stepcell.datasets.imaging.images import is_image_name
 from stepcell.datasets.labels.annotations import Annotations, Reader, turned
 from stepcell.datasets.labels.draft import Draft, number
 from stepcell.datasets.labels.ignoring import flagged
-from stepcell.datasets.labels.layouts import Search, head, walk_files
+from stepcell.datasets.labels.layouts import Search, find_files, head
 from stepcell.datasets.labels.markup import Element, read_xml, root_tag
-from stepcell.datasets.splits import split_in
+from stepcell.datasets.split_names import split_in
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded
@@ -36,12 +36,8 @@ def find(search: Search) -> dict[str, Reader]:
     return {name: partial(read_voc, split, search.root) for name, split in _splits(search).items()}
 
 
-def voc_splits(source: Path) -> dict[str, Path | list[Path]]:
-    """By split name, its list or lists in `ImageSets`, or the XML files themselves. Empty if there are none."""
-    return _splits(Search(source))
-
-
 def _splits(search: Search) -> dict[str, Path | list[Path]]:
+    """By split name, its list or lists in `ImageSets`, or the XML files themselves."""
     source = search.source
     if source.is_file():
         return {source.stem: source} if _voc_root(source) else {}
@@ -65,7 +61,7 @@ def _splits(search: Search) -> dict[str, Path | list[Path]]:
 
 
 def read_voc(split: Path | list[Path], root: Path) -> Annotations:
-    """Read one of `voc_splits(root)`. Corners are taken as they stand, and difficult objects as crowds."""
+    """Read a split from its lists or XML files. Corners are taken as they stand, and difficult objects as crowds."""
     labels = [split] if isinstance(split, Path) else split
     draft = Draft(split if isinstance(split, Path) else split[0].parent)
     if listed := labels[0].suffix.lower() != ".xml":
@@ -116,7 +112,7 @@ def _voc_root(split_list: Path) -> Path | None:
 
 def _listed(lists: list[Path], root: Path) -> list[Path]:
     known = defaultdict(list)
-    for file in walk_files(root, ".xml"):
+    for file in find_files(root, ".xml"):
         known[folded(unquote(file.stem))].append(file)
     files = []
     for path in lists:

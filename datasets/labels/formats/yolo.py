@@ -25,7 +25,7 @@ from stepcell.datasets.labels.formats.yolo_settings import (
     read_settings,
 )
 from stepcell.datasets.labels.layouts import CLASS_FILES, Search, head, locate_images
-from stepcell.datasets.splits import role
+from stepcell.datasets.split_names import role
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -53,7 +53,7 @@ def find(search: Search) -> dict[str, Reader]:
 
 
 def readers(splits: dict[str, YoloSplit], search: Search) -> dict[str, Reader]:
-    """`search.classes` names the classes of splits that have only numbers."""
+    """A reader for each split. `search.classes` names the classes of those that have only numbers."""
     if search.classes:
         splits = {
             name: split
@@ -62,18 +62,6 @@ def readers(splits: dict[str, YoloSplit], search: Search) -> dict[str, Reader]:
             for name, split in splits.items()
         }
     return {name: partial(read_yolo, split, search.keypoints) for name, split in splits.items()}
-
-
-def yolo_splits(source: Path) -> dict[str, YoloSplit]:
-    """The splits of the `data.yaml` at or just below `source`. Empty if there is none."""
-    return _splits(Search(source))
-
-
-def bare_yolo_splits(source: Path) -> dict[str, YoloSplit]:
-    """The splits of a folder of images and label files without a `data.yaml`."""
-    from stepcell.datasets.labels.formats.darknet import in_folders  # which imports this module
-
-    return in_folders(Search(source))
 
 
 def _splits(search: Search) -> dict[str, YoloSplit]:
@@ -162,7 +150,7 @@ def read_yolo(split: YoloSplit, keypoints: bool = False) -> Annotations:
     return _with_joints(found, split.settings) if keypoints else found
 
 
-def _named(split: YoloSplit, rows: Sequence[yolo_rows.Row]) -> tuple[str, ...]:
+def _named(split: YoloSplit, rows: Sequence[yolo_rows.YoloLabel]) -> tuple[str, ...]:
     """The split's classes, once every row is known to have one of them."""
     count = len(split.classes) or MAX_CLASS_NUMBER
     for row in rows:

@@ -10,14 +10,14 @@ from pathlib import Path
 import attrs
 
 from stepcell.datasets.accounting import Account, used
-from stepcell.datasets.labels.formats.yolo_rows import Row
+from stepcell.datasets.labels.formats.yolo_rows import YoloLabel
 from stepcell.datasets.labels.formats.yolo_settings import (
     classes_in,
     describes_data,
     is_mindyolo,
     read_settings,
 )
-from stepcell.datasets.labels.layouts import CLASS_FILES, read_names, walk_files
+from stepcell.datasets.labels.layouts import CLASS_FILES, find_files, read_names
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import folded
 
@@ -31,7 +31,7 @@ class _ClassList:
     is_copy: bool = False  # one that labelImg left among the labels of the main set, which overrules it
 
     def number_of(self, name: str) -> int | None:
-        """Letter case matters only where it tells two classes apart."""
+        """The number of the class `name`. Letter case matters only where it tells two classes apart."""
         if name in self.names:
             return self.names.index(name)
         return next((number for number, own in enumerate(self.names) if folded(own) == folded(name)), None)
@@ -41,8 +41,8 @@ class _ClassList:
 
 
 def renumbered(
-    source: Path, classes: Sequence[str], rows: list[Row], images: Sequence[str]
-) -> tuple[list[Row], list[str]]:
+    source: Path, classes: Sequence[str], rows: list[YoloLabel], images: Sequence[str]
+) -> tuple[list[YoloLabel], list[str]]:
     """The rows with the numbers that `source` gives to their `classes`, and remarks where the lists disagree."""
     main = _ClassList(source, tuple(classes))
     lists = _lists_in_use(main, rows, images)
@@ -88,7 +88,7 @@ def _remarks(own: _ClassList, main: _ClassList, numbers: Mapping[int, int | None
 
 
 def _lists_in_use(
-    main: _ClassList, rows: Sequence[Row], images: Sequence[str]
+    main: _ClassList, rows: Sequence[YoloLabel], images: Sequence[str]
 ) -> dict[_ClassList, list[int]]:
     """For each list of classes, the places of the rows that go by it."""
     home = Path(os.path.normpath((main.file if main.file.is_dir() else main.file.parent).absolute()))
@@ -120,7 +120,7 @@ def _lists_in_use(
 def _list_in(folder: Path) -> _ClassList | None:
     """The folder's own names of classes. A list that cannot be read is left for the accounting to name."""
     with Account().recording(), suppress(InputError):
-        settings = walk_files(folder, ".yaml", 0) + walk_files(folder, ".yml", 0)
+        settings = find_files(folder, ".yaml", 0) + find_files(folder, ".yml", 0)
         lists = [
             _ClassList(file, classes_in(file, read_settings(file)))
             for file in settings
