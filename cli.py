@@ -117,7 +117,7 @@ def run() -> None:
     signals.watch()
     code = main(sys.argv[1:])
     # msrun takes a rank that does not sign off with the scheduler for one that crashed.
-    signs_off = code == 0 and environment.world_size() > 1 and launch.SUPERVISED not in os.environ
+    signs_off = code == 0 and environment.world_size() > 1 and environment.SUPERVISED not in os.environ
     if signs_off or "mindspore" not in sys.modules:
         sys.exit(code)
     # MindSpore's own shut-down takes seconds, waits for ranks that have failed, and sometimes crashes.

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from stepcell.datasets.accounting import Account, Files, used
 from stepcell.datasets.related import families, related
 from stepcell.datasets.split_names import WHOLE, choose_splits, describe_split, named_role, role
-
-from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, split_in, split_of  # noqa: F401  # isort: skip
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stepcell.metrics.coco import Objects
 from stepcell.metrics.overlap import iou
 from stepcell.runtime.metric import Breakdown
-from stepcell.runtime.pictures import Matrix, Plot, Row
+from stepcell.runtime.pictures import FigureRow, Matrix, Plot
 
 MATCH_IOU, NEAR_IOU = 0.5, 0.1  # the IoU from which a box is on an object, and from which it is near one
 KINDS = ("wrong class", "poor box", "wrong class and box", "duplicate", "background", "missed")
@@ -174,7 +174,7 @@ def _confusion(images: Sequence[Matched], classes: Sequence[str]) -> tuple[NDArr
     return counts, [*(classes[label] for label in shown[:-1]), "(nothing)"]
 
 
-def _curves(images: Sequence[Matched], classes: Sequence[str]) -> Row:
+def _curves(images: Sequence[Matched], classes: Sequence[str]) -> FigureRow:
     counts = Counter(np.concatenate([image.true_labels for image in images]).tolist())
     every = Curve.of(images)
     curves = {"(all)": every} | {classes[k]: Curve.of(images, k) for k, _ in counts.most_common(PLOTTED)}

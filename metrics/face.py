@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepcell.metrics import verification
 from stepcell.metrics.verification import Flags, Floats, unit
 from stepcell.runtime.metric import Baseline, Breakdown, Metric, Scores
-from stepcell.runtime.pictures import Panel, Plot, Row
+from stepcell.runtime.pictures import FigureRow, Panel, Plot
 from stepcell.runtime.samples import Sample
 
 Indices = NDArray[np.int64]
@@ -59,7 +59,7 @@ class _PairMetric(Metric):
         wrong = np.bincount(faces[margins.repeat(2) < 0], minlength=count)
         return Breakdown({"margin": least.round(4).tolist(), "wrong pairs": wrong.tolist()})
 
-    def panels(self, title: str, places: Indices, similarity: Floats) -> Row:
+    def panels(self, title: str, places: Indices, similarity: Floats) -> FigureRow:
         return [
             Panel(f"{title}, cosine {similarity[p]:.2f}", np.hstack([self.picture(i) for i in self.pairs[p]]))
             for p in places
@@ -102,7 +102,7 @@ class Verification(_PairMetric):
     def raw_similarity(self) -> Floats:
         return self.similarity(lambda indices: _pixel_vectors([self.picture(index) for index in indices]))
 
-    def pictures(self, similarity: Floats) -> list[Row]:
+    def pictures(self, similarity: Floats) -> list[FigureRow]:
         scored = {"model": similarity, "raw pixels": self.raw_similarity}
         curves = {name: verification.roc_curve(scores, self.same) for name, scores in scored.items()}
         kinds = {"one person": self.same, "two people": ~self.same}

@@ -191,7 +191,7 @@ class Emitter(logging.Handler):
             self(notice)
 
     @contextmanager
-    def hearing(self, name: str = "stepcell") -> Iterator["Emitter"]:
+    def capturing_logs(self, name: str = "stepcell") -> Iterator["Emitter"]:
         """Turn the records of the logger `name` into notices, within the block."""
         logger = logging.getLogger(name)
         level = logger.level

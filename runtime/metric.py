@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from stepcell.runtime.pictures import Row
+from stepcell.runtime.pictures import FigureRow
 from stepcell.runtime.redaction import redact
 from stepcell.runtime.samples import Facts, Sample, label_of
 
@@ -47,7 +47,7 @@ class Scores:
     """A further table, by row and column: scores for each class or joint."""
     facts: Facts = attrs.field(factory=dict)
     """What was learnt here and is saved with the weights, such as a threshold."""
-    pictures: Sequence[Row] = ()
+    pictures: Sequence[FigureRow] = ()
     """The rows of `samples.png`. Without any, the predictor draws a few validation samples."""
 
     def __attrs_post_init__(self) -> None:

@@ -11,7 +11,7 @@ from mindspore import nn, ops
 from stepcell.runtime.internals import operator_arguments
 from stepcell.runtime.locate import locate, spec_of
 from stepcell.runtime.process import device
-from stepcell.runtime.process.turns import turn
+from stepcell.runtime.turns import turn
 
 
 def pack(value: Any) -> bytes:

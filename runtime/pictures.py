@@ -75,10 +75,10 @@ class Matrix:
                 axes.text(column, row, count, ha="center", va="center", color=colour, fontsize=size)
 
 
-Row = Sequence[Panel | Plot | Matrix]
+FigureRow = Sequence[Panel | Plot | Matrix]
 
 
-def save_grid(rows: Sequence[Row], path: Path, title: str = "") -> None:
+def save_grid(rows: Sequence[FigureRow], path: Path, title: str = "") -> None:
     """Draw the rows one below the other. Rows of a single picture are laid out four abreast."""
     # Imported here because it takes most of a second, and every data worker imports this module.
     import matplotlib
@@ -103,7 +103,7 @@ def save_grid(rows: Sequence[Row], path: Path, title: str = "") -> None:
         figure.savefig(path, dpi=100, format="png")
 
 
-def require_drawable(rows: Sequence[Row]) -> None:
+def require_drawable(rows: Sequence[FigureRow]) -> None:
     """Raise what `save_grid` would, without the time that laying out and rendering take."""
     if pictures := [picture for row in rows for picture in row]:
         from matplotlib.figure import Figure

@@ -18,9 +18,9 @@ from stepcell.runtime.internals import forget_kernels
 from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pickling import pack, unpack
-from stepcell.runtime.pictures import Row
-from stepcell.runtime.process.turns import in_turn, others_first
+from stepcell.runtime.pictures import FigureRow
 from stepcell.runtime.samples import Sample, narrowed, shapes, stack
+from stepcell.runtime.turns import in_turn, others_first
 
 Outputs = tuple[NDArray[Any], ...]
 
@@ -72,7 +72,7 @@ class Predictor:
         """One sample's outputs as the prediction that the metric and the user get."""
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def draw(self, sample: Sample, prediction: Any) -> Row:
+    def draw(self, sample: Sample, prediction: Any) -> FigureRow:
         """One validation sample's row in `samples.png`."""
         return []
 

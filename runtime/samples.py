@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 
 Split = Literal["train", "val"]
 Sample = tuple[NDArray[Any], ...]
@@ -109,7 +109,7 @@ class Samples(ABC):
                 errors.append(str(error))
         return Audit({"samples": len(self)}, errors=errors)
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         """A training sample with its labels, for `check`. By default, each array that looks like an image."""
         images = [array for array in sample if array.ndim == 3 and array.shape[0] in (1, 3)]
         labels = ", ".join(str(array) for array in sample if array.ndim == 0)

@@ -8,8 +8,8 @@ import numpy as np
 from mindspore import nn, ops
 from numpy.typing import NDArray
 
-from stepcell.runtime.process.turns import in_turn
 from stepcell.runtime.randomness import Uniform
+from stepcell.runtime.turns import in_turn
 
 Weights = dict[str, NDArray[Any]]
 State = dict[str, ms.Parameter]

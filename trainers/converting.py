@@ -35,7 +35,7 @@ def convert(config: TrainConfig) -> list[Path]:
     if not (config.data or config.data_url) or not config.out or not is_local(config.out):
         raise InputError("convert needs --data, the labelled images, and --out, a local folder to write to.")
     out = Path(config.out.removeprefix("file://")).expanduser()
-    with Emitter([PlainLog(sys.stdout)]).hearing():
+    with Emitter([PlainLog(sys.stdout)]).capturing_logs():
         if isinstance(config, PoseConfig):
             splits = _one_skeleton(_splits(PoseSplits(_source(config)), config.format), config)
         else:

@@ -20,12 +20,12 @@ from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process import signals
-from stepcell.runtime.process.turns import turn
 from stepcell.runtime.redaction import anonymous
 from stepcell.runtime.reporting import trackers
 from stepcell.runtime.reporting.lines import DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.runtime.samples import Split
+from stepcell.runtime.turns import turn
 from stepcell.trainers.configs import sharing
 from stepcell.trainers.diagnostics import blackbox, lr_search
 from stepcell.trainers.diagnostics import check as checks

@@ -58,10 +58,6 @@ def address(url: str) -> str:
     return redact(url)
 
 
-def cache() -> Path:
-    return cache_folder("models")
-
-
 def _published(model: Model) -> Path:
     folder, target = os.environ.get("STEPCELL_MODELS"), cache_folder("models") / model.file
     own = Path(folder).expanduser() / model.file if folder else None

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from stepcell.runtime.io.cache import cache_folder
 from stepcell.runtime.io.files import sha256
 from stepcell.runtime.locate import locate, spec_of
-from stepcell.weights import sources
 
 
 def record(file: Path, notes: Mapping[str, str] | None = None) -> None:
@@ -101,4 +101,4 @@ def _places(checksum: str) -> dict[str, dict[str, str]]:
 
 
 def _folder(checksum: str) -> Path:
-    return sources.cache().parent / "trained" / checksum
+    return cache_folder("trained") / checksum

@@ -163,7 +163,7 @@ def record_for_tests(file: Path) -> None:
 
 
 def compare(folder: Path) -> dict[str, float]:
-    from stepcell.weights.formats.reading import write_pytorch
+    from stepcell.weights.formats.pytorch import write_pytorch
     from stepcell.weights.published import state_dict
 
     differences = {}

@@ -68,7 +68,7 @@ def record_for_tests(file: Path) -> None:
 def compare(folder: Path) -> dict[str, float]:
     """Differences are shares of the output's largest value, where that is above 1."""
     import stepcell
-    from stepcell.weights.formats.reading import write_pytorch
+    from stepcell.weights.formats.pytorch import write_pytorch
     from stepcell.weights.published import state_dict
 
     differences = {}

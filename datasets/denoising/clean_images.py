@@ -23,8 +23,9 @@ from stepcell.datasets.paired.folders import DIRECTIONS, namesakes
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.datasets.paired.matching import match_inputs, match_within
 from stepcell.datasets.paired.parts import Part, find_parts
-from stepcell.datasets.paired.photographs import doubt_repeats, photographs
-from stepcell.datasets.splits import TRAIN_NAMES, VAL_NAMES, WHOLE, Indices, Splits, role
+from stepcell.datasets.paired.photographs import photographs, warn_of_lookalike_pairs
+from stepcell.datasets.split_names import TRAIN_NAMES, VAL_NAMES, WHOLE, role
+from stepcell.datasets.splits import Indices, Splits
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
@@ -108,7 +109,7 @@ class CleanImages(Splits[Files | Part, list[Item]]):
         if len(splits) == 1 and (both := namesakes(list_folders(path) if path.is_dir() else [])):
             log.warning("%s Both are taken as clean. For pairs, give --input_dir and --target_dir.", both)
         else:
-            doubt_repeats(files)
+            warn_of_lookalike_pairs(files)
         return {
             name: Part(path / name)
             if name != WHOLE and _inputs_among(group, path)

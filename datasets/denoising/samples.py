@@ -12,7 +12,7 @@ from stepcell.datasets.denoising.clean_images import Item, RealPair, clean_of
 from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, Picture, file_of, find_faults, image_size, read_picture
 from stepcell.datasets.paired.clips import mismatch
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
 
 SCALES = (1.0, 0.9, 0.8, 0.7)
@@ -53,7 +53,7 @@ class _Noisy(Samples):
         doubts = [] if faults else map(self._doubt, self.pairs)
         return Audit(counts, list(filter(None, doubts)), faults, list(dict.fromkeys(map(file_of, clean))))
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         return [Panel("noisy", sample[0].transpose(1, 2, 0)), Panel("clean", sample[1].transpose(1, 2, 0))]
 
     def _doubt(self, pair: RealPair) -> str | None:

@@ -14,7 +14,7 @@ from stepcell.datasets.detection.tiles import Tiles
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.inspection import audit_annotations
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Facts, Sample, Samples
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Scenes(Samples):
     def objects_per_sample(self) -> float:
         return float((~self.found.crowd).sum() / len(self))
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         planes, boxes, labels, crowds, *rest = sample
         shown = (np.concatenate([boxes[labels > 0], crowds[crowds.any(1)]]), labels[labels > 0] - 1)
         views = [planes, *(view for view in rest if view.ndim == 3)]

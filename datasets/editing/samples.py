@@ -16,7 +16,7 @@ from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, file_of, find_faults
 from stepcell.datasets.imaging.picture import white_of
 from stepcell.datasets.paired.clips import Clip, mismatch, size_text
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Sample, Samples
 
 PAN_SPEED = 1.5  # the most input pixels by which a clip made from a still moves in a frame
@@ -88,7 +88,7 @@ class ClipSamples(Samples):
         doubts = [] if errors else [doubt for clip in self.clips if (doubt := self._doubt(clip))]
         return Audit(counts, doubts, errors, list(dict.fromkeys(map(file_of, targets))))
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         given, target = (array if self.recipe.frames else array[None] for array in sample[:2])
         return [
             Panel(f"{name}, frame {t + 1}" if self.recipe.frames else name, shown(frames[t]))

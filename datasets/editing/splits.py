@@ -9,11 +9,12 @@ import attrs
 from stepcell.datasets.imaging.images import file_of, require_images
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
 from stepcell.datasets.imaging.picture import VideoPage
-from stepcell.datasets.paired.clips import Clip, sound_clips
+from stepcell.datasets.paired.clips import Clip, clips_that_fit
 from stepcell.datasets.paired.folders import DIRECTIONS
 from stepcell.datasets.paired.layouts import Layout
 from stepcell.datasets.paired.parts import Part, find_parts
-from stepcell.datasets.splits import WHOLE, Indices, Splits
+from stepcell.datasets.split_names import WHOLE
+from stepcell.datasets.splits import Indices, Splits
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Source, Split
 
@@ -73,7 +74,7 @@ class PairSplits(Splits[Part, list[Clip]]):
 
     def demo(self, split: Split) -> list[Clip]:
         files = train_photos() if split == "train" else held_out_photos()
-        return sound_clips([Clip((file,)) for file in files], self.layout.scale, skip_bad=False)
+        return clips_that_fit([Clip((file,)) for file in files], self.layout.scale, skip_bad=False)
 
     @property
     def centre_only(self) -> bool:

@@ -15,7 +15,7 @@ from stepcell.datasets.editing.cuts import is_cut
 from stepcell.datasets.editing.degradations import Floats, to_channels
 from stepcell.datasets.editing.samples import ClipSamples, Patches, Recipe, Window, shown, turned
 from stepcell.datasets.paired.clips import Clip
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Sample
 
 MOST_SCORED = 8  # triplets of one clip, evenly spaced
@@ -24,7 +24,7 @@ _TURN_AND_ZOOM = 0.006  # the deviation of both from a frame to the next, in rad
 
 
 class _Triplets(ClipSamples):
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         earlier, later = np.split(sample[0], 2)
         frames = {"earlier": earlier, "target": sample[1], "later": later}
         return [Panel(name, shown(frame)) for name, frame in frames.items()]

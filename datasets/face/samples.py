@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stepcell.datasets.face.alignment import Pixels, Size, is_stretched
 from stepcell.datasets.face.index import Faces, Groups, Images, Indices, Trial
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
 
 SMALL_SET_BYTES = 256 << 20  # up to which each loading process keeps the decoded training faces
@@ -112,7 +112,7 @@ class TrainingFaces(Samples):
         }
         return _audit(self.faces.images, self.faces.rows, self.size, rows)
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         return [Panel(str(self.faces.names[sample[1]]), _shown(sample[0], self.std))]
 
 
@@ -145,7 +145,7 @@ class TrialFaces(Samples):
         rows = {"identities": len(trial.names), "matched pairs": int(trial.same.sum()), **others}
         return _audit(trial.images, trial.rows, self.size, {name: n for name, n in rows.items() if n})
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         return [Panel("", _shown(sample[0], self.std))]
 
 

@@ -127,7 +127,7 @@ def image_size(source: Source, *, exif: bool = True, name: str | None = None) ->
         return (width, height) if _orientation(image, exif) >= 5 else (height, width)
 
 
-def image_colours(source: Frame) -> int:
+def image_channels(source: Frame) -> int:
     """The image's channels without alpha, 1 or 3, from the header alone."""
     with opened(source) as image:
         if isinstance(image, Tiff):

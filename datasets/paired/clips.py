@@ -30,7 +30,7 @@ class Clip:
     targets: tuple[Frame, ...]
     inputs: tuple[Frame, ...] = ()
     masks: tuple[Frame, ...] = ()
-    size: tuple[int, int] = (0, 0)  # of the targets, once `sound_clips` has measured it
+    size: tuple[int, int] = (0, 0)  # of the targets, once `clips_that_fit` has measured it
 
     @property
     def files(self) -> tuple[Frame, ...]:
@@ -109,7 +109,7 @@ def with_stacks_expanded(
     return found
 
 
-def sound_clips(clips: Sequence[Clip], scale: int, skip_bad: bool) -> list[Clip]:
+def clips_that_fit(clips: Sequence[Clip], scale: int, skip_bad: bool) -> list[Clip]:
     """The clips in which all sizes fit together, each with its size."""
     measured = [attrs.evolve(clip, size=image_size(clip.targets[0])) for clip in clips]
     faults = [_size_fault(clip, scale) for clip in measured]

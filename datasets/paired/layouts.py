@@ -12,10 +12,10 @@ from stepcell.datasets.imaging.images import file_of, image_size, list_files, li
 from stepcell.datasets.imaging.video.container import is_video_name
 from stepcell.datasets.paired.clips import (
     Clip,
+    clips_that_fit,
     look_unrelated,
     readable_clips,
     refuse,
-    sound_clips,
     videos_apart,
     with_stacks_expanded,
 )
@@ -30,7 +30,7 @@ from stepcell.datasets.paired.matching import (
 )
 from stepcell.datasets.paired.names import role
 from stepcell.datasets.paired.parts import Part
-from stepcell.datasets.paired.photographs import doubt_repeats, photographs
+from stepcell.datasets.paired.photographs import photographs, warn_of_lookalike_pairs
 from stepcell.datasets.text import read_lines
 from stepcell.runtime.errors import InputError
 
@@ -65,7 +65,7 @@ class Layout(FolderSearch):
         clips = self._readable(clips, stills or not self.video)
         if len(clips) == 1 and not found and len({image_size(file) for file in clips[0].targets}) > 1:
             clips = clips[0].frames()  # images of several sizes are no clip
-        if not (clips := sound_clips(clips, self.scale, self.skip_bad)):
+        if not (clips := clips_that_fit(clips, self.scale, self.skip_bad)):
             raise InputError(f"{part.root}: holds no usable images. Check the path and the folders' names.")
         if look_unrelated(clips):
             log.warning(
@@ -159,7 +159,7 @@ class Layout(FolderSearch):
         files = self.files_of(part)
         if self._takes_all or not (found := match_within(files, "mask" if self.masks else "input")):
             if not (self._takes_all or self.video or self.masks):
-                doubt_repeats(files)
+                warn_of_lookalike_pairs(files)
             return self._unpaired(files, part.root)
         pairs, faults = found
         refuse(faults, self.skip_bad)

@@ -65,7 +65,7 @@ def says_noisy(folder: str) -> bool:
     return bool(found & names.NOISE_WORDS) and found <= _PLAIN
 
 
-def doubt_repeats(files: Sequence[Path]) -> None:
+def warn_of_lookalike_pairs(files: Sequence[Path]) -> None:
     """Warn if the files come in twos that look alike: pairs, whose names do not say which is the target."""
     tokens = [names.tokens(file.stem) for file in files]
     for key in _SCENE_NAMES:

@@ -23,7 +23,8 @@ from stepcell.datasets.paired.matching import match
 from stepcell.datasets.paired.names import words
 from stepcell.datasets.pictures import demo
 from stepcell.datasets.pictures.masks import classes_in, read_mask
-from stepcell.datasets.splits import WHOLE, Indices, Splits, split_in
+from stepcell.datasets.split_names import WHOLE, split_in
+from stepcell.datasets.splits import Indices, Splits
 from stepcell.runtime.errors import InputError, listed
 from stepcell.runtime.samples import Source, Split
 

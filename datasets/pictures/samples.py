@@ -12,7 +12,7 @@ from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.pictures.folders import PictureSet
 from stepcell.datasets.pictures.masks import IGNORED
 from stepcell.runtime.errors import counted
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Facts, Sample, Samples
 
 
@@ -49,7 +49,7 @@ class PictureSamples(Samples):
     def describe(self) -> str:
         return counted(len(self), "picture") + (f", {len(self.classes)} classes" if self.classes else "")
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         if len(sample) < 2 or not sample[1].ndim:
             return super().draw(sample)
         return [*super().draw(sample[:1]), Panel("mask", (sample[1] + 1) / len(self.classes))]

@@ -13,7 +13,7 @@ from stepcell.datasets.pose.framing import Augmentation, Framing
 from stepcell.datasets.pose.geometry import Crop
 from stepcell.datasets.pose.skeleton import Skeleton
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Facts, Sample, Samples
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class TrainingPoses(Poses):
         image = self.annotations.pixels(int(self.objects.owners[index]))
         return framing.input(image, crop), *framing.targets(keypoints, crop, self.skeleton)
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         """The skeleton is read back from the heat maps, so it shows what the network is really taught."""
         planes, maps, weights = sample
         height, width = self.framing.size

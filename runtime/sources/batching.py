@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepcell.runtime.errors import InputError, listed
-from stepcell.runtime.pictures import Row
+from stepcell.runtime.pictures import FigureRow
 from stepcell.runtime.samples import Columns, DictSample, Sample, Samples, as_item, is_numeric, narrowed
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class Batcher:
 
 
 @attrs.frozen
-class Singly(Samples):
+class SingleSamples(Samples):
     """A split as validation reads it: each sample a tuple, collated by itself."""
 
     samples: Samples
@@ -133,7 +133,7 @@ class Singly(Samples):
     def describe(self) -> str:
         return self.samples.describe()
 
-    def draw(self, sample: Sample) -> Row:
+    def draw(self, sample: Sample) -> FigureRow:
         return self.samples.draw(sample)
 
 

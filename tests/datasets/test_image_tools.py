@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import ndimage, signal
 
 from stepcell.datasets.imaging.photos import held_out_photos, train_photos
-from stepcell.datasets.imaging.tiling import Cut, run_tiled
+from stepcell.datasets.imaging.tiling import Tile, run_tiled
 from stepcell.datasets.split_names import VAL_NAMES, pick_split
 from stepcell.datasets.splits import hold_out
 from stepcell.datasets.text import read_lines
@@ -34,7 +34,7 @@ def test_tiles_in_space_and_time_equal_the_whole(shape, size, scale, blend):
         return ndimage.uniform_filter(clip, (3, 5, 5), mode="constant").repeat(scale, 1).repeat(scale, 2)
 
     clip = np.random.default_rng(0).random(shape, np.float32)
-    tiled = run_tiled(run, clip, [Cut(0, 5, 1), *(Cut(axis, size, 2, scale, blend) for axis in (-2, -1))])
+    tiled = run_tiled(run, clip, [Tile(0, 5, 1), *(Tile(axis, size, 2, scale, blend) for axis in (-2, -1))])
     assert seen == {tuple(np.minimum(shape, (5, size, size)))}
     np.testing.assert_allclose(tiled, run(clip), atol=1e-6)
 
@@ -43,7 +43,7 @@ def test_blending_hides_the_step_between_tiles_of_a_global_network():
     ramp = np.linspace(0, 1, 112, dtype=np.float32)
     hard, soft = (
         np.diff(
-            run_tiled(lambda tile: np.full_like(tile, tile.mean()), ramp, [Cut(0, 32, blend=blend)])
+            run_tiled(lambda tile: np.full_like(tile, tile.mean()), ramp, [Tile(0, 32, blend=blend)])
         ).max()
         for blend in (0, 16)
     )

@@ -21,7 +21,7 @@ from video_files import save_video, timing
 from stepcell.datasets.imaging.photos import train_photos
 from stepcell.trainers.doctor.miniatures import MINIATURES
 from stepcell.trainers.tasks import TASKS
-from stepcell.weights.model_file import ModelFile
+from stepcell.weights.model_file import read_model
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +78,7 @@ def train(installed, task, out, *flags):
     installed.stepcell(task, *settings, "--steps", 3, "--out", out, *flags)
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == 3 and np.isfinite(last["loss"])
-    assert ModelFile.read(out / "best.safetensors").task == task
+    assert read_model(out / "best.safetensors")[0].task == task
     return out / "best.safetensors"
 
 

@@ -52,8 +52,8 @@ def zoo_weights(depth, prefix=""):
     [(18, 11_689_512), (34, 21_797_672), (50, 25_557_032), (101, 44_549_160), (152, 60_192_808)],
 )
 def test_parameter_counts_are_torchvisions(depth, with_classifier):
-    trunk = ResNet(depth)
-    assert trainable(trunk) + (trunk.channels[-1] + 1) * 1000 == with_classifier
+    backbone = ResNet(depth)
+    assert trainable(backbone) + (backbone.channels[-1] + 1) * 1000 == with_classifier
 
 
 @pytest.mark.parametrize("depth", [18, 50])
@@ -64,11 +64,11 @@ def test_imagenet_features_equal_pytorchs(depth):
         if "cannot be fetched" not in str(error):
             raise
         pytest.skip("the Hugging Face hub is out of reach")
-    trunk = ResNet(depth)
-    for path, parameter in trunk.state_dict().items():
+    backbone = ResNet(depth)
+    for path, parameter in backbone.state_dict().items():
         parameter.set_data(ms.Tensor(weights[path]))
     image = np.sin(np.arange(3 * 64 * 70) * 0.37).reshape(1, 3, 64, 70).astype(np.float32)
-    outputs = [output.asnumpy() for output in trunk(ms.Tensor(image))]
+    outputs = [output.asnumpy() for output in backbone(ms.Tensor(image))]
     found = [(x.mean(), x[0, :, 0, -1].mean(), x.max()) for x in outputs]
     np.testing.assert_allclose(found, PYTORCH_FEATURES[depth], rtol=1e-4, atol=1e-5)
 
@@ -78,11 +78,11 @@ def test_freezing_the_stem_and_first_stage():
 
 
 def test_frozen_norm_keeps_its_statistics_and_a_deep_backbone_keeps_its_scale():
-    trunk = build_backbone(BackboneConfig(depth=34, width=4, frozen_norm=True)).set_train()
+    backbone = build_backbone(BackboneConfig(depth=34, width=4, frozen_norm=True)).set_train()
     image = np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32)
-    assert 0.1 < trunk(ms.Tensor(image))[-1].asnumpy().std() < 20
-    assert not trunk.stem[1].moving_mean.asnumpy().any()
-    assert all(parameter.ndim == 4 for parameter in trunk.trainable_params())
+    assert 0.1 < backbone(ms.Tensor(image))[-1].asnumpy().std() < 20
+    assert not backbone.stem[1].moving_mean.asnumpy().any()
+    assert all(parameter.ndim == 4 for parameter in backbone.trainable_params())
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from stepcell.nets.video.ifrnet import IFRNet
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import load_state, state_of
 from stepcell.trainers.editing.weights import discriminator_weights
-from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
 from stepcell.weights.published import state_dict, their_names
 
 

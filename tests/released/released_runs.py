@@ -24,10 +24,10 @@ SHARED = {"steps": 30, "save_every": 28, "val_every": 28, "batch_size": 4, "sche
 RUNS = {
     "denoising": {"net": {"depth": 3, "width": 4}, "patch": 16},
     "editing": {"net": {"width": 4, "depth": 1}, "scale": 2, "patch": 8},
-    "pose": {"trunk.width": 2, "net": {"width": 4, "stages": 2}, "input_size": [32, 32]},
+    "pose": {"backbone.width": 2, "net": {"width": 4, "stages": 2}, "input_size": [32, 32]},
     "face": {"net": {"width": 1, "embedding": 4}, "input_size": [16, 16]},
     "detection": {
-        "trunk.width": 1,
+        "backbone.width": 1,
         "net": {"pyramid": 4, "head": 8, "bins": 2, "candidates": 8, "proposals": 6},
         "targets": {"anchors": 16, "proposals": 8, "rois": 8},
         "image_size": 64,
@@ -36,7 +36,7 @@ RUNS = {
 INPUTS = {"denoising": (1, 9, 12), "editing": (1, 8, 9), "pose": (3, 32, 32), "face": (3, 16, 16)}
 INPUTS["detection"] = (3, 64, 64)
 
-_BACKBONE = {"trunk": {"width": 4, "pretrained": "none"}}
+_BACKBONE = {"backbone": {"width": 4, "pretrained": "none"}}
 _OMNIPOSE = {"name": "omnipose", "width": 8, "stem_width": 2, "modules": [1, 2], "blocks": 1}
 NETWORKS = {
     "dncnn without batch norm": ("denoising", {"net": {"depth": 3, "batch_norm": False}}),
@@ -49,7 +49,7 @@ NETWORKS = {
         "editing",
         {**_BACKBONE, "loss": {"perceptual": 1.0, "stages": 1}, "adversarial": True, "net.depth": 1},
     ),
-    "poseresnet-50": ("pose", {**_BACKBONE, "trunk.depth": 50, "net.stages": 2}),
+    "poseresnet-50": ("pose", {**_BACKBONE, "backbone.depth": 50, "net.stages": 2}),
     "omnipose": ("pose", {"net": _OMNIPOSE}),
     "omnipose-lite": ("pose", {"net": {**_OMNIPOSE, "modules": [1], "separable": True}}),
     "face r": ("face", {"net.name": "r18"}),

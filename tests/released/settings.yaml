@@ -187,11 +187,11 @@ editing:
     loss.perceptual: null
     loss.adversarial: 0.001
     loss.stages: 2
-    trunk.depth: 18
-    trunk.width: 64
-    trunk.pretrained: imagenet
-    trunk.frozen_norm: false
-    trunk.frozen_stages: 0
+    backbone.depth: 18
+    backbone.width: 64
+    backbone.pretrained: imagenet
+    backbone.frozen_norm: false
+    backbone.frozen_stages: 0
     adversarial: false
     discriminator.width: 32
     discriminator.lr: 0.0001
@@ -299,11 +299,11 @@ pose:
     net.modules: [1, 4, 3]
     net.blocks: 4
     net.separable: false
-    trunk.depth: 18
-    trunk.width: 64
-    trunk.pretrained: imagenet
-    trunk.frozen_norm: false
-    trunk.frozen_stages: 0
+    backbone.depth: 18
+    backbone.width: 64
+    backbone.pretrained: imagenet
+    backbone.frozen_norm: false
+    backbone.frozen_stages: 0
     augment.half_body: 0.0
     augment.scale: 0.15
     augment.rotation: 20.0
@@ -325,8 +325,8 @@ pose:
     lr: 0.004
     net.width: 32
     net.stages: 3
-    trunk.width: 16
-    trunk.pretrained: none
+    backbone.width: 16
+    backbone.pretrained: none
     input_size: [64, 64]
     sigma: 1.0
   presets:
@@ -356,7 +356,7 @@ pose:
       schedule.warmup: 0.0
       schedule.milestones: [0.6428571428571429, 0.8571428571428571]
       net.width: 256
-      trunk.depth: 50
+      backbone.depth: 50
       augment.scale: 0.3
       augment.rotation: 40.0
       input_size: [256, 192]
@@ -572,11 +572,11 @@ detection:
     schedule.power: 2.0
     schedule.floor: 0.0
     clip_norm: 10.0
-    trunk.depth: 18
-    trunk.width: 64
-    trunk.pretrained: imagenet
-    trunk.frozen_norm: true
-    trunk.frozen_stages: 2
+    backbone.depth: 18
+    backbone.width: 64
+    backbone.pretrained: imagenet
+    backbone.frozen_norm: true
+    backbone.frozen_stages: 2
     net.pyramid: 64
     net.head: 256
     net.anchor_scale: 4.0
@@ -606,13 +606,13 @@ detection:
     draw_score: 0.5
     nms_iou: 0.5
     max_detections: 100
-  demo: {steps: 400, batch_size: 8, lr: 0.002, trunk.width: 16, trunk.pretrained: none, trunk.frozen_norm: false, trunk.frozen_stages: 0,
+  demo: {steps: 400, batch_size: 8, lr: 0.002, backbone.width: 16, backbone.pretrained: none, backbone.frozen_norm: false, backbone.frozen_stages: 0,
     net.pyramid: 32, net.head: 128, net.candidates: 100, net.proposals: 50, targets.anchors: 64, targets.proposals: 64, targets.rois: 32,
     image_size: 96}
   presets:
     quick: {}
     paper: {preset: paper, epochs: 20, loss_scale.name: static, loss_scale.value: 256.0, steps: null, lr: 0.005, optimizer.name: sgd,
       optimizer.momentum: 0.91, optimizer.weight_decay: 1.0e-05, optimizer.decay_all: true, schedule.warmup: 500.0, schedule.warmup_from: 0.0625,
-      clip_norm: null, trunk.depth: 50, net.pyramid: 256, net.head: 1024, net.anchor_scale: 8.0, net.bin_samples: 2, net.candidates: 1000,
+      clip_norm: null, backbone.depth: 50, net.pyramid: 256, net.head: 1024, net.anchor_scale: 8.0, net.bin_samples: 2, net.candidates: 1000,
       net.proposals: 1000, targets.rescue: 0.3, targets.inside_only: true, targets.proposals: 2000, targets.rois: 512, targets.positive_rois: 0.25,
       targets.beta: 1.0, augment.shrink: 0.5, augment.max_shrink: 4.0, image_size: 1280, aspect: 1.6666666666666667}

@@ -71,7 +71,7 @@ def test_a_verbs_help_lists_only_its_flags_and_it_accepts_all(verb, listed, unli
 
 def test_a_line_break_in_a_name_starts_no_line():
     text, name = io.StringIO(), "cat\nwarning: forged"
-    with Emitter([PlainLog(text)]).hearing() as emit:
+    with Emitter([PlainLog(text)]).capturing_logs() as emit:
         emit(Listing("train", {name: name}))
         logging.getLogger("stepcell.any").warning("%d of %s. Ours:\nsecond line", 3, name)
         logging.getLogger("stepcell.any").info(name)

@@ -6,7 +6,6 @@ import inspect
 from functools import cached_property
 
 Kind = inspect.Parameter
-_RESPELLED = {"--backbone": "--trunk"}  # the default of an argument that only words a message
 
 
 def describe(module, names=None):
@@ -51,8 +50,7 @@ def broken(line):
         ):
             return f"{old.name} has moved"
         elif old.default is not Kind.empty and (
-            new.default is Kind.empty
-            or old.default not in (..., _literal(new.default), _RESPELLED.get(str(new.default), ...))
+            new.default is Kind.empty or old.default not in (..., _literal(new.default))
         ):
             return f"the default of {old.name} has changed"
     named = [new for new in now.values() if new.kind not in (Kind.VAR_POSITIONAL, Kind.VAR_KEYWORD)]

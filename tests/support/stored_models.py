@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 import stepcell
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 STORED = Path(__file__).parents[1] / "released/stored/4671972"
 
@@ -20,4 +20,4 @@ def stored_model(task):
 def altered_model(task, path, change):
     """A copy of its file, whose tensors are `change` of the stored ones."""
     source = STORED / task / "model.safetensors"
-    return ModelFile.read(source).write(path, change(read_weights(source)))
+    return read_model(source)[0].write(path, change(read_model(source)[1]))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import stepcell
 from stepcell.nets.architectures import ARCHITECTURES
-from stepcell.trainers.tasks import TASKS
+from stepcell.trainers.tasks import TASKS, config_class
 from stepcell.weights.catalog import MODELS
 
 

@@ -18,7 +18,8 @@ import safetensors.numpy
 import scipy.io
 
 from stepcell.runtime.errors import InputError
-from stepcell.weights.formats.reading import read_foreign, write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
+from stepcell.weights.formats.reading import read_foreign
 
 FILES = Path(__file__).parents[1] / "formats" / "pytorch"
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6) / 4

@@ -14,7 +14,7 @@ from stepcell.nets.restoration.srvgg import SRVGG
 from stepcell.nets.video.basicvsr import BasicVSR
 from stepcell.runtime.state import snapshot, state_of
 from stepcell.trainers.engine import starting
-from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
 from stepcell.weights.published import their_names
 
 NETWORKS = {

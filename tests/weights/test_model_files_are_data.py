@@ -22,7 +22,7 @@ import stepcell
 from stepcell import DenoisingConfig, EditingConfig, FaceConfig, InputError, resolve
 from stepcell.runtime.locate import locate
 from stepcell.weights.formats.pytorch import write_pytorch
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 from stepcell.weights.published import state_dict
 
 CODE = """
@@ -109,13 +109,13 @@ def server(tmp_path, monkeypatch):
 def altered(task, settings=(), learnt=(), **fields):
     """The stored model of a task, with other words in its header."""
     source = STORED / task / "model.safetensors"
-    model = ModelFile.read(source)
+    model = read_model(source)[0]
     facts = model.facts | {"settings": dict(learnt)}
     header = attrs.asdict(
         attrs.evolve(model, settings=model.settings | dict(settings), facts=facts, **fields)
     )
     header.pop("provenance", None)
-    text, weights = json.dumps({"format": 2, **header}), read_weights(source)
+    text, weights = json.dumps({"format": 2, **header}), read_model(source)[1]
     checksum = locate("stepcell.weights.model_file:_checksum")(text, weights)
     safetensors.numpy.save_file(weights, "theirs.safetensors", {"stepcell": text, "sha256": checksum})
     return "theirs.safetensors"
@@ -376,7 +376,7 @@ def test_model_files_and_exports_hold_no_path(tmp_path, photos):
     for name in ("best", "model"):
         shutil.copy(f"run/{name}.safetensors", "shared")
     assert not holding("shared", "private", tmp_path.name, str(Path(__file__).parent), "site-packages")
-    assert ModelFile.read(best).facts["classes"] == ["/m/01g317", "/"]
+    assert read_model(best)[0].facts["classes"] == ["/m/01g317", "/"]
     assert resolve(Mine, {"weights": best}, "predict").log_dir == "private/logs"
 
 

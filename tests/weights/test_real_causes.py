@@ -11,7 +11,7 @@ from stored_models import STORED
 
 import stepcell
 from stepcell.cli import main
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 SPAN = {"conv_1.sk": (16, 3, 1), "conv_1.eval_conv": (16, 3, 3), "conv_cat": (16, 64, 1)}
 SPAN |= {"upsampler.0": (12, 16, 3)}
@@ -197,9 +197,9 @@ def test_a_flag_that_was_given_is_still_blamed(refusal):
 
 def test_a_model_file_with_a_setting_out_of_range_is_blamed(refusal):
     source = STORED / "editing/model.safetensors"
-    model = ModelFile.read(source)
+    model = read_model(source)[0]
     model.settings["net"]["levels"] = 9
-    model.write(Path("deep.safetensors"), read_weights(source))
+    model.write(Path("deep.safetensors"), read_model(source)[1])
     message = refusal("editing", "predict", "--weights", "deep.safetensors")
     assert message.startswith("--weights deep.safetensors: its settings cannot be used here: net.levels must")
 

@@ -13,7 +13,7 @@ from stepcell.nets import architectures
 from stepcell.nets.architectures import Architecture, Published, Row, by_rules, count
 from stepcell.trainers.engine import starting
 from stepcell.weights import published
-from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
 
 
 class Chain(nn.Cell):

@@ -12,7 +12,7 @@ from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.tiling import Array, middle
 from stepcell.datasets.imaging.transparency import planes_of
 from stepcell.metrics.fidelity import psnr
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.denoising.config import DenoisingConfig
 from stepcell.trainers.prediction.depth import ALL_BITS, ANY_DEPTH, BitDepth
@@ -51,7 +51,7 @@ class DenoisingPredictor(PicturePredictor[None]):
         """From the network's own (C, H, W) floats."""
         return (np.asarray(image, np.float32),)
 
-    def draw(self, sample: Sample, prediction: Any) -> Row:
+    def draw(self, sample: Sample, prediction: Any) -> FigureRow:
         noisy, clean = sample
         images = {
             f"noisy, {psnr(noisy, clean):.2f} dB": noisy,

@@ -16,7 +16,7 @@ from stepcell.metrics.boxes import Detections, suppress
 from stepcell.nets.detection.detr import DETR
 from stepcell.runtime.export.nms import Nms
 from stepcell.runtime.io.written import OutputFolder
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.detection.config import DetectionConfig
@@ -73,7 +73,7 @@ class DetectionPredictor(PicturePredictor[Sequence[int | str]]):
         width, height = self._placed(sample[-1])
         return self.canvas.picture(sample[0])[:height, :width]
 
-    def draw(self, sample: Sample, prediction: Detections) -> Row:
+    def draw(self, sample: Sample, prediction: Detections) -> FigureRow:
         _, boxes, labels, *_ = sample
         image, sure = self.seen(sample), prediction.above(self.config.draw_score)
         placed = sure.boxes * np.tile(image.shape[1::-1] / sample[-1], 2)

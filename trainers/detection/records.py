@@ -12,7 +12,7 @@ import numpy as np
 from stepcell.datasets.labels.annotations import Annotations, collect, measured
 from stepcell.datasets.labels.formats.box_lists import from_rows
 from stepcell.datasets.labels.layouts import class_names
-from stepcell.datasets.splits import split_in, split_of
+from stepcell.datasets.split_names import split_in, split_of
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.mindrecord import Records, find_records, pack_once
 

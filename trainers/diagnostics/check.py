@@ -13,7 +13,7 @@ from stepcell.runtime.events import Listener, Listing
 from stepcell.runtime.io import files
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.metric import Metric, Scores
-from stepcell.runtime.pictures import Row
+from stepcell.runtime.pictures import FigureRow
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.samples import Samples
 from stepcell.trainers.engine.validation import validation_sample
@@ -45,7 +45,7 @@ def audit(splits: Mapping[str, Samples], emit: Listener) -> list[str]:
     return [error for found in audits.values() for error in found.errors]
 
 
-def augmented(loader: Loader) -> list[Row]:
+def augmented(loader: Loader) -> list[FigureRow]:
     """The first samples that training would see."""
     batches = (loader.batch(position) for position in range(0, DRAWN, loader.batch_size))
     samples = [tuple(map(np.asarray, sample)) for batch in batches for sample in zip(*batch, strict=True)]

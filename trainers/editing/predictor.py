@@ -16,7 +16,7 @@ from stepcell.datasets.imaging.tiling import middle
 from stepcell.datasets.imaging.transparency import planes_of, with_planes
 from stepcell.metrics.fidelity import Fidelity
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.editing.config import EditingConfig
@@ -65,7 +65,7 @@ class EditingPredictor(PicturePredictor[Path]):
     def run(self, *batch: NDArray[Any]) -> Outputs:
         return (self.job.restore(self, batch[0]),)
 
-    def draw(self, sample: Sample, prediction: Any) -> Row:
+    def draw(self, sample: Sample, prediction: Any) -> FigureRow:
         given, target, output = (x[len(x) // 2] if x.ndim == 4 else x for x in (*sample[:2], prediction))
         name, plain = self.job.plain_answer()
         return [

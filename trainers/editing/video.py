@@ -69,7 +69,7 @@ def folders_as_clips(images: list[Input]) -> list[list[Input]]:
     for image in images:
         folders.setdefault(image.path.parent, []).append(image)
     found = list(folders.values())
-    clips.sound_clips([clips.Clip(tuple(frame.path for frame in clip)) for clip in found], 1, False)
+    clips.clips_that_fit([clips.Clip(tuple(frame.path for frame in clip)) for clip in found], 1, False)
     return found
 
 

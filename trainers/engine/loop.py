@@ -13,7 +13,7 @@ from stepcell.runtime.events import Busy, Emitter, Stepped
 from stepcell.runtime.loader import Loader
 from stepcell.runtime.process import signals
 from stepcell.runtime.process.ranks import Ranks
-from stepcell.runtime.process.turns import turn
+from stepcell.runtime.turns import turn
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine.assembly import Assembly
 from stepcell.trainers.engine.callbacks import Callbacks

@@ -16,9 +16,9 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.internals import note_of, set_note
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.device import Device, uncompiled
-from stepcell.runtime.process.turns import turn
 from stepcell.runtime.samples import Sample, narrowed
 from stepcell.runtime.state import restore, snapshot, state_of
+from stepcell.runtime.turns import turn
 from stepcell.trainers.step import TrainStep
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,12 @@ from stepcell.runtime.errors import InputError, RunError, about
 from stepcell.runtime.events import Finished, Listener, Result
 from stepcell.runtime.io import files, folder
 from stepcell.runtime.io.mirror import Mirror
-from stepcell.runtime.io.remote import as_input_error, is_local, list_files, open_url, redact
+from stepcell.runtime.io.remote import as_input_error, is_local, list_files, open_url
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.metric import Scores
 from stepcell.runtime.pictures import save_grid
 from stepcell.runtime.process.ranks import Ranks
+from stepcell.runtime.redaction import redact
 from stepcell.runtime.reporting.lines import DETAILS, MOST_DETAILS
 from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.trainers.configs.base import TrainConfig

@@ -17,14 +17,14 @@ from stepcell.runtime.locate import spec_of
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
 from stepcell.runtime.process.device import Device
-from stepcell.runtime.process.turns import in_turn
 from stepcell.runtime.samples import Facts, Sampler, Samples, Shuffled, Split
 from stepcell.runtime.sources.adopting import warn_if_inexact
-from stepcell.runtime.sources.batching import Arguments, Batcher, Collate, Singly
-from stepcell.runtime.sources.dealing import StreamLoader
+from stepcell.runtime.sources.batching import Arguments, Batcher, Collate, SingleSamples
 from stepcell.runtime.sources.stock_metrics import as_metric
 from stepcell.runtime.sources.streams import Stream
 from stepcell.runtime.state import Weights, cells_of, load_state
+from stepcell.runtime.stream_loader import StreamLoader
+from stepcell.runtime.turns import in_turn
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine import assembly, memory
 from stepcell.trainers.engine.assembly import Assembly, Objective
@@ -100,7 +100,7 @@ class Parts:
 
     def singly(self, samples: Samples, scoring: bool = True) -> Samples:
         """A split for the predictor and the metric or, unless `scoring`, for the loss."""
-        return Singly(samples, self._batcher(scoring))
+        return SingleSamples(samples, self._batcher(scoring))
 
     @in_turn
     def network(self) -> nn.Cell:

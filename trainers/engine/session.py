@@ -7,11 +7,12 @@ from pathlib import Path
 
 import attrs
 
+from stepcell.runtime import turns
 from stepcell.runtime.errors import InputError, Interrupted
 from stepcell.runtime.events import Emitter, Listener
 from stepcell.runtime.internals import abandon_gradient
 from stepcell.runtime.io.storage import fetch
-from stepcell.runtime.process import device, environment, turns
+from stepcell.runtime.process import device, environment
 from stepcell.runtime.reporting.display import display
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine.output import Output
@@ -62,7 +63,7 @@ def open_session(
                 stack.enter_context(turns.turn())
             shown = [stack.enter_context(display())] if started.ranks.is_main and not quiet else []
             emit = stack.enter_context(
-                Emitter([*shown, *listeners] if started.ranks.is_main else []).hearing()
+                Emitter([*shown, *listeners] if started.ranks.is_main else []).capturing_logs()
             )
             stack.enter_context(device.uncompiled(config.mode == "pynative"))
             if threads not in (None, started.threads):

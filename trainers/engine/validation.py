@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from stepcell.runtime.blame import definition
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.metric import Breakdown, Metric, Scores
-from stepcell.runtime.pictures import Row
+from stepcell.runtime.pictures import FigureRow
 from stepcell.runtime.predictor import Outputs, Predictor
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Sample, Samples, narrowed
@@ -71,7 +71,7 @@ class Validator:
         worst = [] if self.samples.sequential else self._worst(*next(iter(found.samples.items())))
         return scores, {SCORES: table, **({WORST: worst} if worst else {}), **found.files}
 
-    def _worst(self, name: str, column: Sequence[float]) -> list[Row]:
+    def _worst(self, name: str, column: Sequence[float]) -> list[FigureRow]:
         values = np.asarray(column, float) * (1 if self.metric.higher_is_better else -1)
         indices = [int(i) for i in np.argsort(values, kind="stable") if not np.isnan(values[i])][:WORST_DRAWN]
         rows = []

@@ -11,10 +11,12 @@ from stepcell.datasets.face.index import Faces, Trial
 from stepcell.datasets.face.photographs import Photographs, Reframed, is_aligned, some_shapes
 from stepcell.datasets.face.yunet import YuNet
 from stepcell.runtime.errors import InputError, about
+from stepcell.runtime.io.cache import cache_folder
 from stepcell.runtime.io.files import sha256
 from stepcell.trainers.face.config import FaceConfig
 from stepcell.weights import sources
 from stepcell.weights.catalog import MODELS
+from stepcell.weights.file import require_published
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,10 @@ def open_detector(spec: str) -> YuNet:
             raise InputError(f"{spec}: gives no landmarks to align a face by. Take yunet.")
         if spec.lower() in ("none", "false", "off") and not Path(spec).is_file():
             raise InputError(f"{spec}: is no file. `--detector null` turns it off.")
-        return YuNet(sources.find(spec))
+        file = sources.find(spec)
+        if sources.is_name(spec):
+            require_published(spec, file, sha256(file))
+        return YuNet(file)
 
 
 def cropped(data: Data, config: FaceConfig, split: str) -> Data:
@@ -45,7 +50,7 @@ def cropped(data: Data, config: FaceConfig, split: str) -> Data:
         return attrs.evolve(data, images=Reframed(images, size))
     file = open_detector(config.detector).file
     name = f"{sha256(file)[:12]}-{size[0]}x{size[1]}-{config.bit_depth or 0}"
-    photographs = Photographs(images, size, sources.cache().parent / "faces" / name, file)
+    photographs = Photographs(images, size, cache_folder("faces") / name, file)
     return attrs.evolve(data, images=photographs).readable(config.skip_bad)
 
 

@@ -15,15 +15,15 @@ from stepcell.datasets.face.alignment import LARGEST_CROP, Pixels, aligned, look
 from stepcell.datasets.face.known import known_people
 from stepcell.datasets.face.photographs import Subjects, warn_of_faceless
 from stepcell.datasets.face.samples import resized, to_input
-from stepcell.datasets.face.yunet import Detections, YuNet
+from stepcell.datasets.face.yunet import DetectedFaces, YuNet
 from stepcell.datasets.imaging.images import read_image, readable_images
 from stepcell.metrics.verification import Floats, unit
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.predictor import Outputs
-from stepcell.runtime.process.turns import in_turn, turn
 from stepcell.runtime.samples import Sample
+from stepcell.runtime.turns import in_turn, turn
 from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import NOT_CROPS, open_detector
 from stepcell.trainers.face.gallery import SUFFIX, Gallery
@@ -38,7 +38,7 @@ GALLERY = f"gallery{SUFFIX}"
 PHOTOGRAPH_STRETCH = 1.3  # Cameras start at 4:3, and the box around a face is squarer.
 
 
-class FacePredictor(PicturePredictor[Detections]):
+class FacePredictor(PicturePredictor[DetectedFaces]):
     """A picture -> `Faces`. With a detector, it has any number of them; without, it is one aligned crop."""
 
     config: FaceConfig
@@ -87,19 +87,19 @@ class FacePredictor(PicturePredictor[Detections]):
 
     # Pictures
 
-    def results(self, items: Iterable[Item[Detections]]) -> Iterator[tuple[Item[Detections], Found]]:
+    def results(self, items: Iterable[Item[DetectedFaces]]) -> Iterator[tuple[Item[DetectedFaces], Found]]:
         if self.detector:
             find = in_turn(self.detector)  # It keeps the size of the picture that it is searching.
             items = (attrs.evolve(item, given=find(item.pixels)) for item in items)
         return super().results(items)
 
-    def samples(self, item: Item[Detections]) -> Sequence[Sample]:
+    def samples(self, item: Item[DetectedFaces]) -> Sequence[Sample]:
         image, size = item.pixels, self.config.input_size
         if item.given is not None:
             return [self.prepare(aligned(image, landmarks, size)) for landmarks in item.given.landmarks]
         return [self.prepare(self._as_crop(image, item.name))]
 
-    def result(self, item: Item[Detections], predictions: list[Floats]) -> Faces:
+    def result(self, item: Item[DetectedFaces], predictions: list[Floats]) -> Faces:
         height, width = item.picture.pixels.shape[:2]
         embeddings = np.array(predictions, np.float32).reshape(len(predictions), self.config.embedding)
         found, gallery = item.given, self.gallery

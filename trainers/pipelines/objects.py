@@ -53,7 +53,9 @@ class ObjectFinder:
         """The same images, with the objects that are found in place of their own. The ranks share the work."""
         log.info("Running the detector on %s images.", f"{len(images):,}")
         mine = range(len(images) * ranks.rank // ranks.size, len(images) * (ranks.rank + 1) // ranks.size)
-        items: Iterator[Item] = (Item(Picture(images.pixels(index)), str(images.files[index])) for index in mine)
+        items: Iterator[Item] = (
+            Item(Picture(images.pixels(index)), str(images.files[index])) for index in mine
+        )
         shares = ranks.gather([objects for _, objects in self.find(items, threshold)])
         found = [objects for share in shares for objects in share]
         return collect(

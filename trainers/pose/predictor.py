@@ -20,7 +20,7 @@ from stepcell.datasets.pose.skeleton import Skeleton
 from stepcell.metrics.pose import Candidates, Ranking
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.written import OutputFolder
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.pipelines.objects import ObjectFinder
@@ -95,7 +95,7 @@ class PosePredictor(PicturePredictor[Candidates]):
         mirrored, _ = self.framing.targets(keypoints, attrs.evolve(crop, mirrored=True), self.skeleton)
         return (self._averaged(maps, mirrored),)
 
-    def draw(self, sample: Sample, prediction: Floats) -> Row:
+    def draw(self, sample: Sample, prediction: Floats) -> FigureRow:
         planes, box, truth = sample
         picture, crop = self.framing.picture(planes), self.framing.crop(box)
 

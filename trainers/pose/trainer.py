@@ -18,10 +18,10 @@ from stepcell.losses.pose import JointMSE
 from stepcell.metrics.coco import Objects
 from stepcell.metrics.pose import PCK_SHARE, PoseMetric, Ranking
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.io.remote import redact
-from stepcell.runtime.process.turns import turn
+from stepcell.runtime.redaction import redact
 from stepcell.runtime.samples import Facts, Sample, Split
 from stepcell.runtime.state import Weights
+from stepcell.runtime.turns import turn
 from stepcell.trainers.pipelines.objects import ObjectFinder, open_finder
 from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.networks import make_network, with_new_joints

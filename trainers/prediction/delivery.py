@@ -34,7 +34,7 @@ class Delivery:
 
     @property
     def annotated(self) -> bool:
-        """Whether the pictures are drawn on, to be looked at and shared. Otherwise they are results, and lose nothing."""
+        """Whether the pictures are drawn on, to be looked at and shared. Otherwise they lose nothing."""
         return self.returns is not Picture
 
     def names(self, inputs: Sequence[Input], factor: int) -> dict[Input, list[str]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.animation import Animation
 from stepcell.datasets.imaging.images import Picture, image_size
-from stepcell.datasets.imaging.reading import image_colours
+from stepcell.datasets.imaging.reading import image_channels
 from stepcell.datasets.imaging.video.reading import Video
 
 Given = TypeVar("Given")
@@ -40,7 +40,7 @@ class Input(Generic[Given]):
 
     def shape(self) -> tuple[int, int, int]:
         """The height, width and colours of the file's first picture, from its header."""
-        return (*self.clip.size, 3) if self.clip else (*image_size(self.path), image_colours(self.path))
+        return (*self.clip.size, 3) if self.clip else (*image_size(self.path), image_channels(self.path))
 
 
 @attrs.frozen(eq=False)

@@ -14,8 +14,8 @@ from mindspore import nn
 
 from stepcell.runtime.io import files
 from stepcell.runtime.io.written import OutputFolder
-from stepcell.runtime.process.turns import turn
 from stepcell.runtime.state import state_of
+from stepcell.runtime.turns import turn
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.prediction.items import Done, Input
 

@@ -20,7 +20,7 @@ from stepcell.datasets.imaging.tiling import Array
 from stepcell.datasets.imaging.transparency import planes_of, with_planes
 from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
-from stepcell.runtime.pictures import Panel, Row
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.predictor import Outputs, Predictor
 from stepcell.runtime.samples import Facts, Sample
 from stepcell.trainers.configs.pictures import PictureConfig
@@ -159,7 +159,7 @@ class PicturePredictor(Predictor, Generic[Given]):
     def run(self, *batch: NDArray[Any]) -> Outputs:
         return (self.tiled(batch[0]),) if self.tiling else super().run(*batch)
 
-    def draw(self, sample: Sample, prediction: Any) -> Row:
+    def draw(self, sample: Sample, prediction: Any) -> FigureRow:
         if self.returns is not Mask or len(sample) < 2:
             return []
         image = cv2.normalize(sample[0].transpose(1, 2, 0), None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)

@@ -15,7 +15,7 @@ import stepcell
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.sources.adopting import adopt
 from stepcell.runtime.sources.batching import Batcher
-from stepcell.runtime.sources.dealing import StreamLoader
+from stepcell.runtime.stream_loader import StreamLoader
 
 SHORT = {"steps": 3, "norm": False, "dropout": 0}
 X = np.random.default_rng(0).standard_normal((10, 3), np.float32)

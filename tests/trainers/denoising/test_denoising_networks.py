@@ -8,7 +8,7 @@ import stepcell
 from stepcell.nets.architectures import architecture
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import state_of
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 MINE = """
 from mindspore import nn
@@ -57,10 +57,10 @@ def test_a_stored_width_counts_only_where_it_was_trained_with(tmp_path, mine, to
     trainer(mine | settings).fit()
     path = run / "model.safetensors"
     if not took_effect:  # as the releases without `net.receptive_field` stored `--net.width 48`
-        model, config = ModelFile.read(path), yaml.safe_load((run / "config.yaml").read_text())
+        model, config = read_model(path)[0], yaml.safe_load((run / "config.yaml").read_text())
         config["net"] = {"name": mine["net.name"], "depth": 12, "width": 48}
         (run / "config.yaml").write_text(yaml.safe_dump(config))
-        attrs.evolve(model, settings=model.settings | {"net": config["net"]}).write(path, read_weights(path))
+        attrs.evolve(model, settings=model.settings | {"net": config["net"]}).write(path, read_model(path)[1])
     assert shapes(trainer(mine | {"weights": path}, "predict").predictor().network)[0][0] == width
     for steps in (2, 3):
         assert trainer({"resume": True, "out": run, "steps": steps}).fit().complete

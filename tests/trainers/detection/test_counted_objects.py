@@ -15,7 +15,7 @@ from video_files import save_video
 import stepcell
 from stepcell.datasets.detection.demo import drawn_shapes
 from stepcell.trainers.configs.layers import resolve
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 SOURCE = STORED / "detection/model.safetensors"
 IMAGE = drawn_shapes(1, seed=2).pixels(0)
@@ -32,10 +32,10 @@ def scores():
 @pytest.fixture(scope="module")
 def model(scores, tmp_path_factory):
     """A file whose own threshold keeps three of them."""
-    stored = ModelFile.read(SOURCE)
+    stored = read_model(SOURCE)[0]
     facts = stored.facts | {"settings": {"draw_score": (scores[2] + scores[3]) / 2}}
     path = tmp_path_factory.mktemp("counted") / "model.safetensors"
-    return attrs.evolve(stored, facts=facts).write(path, read_weights(SOURCE))
+    return attrs.evolve(stored, facts=facts).write(path, read_model(SOURCE)[1])
 
 
 def test_the_call_counts_by_the_threshold_unless_asked_otherwise(model, scores):

@@ -18,7 +18,7 @@ from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.trainer import DetectionTrainer
 from stepcell.trainers.detection.weights import for_classes
-from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
 from stepcell.weights.published import state_dict
 
 parity = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/parity/detection.py")))

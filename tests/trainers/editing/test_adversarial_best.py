@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 import stepcell
-from stepcell.weights.model_file import ModelFile
+from stepcell.weights.model_file import read_model
 
 
 def test_the_best_model_of_an_adversarial_run_is_its_latest(tmp_path, caplog):
@@ -23,5 +23,5 @@ def test_the_best_model_of_an_adversarial_run_is_its_latest(tmp_path, caplog):
     adversarial = {"adversarial": True, "discriminator.width": 4, "loss.adversarial": 100.0, "lr": 0.03}
     result = fit("gan", weights=tmp_path / "start/model.safetensors", steps=3, val_every=1, **adversarial)
     assert result.metrics["psnr"] < start.metrics["psnr"]
-    assert ModelFile.read(tmp_path / "gan/best.safetensors").step == 3
+    assert read_model(tmp_path / "gan/best.safetensors")[0].step == 3
     assert "lower --lr" not in caplog.text

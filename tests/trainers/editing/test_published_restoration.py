@@ -25,7 +25,7 @@ from stepcell.trainers.denoising.trainer import DenoisingTrainer
 from stepcell.trainers.editing.config import EditingConfig
 from stepcell.trainers.editing.trainer import EditingTrainer
 from stepcell.trainers.editing.weights import flow_weights
-from stepcell.weights.formats.reading import write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
 from stepcell.weights.published import state_dict
 from stepcell.weights.recognition import recognise
 

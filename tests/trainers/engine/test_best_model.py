@@ -7,7 +7,7 @@ import pytest
 from toy import Points, Toy, ToyConfig, fit, notices, run, variant, weights, without_curves
 
 import stepcell
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 SHORT = {"steps": 2, "norm": False, "dropout": 0}
 
@@ -33,7 +33,7 @@ def test_harmful_fine_tuning_keeps_the_start_as_best_and_resumes_exactly(start, 
     settings = SHORT | {"weights": str(start.out / "model.safetensors"), "lr": 5.0}
     result, events = fit(tmp_path / "whole", **settings)
     assert result.best == {"step": 0, **start.metrics}
-    np.testing.assert_equal(read_weights(result.out / "best.safetensors"), weights(start.out))
+    np.testing.assert_equal(read_model(result.out / "best.safetensors")[1], weights(start.out))
     assert "no better than the start" in notices(events)
 
     fit(tmp_path / "halves", max_time=1e-3, **settings)
@@ -89,7 +89,7 @@ def test_other_validation_samples_of_the_same_count_rescore_the_best_model(copy,
     scored = run("eval", task, weights=str(copy / "best.safetensors"), out=str(copy / "eval"))
     assert result.best["loss"] == pytest.approx(scored.metrics["loss"])
     assert result.best["loss"] > 10 * start.best["loss"]
-    assert result.best["step"] == ModelFile.read(copy / "best.safetensors").step
+    assert result.best["step"] == read_model(copy / "best.safetensors")[0].step
 
 
 def test_an_extended_run_that_is_cut_off_has_no_result(copy, tmp_path):

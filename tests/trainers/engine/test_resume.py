@@ -180,7 +180,7 @@ def test_patience_stops_after_validations_without_a_gain(tmp_path):
 
     result, _ = fit(tmp_path, trainer=Task, val_every=1, patience=2)
     assert (result.steps, result.best) == (6, {"step": 4, "score": 4})
-    assert model_file.ModelFile.read(tmp_path / "best.safetensors").step == 4
+    assert model_file.read_model(tmp_path / "best.safetensors")[0].step == 4
 
 
 @pytest.mark.parametrize(("score", "protocol"), [(9, "easy"), (5, "hard")])

@@ -11,7 +11,7 @@ from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.trainer import FaceTrainer
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 TINY = {"net.name": "r9", "net.width": 4, "input_size": [16, 8], "batch_size": 8, "mode": "pynative"}
 
@@ -47,7 +47,7 @@ def test_beta_takes_over_the_backbone_and_nothing_else(base, people, tmp_path):
     source = base.out / "model.safetensors"
     settings = {"mode": "pynative", "batch_size": 8, "steps": 1, "beta_rate": 1e-9}
     trainer(**settings, data=people, out=tmp_path, stage="beta", weights=source).fit()
-    old, new = read_weights(source), read_weights(tmp_path / "model.safetensors")
+    old, new = read_model(source)[1], read_model(tmp_path / "model.safetensors")[1]
     trunk = [name for name in new if not name.startswith("head.") and "moving" not in name]
     assert len(trunk) == 13 * 3  # convolutions, each with a BatchNorm's scale and shift
     assert all(np.allclose(new[name], old[name], atol=1e-6) for name in trunk)
@@ -80,7 +80,7 @@ def test_predict_names_the_nearest_person_or_nobody(base, people, tmp_path):
     assert (wrapped.people, wrapped.files[0].rpartition("/")[0]) == (["Ann", "Bob"], "staff/Ann")
 
     predictor = trainer("predict", weights=weights, out=out).predictor()
-    assert predictor.threshold == ModelFile.read(weights).facts["threshold"]
+    assert predictor.threshold == read_model(weights)[0].facts["threshold"]
     face = np.random.default_rng(0).integers(256, size=(16, 8, 3), dtype=np.uint8)
     assert predictor(face).embeddings == pytest.approx(predictor(face[:, ::-1]).embeddings, abs=1e-5)
 

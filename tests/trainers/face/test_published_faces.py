@@ -33,7 +33,8 @@ from stepcell.trainers.face.config import FaceConfig
 from stepcell.trainers.face.detector import open_detector
 from stepcell.trainers.face.trainer import FaceTrainer
 from stepcell.weights.catalog import MODELS
-from stepcell.weights.formats.reading import read_foreign, write_pytorch
+from stepcell.weights.formats.pytorch import write_pytorch
+from stepcell.weights.formats.reading import read_foreign
 from stepcell.weights.published import state_dict
 from stepcell.weights.recognition import recognise
 

@@ -21,7 +21,7 @@ from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.trainer import PoseTrainer
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 TINY = {
     "backbone.width": 8,
@@ -86,9 +86,10 @@ def test_a_short_run_brings_a_threshold_that_shows_its_right_joints(run, tmp_pat
     data, model = run[0], tmp_path / "run/model.safetensors"
     # Heat maps that peak in the right places but low, as a short run on photographs leaves them.
     dimmed = {
-        name: array / 4 if name.startswith("maps.") else array for name, array in read_weights(run[1]).items()
+        name: array / 4 if name.startswith("maps.") else array
+        for name, array in read_model(run[1])[1].items()
     }
-    start = ModelFile.read(run[1]).write(tmp_path / "start.safetensors", dimmed)
+    start = read_model(run[1])[0].write(tmp_path / "start.safetensors", dimmed)
     fitted = trainer(model.parent, data=data, weights=start, steps=1, lr=1e-9)
     assert fitted.fit().metrics == pytest.approx(fitted.evaluate().metrics)
     truth, usual, own = read_coco(data / "val.json", keypoints=True), [], []

@@ -12,7 +12,7 @@ from stepcell.runtime.errors import InputError
 from stepcell.trainers.denoising.predictor import DenoisingPredictor
 from stepcell.trainers.editing.config import NetConfig
 from stepcell.trainers.editing.predictor import EditingPredictor
-from stepcell.weights.model_file import ModelFile, read_weights
+from stepcell.weights.model_file import read_model
 
 TINY = {"net.width": 4, "net.depth": 2, "patch": 8, "batch_size": 2, "steps": 1, "mode": "pynative"}
 CLIP = {"job": "video", "scale": 1, "net": NetConfig(name="basicvsr")}
@@ -115,9 +115,9 @@ def test_a_model_of_dark_16_bit_shots_gets_them_as_dark_and_one_that_does_not_sa
     expected = stepcell.load(path, bit_depth=16)(dark)
     np.testing.assert_array_equal(stepcell.load(path)(dark), expected)
 
-    model = ModelFile.read(path)
+    model = read_model(path)[0]
     model.facts.clear()
-    silent = model.write(tmp_path / "silent.safetensors", read_weights(path))
+    silent = model.write(tmp_path / "silent.safetensors", read_model(path)[1])
     with pytest.raises(InputError, match=r"only 12 of its 16 bits.*--bit_depth 16"):
         stepcell.load(silent)(dark)
     np.testing.assert_array_equal(stepcell.load(silent, bit_depth=16)(dark), expected)

@@ -75,8 +75,8 @@ def test_a_stored_tile_does_not_cut_a_picture(tmp_path):
 
 
 def test_beyond_the_budget_the_tiles_follow_from_the_network_alone(monkeypatch, limit, caplog):
-    monkeypatch.setattr("stepcell.trainers.prediction.budget.WHOLE_BUDGET", 40e6)
-    monkeypatch.setattr("stepcell.trainers.prediction.budget.TILE_BUDGET", 10e6)
+    monkeypatch.setattr("stepcell.trainers.prediction.tiling.WHOLE_BUDGET", 40e6)
+    monkeypatch.setattr("stepcell.trainers.prediction.tiling.TILE_BUDGET", 10e6)
     results = []
     for size in (2e9, 1e12):
         limit(size)
@@ -92,10 +92,12 @@ def test_what_cannot_fit_is_refused_before_any_picture_is_written(tmp_path, limi
     Image.new("RGB", (2400, 1600)).save(tmp_path / "in/b.jpg")
     predictor = EditingPredictor(Bicubic(3, 4), stepcell.EditingConfig(channels=3))
     limit(1.8e9)
-    with pytest.raises(InputError, match=r"b.jpg: restoring 2400x1600 to 9600x6400 .* 1.8 GB. Cut or shrink"):
+    with pytest.raises(
+        InputError, match=r"b.jpg: restoring 2400x1600 to 9600x6400 .* 1.8 GB. Tile or shrink"
+    ):
         predictor.predict(tmp_path / "in", tmp_path / "out")
     assert not list(tmp_path.glob("out/*.png"))
-    with pytest.raises(InputError, match="Cut or shrink"):
+    with pytest.raises(InputError, match="Tile or shrink"):
         predictor(tmp_path / "in/b.jpg")
 
 

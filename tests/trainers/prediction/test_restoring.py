@@ -14,7 +14,7 @@ from video_files import save_video, timing
 from stepcell.datasets.denoising.noise_level import estimate_sigma
 from stepcell.datasets.imaging.images import Picture, read_image
 from stepcell.datasets.imaging.photos import held_out_photos
-from stepcell.datasets.imaging.tiling import Cut, run_tiled
+from stepcell.datasets.imaging.tiling import Tile, run_tiled
 from stepcell.datasets.imaging.video.reading import open_video
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.runtime.errors import InputError
@@ -55,7 +55,7 @@ def test_tiles_start_where_a_networks_strides_do(length, size, multiple):
         return x[::multiple].repeat(multiple)[: len(x)]
 
     values = np.arange(length, dtype=np.float32)
-    found = run_tiled(first_of_each_cell, values, [Cut(0, size, margin=3, blend=2, multiple=multiple)])
+    found = run_tiled(first_of_each_cell, values, [Tile(0, size, margin=3, blend=2, multiple=multiple)])
     np.testing.assert_allclose(found, first_of_each_cell(values), atol=1e-4)
 
 

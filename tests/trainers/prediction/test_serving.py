@@ -95,8 +95,8 @@ def test_faces_are_searched_for_by_one_thread_at_a_time(monkeypatch):
     monkeypatch.setattr("stepcell.trainers.face.predictor.open_detector", lambda _: search)
     model = stepcell.load(STORED / "face/model.safetensors", detector="yunet")
     with ThreadPoolExecutor(2) as pool:
-        items = [[model.item(serving.picture(seed))] for seed in range(2)]
-        found = list(pool.map(lambda one: next(model.answers(one))[1], items, timeout=LIMIT))
+        items = [[model._item(serving.picture(seed))] for seed in range(2)]
+        found = list(pool.map(lambda one: next(model.results(one))[1], items, timeout=LIMIT))
     assert not met and not any(found)
     assert not pickle.loads(pickle.dumps(model))(serving.picture(0))
 
