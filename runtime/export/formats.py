@@ -19,7 +19,7 @@ from stepcell.runtime.export.nms import Nms, WithNms, detections_difference
 from stepcell.runtime.export.onnx_export import require_onnx, run_onnx, tensor_names, write_onnx
 from stepcell.runtime.export.outputs import (
     Arrays,
-    Judge,
+    Comparison,
     Proved,
     Shape,
     flatten,
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 FORMATS = ("mindir", "onnx", "ckpt")
 TOLERANCE = 1e-4
 RELATIVE_TOLERANCE = 1e-5  # of the largest output, for outputs so large that float32 cannot hold TOLERANCE
+_UNKNOWN_OPERATOR = re.compile(r"(\w+) operator (is not yet supported|in your model is not support)")
 
 
 @attrs.frozen
@@ -41,7 +42,7 @@ class Exported:
 
     files: tuple[Path, ...]
     difference: float
-    shapes: tuple[tuple[int, ...], ...] = ()
+    shapes: tuple[tuple[int, ...], ...]
 
 
 def export_model(
@@ -74,24 +75,23 @@ def export_model(
     if nms:
         network, difference = WithNms(network, nms), detections_difference
         description = {**description, **nms.describe()}
-    expected, judge = run_network(network, example), functools.partial(_judge, fmt, difference)
+    expected, compare = run_network(network, example), functools.partial(_compare, fmt, difference)
     # Not in `out`: MindSpore refuses some characters in paths, and changes the folder's permissions.
     with tempfile.TemporaryDirectory(prefix="stepcell-export-") as folder:
         model, about = Path(folder, f"model.{fmt}"), Path(folder, "model.json")
-        proved = (
-            _record(name, network, example, expected, judge, dynamic, resizable) if fmt == "onnx" else None
-        )
-        if proved:
-            model.write_bytes(proved.data)
+        if fmt == "onnx":
+            proved = _write_onnx(name, network, example, expected, model, compare, dynamic, resizable)
         else:
             try:
-                actual = _round_trip(network, example, expected, model, rebuild)
+                actual = _round_trip(network, example, model, rebuild)
             except StepcellError:
                 raise
-            except Exception as error:  # the exporters and onnxruntime raise many kinds
-                raise _cannot_export(name, fmt, error) from error
-            inputs, outputs = ([list(array.shape) for array in arrays] for arrays in (example, expected))
-            proved = Proved(b"", judge(expected, actual), [example[0].shape], inputs, outputs)
+            except Exception as error:  # MindSpore raises many kinds
+                raise RunError(
+                    f"{name} could not be exported as {fmt} and loaded again: {_first_line(error)} "
+                    "Nothing was written."
+                ) from error
+            proved = _at_one_shape(example, expected, compare(expected, actual))
         facts = {"input_shape": list(example[0].shape), **description}
         facts |= {"size_multiple": proved.multiple} if proved.multiple else {}
         facts["tensors"] = {
@@ -102,7 +102,7 @@ def export_model(
         return Exported(_publish([model, about], out), proved.difference, tuple(proved.shapes))
 
 
-def _judge(fmt: str, difference: Callable[[Any, Any], float], expected: Arrays, actual: Arrays) -> float:
+def _compare(fmt: str, difference: Callable[[Any, Any], float], expected: Arrays, actual: Arrays) -> float:
     alike = [array.shape for array in expected] == [array.shape for array in actual]
     gap = difference(tuple(expected), tuple(actual)) if alike else float("inf")
     if not gap <= (limit := max(TOLERANCE, RELATIVE_TOLERANCE * largest_value(expected))):
@@ -113,44 +113,58 @@ def _judge(fmt: str, difference: Callable[[Any, Any], float], expected: Arrays, 
     return gap
 
 
-def _record(
+def _write_onnx(
     name: str,
     network: nn.Cell,
     example: Arrays,
     expected: Arrays,
-    judge: Judge,
+    path: Path,
+    compare: Comparison,
     dynamic: bool,
     resizable: bool,
-) -> Proved | None:
-    """None leaves the network to MindSpore's exporter, which knows other operators and branches on values."""
+) -> Proved:
+    """Record the network, or else try MindSpore's exporter, which knows a few other operators."""
     require_onnx()
     from stepcell.runtime.export.onnx_model import Unsupported, fixed_model, free_model
 
     try:
         if dynamic:
-            return free_model(network, example, expected, judge, resizable)
-        return fixed_model(network, example, expected, judge)
-    except (Unsupported, RunError) as error:
-        why = (
-            f"{name} {error}"
-            if isinstance(error, Unsupported)
-            else f"a recording of {name} gives other outputs"
+            proved = free_model(network, example, expected, compare, resizable)
+        else:
+            proved = fixed_model(network, example, expected, compare)
+    except Unsupported as error:
+        why = f"{name} {error}"
+    except RunError:
+        why = f"a recording of {name} gives other outputs"
+    else:
+        path.write_bytes(proved.data)
+        return proved
+    if dynamic:
+        raise InputError(
+            f"The batch size cannot be freed: {why}. Nothing was written. Export it with fixed sizes."
         )
-        if dynamic:
-            raise InputError(
-                f"The batch size cannot be freed: {why}. Nothing was written. Export it with fixed sizes."
-            ) from error
-        log.warning("Trying MindSpore's own ONNX exporter, at opset 11: %s.", why)
-        return None
+    log.warning("Trying MindSpore's own ONNX exporter, at opset 11: %s.", why)
+    try:
+        write_onnx(network, example, expected, path)
+        actual = run_onnx(path, example)
+    except Exception as error:  # the exporter and onnxruntime raise many kinds
+        operator = _UNKNOWN_OPERATOR.search(str(error))
+        failure = f"lacks the operator {operator[1]}" if operator else f"fails ({_first_line(error)})"
+        raise InputError(
+            f"ONNX cannot be written: {why}, and MindSpore's own exporter {failure}. "
+            "Nothing was written. Export it as mindir or ckpt."
+        ) from error
+    return _at_one_shape(example, expected, compare(expected, actual))
 
 
-def _round_trip(
-    network: nn.Cell, example: Arrays, outputs: Arrays, path: Path, rebuild: Callable[[], nn.Cell]
-) -> Arrays:
-    """Write the file, load it as its user would, and run that."""
-    if path.suffix == ".onnx":
-        write_onnx(network, example, outputs, path)
-        return run_onnx(path, example)
+def _at_one_shape(example: Arrays, outputs: Arrays, difference: float) -> Proved:
+    """The proof of a file that MindSpore has written itself."""
+    shapes = [[list(array.shape) for array in arrays] for arrays in (example, outputs)]
+    return Proved(b"", difference, [example[0].shape], shapes[0], shapes[1])
+
+
+def _round_trip(network: nn.Cell, example: Arrays, path: Path, rebuild: Callable[[], nn.Cell]) -> Arrays:
+    """Write a MindIR file or a checkpoint, load it as its user would, and run that."""
     if path.suffix == ".mindir":
         ms.export(network, *map(ms.Tensor, example), file_name=str(path), file_format="MINDIR")
         return [
@@ -167,16 +181,8 @@ def _round_trip(
     return run_network(fresh.set_train(False), example)
 
 
-def _cannot_export(name: str, fmt: str, error: Exception) -> StepcellError:
-    if operator := re.search(
-        r"(\w+) operator (is not yet supported|in your model is not support)", str(error)
-    ):
-        return InputError(
-            f"{name} uses the operator {operator[1]}, which MindSpore cannot write in this format. "
-            "Nothing was written. Export it as mindir or ckpt."
-        )
-    cause = str(error).strip().partition("\n")[0]
-    return RunError(f"{name} could not be exported as {fmt} and loaded again: {cause} Nothing was written.")
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _tensors(kind: str, arrays: Arrays, shapes: Sequence[Shape]) -> list[dict[str, Any]]:

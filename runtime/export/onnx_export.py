@@ -1,4 +1,4 @@
-"""MindSpore's ONNX exporter, with its mistakes fixed. It takes the networks that cannot be recorded."""
+"""Running an ONNX file, and writing one with MindSpore's own exporter for a network that cannot be recorded."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +9,6 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.export.onnx_cells import restated
 from stepcell.runtime.export.outputs import Arrays
 
 
@@ -24,13 +23,11 @@ def require_onnx() -> None:
 
 
 def write_onnx(network: nn.Cell, example: Arrays, outputs: Arrays, path: Path) -> None:
-    """Export for inputs shaped as `example`. `outputs` is what the network gives for them."""
-    require_onnx()
+    """Run MindSpore's exporter on `example`, and mend its mistakes. `outputs` is what the network gives."""
     import onnx
 
-    with restated(network) as portable:
-        inputs = tensor_names("input", len(example))
-        ms.onnx.export(portable, *map(ms.Tensor, example), file_name=str(path), input_names=inputs)
+    inputs = tensor_names("input", len(example))
+    ms.onnx.export(_TupleOutputs(network), *map(ms.Tensor, example), file_name=str(path), input_names=inputs)
     model = onnx.load(path)
     for node in model.graph.node:
         if node.op_type in ("Conv", "ConvTranspose"):
@@ -54,6 +51,18 @@ def run_onnx(path: Path | bytes, example: Arrays) -> list[NDArray[Any]]:
     options.log_severity_level = 4  # its failures are raised as well
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return list(session.run(None, dict(zip(tensor_names("input", len(example)), example, strict=True))))
+
+
+class _TupleOutputs(nn.Cell):
+    """Turns a network's list of outputs, which MindSpore's exporter refuses, into a tuple."""
+
+    def __init__(self, network: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.network = network
+
+    def construct(self, *inputs: ms.Tensor) -> Any:
+        outputs = self.network(*inputs)
+        return tuple(outputs) if isinstance(outputs, list) else outputs
 
 
 def _fix_convolution(node: Any) -> None:

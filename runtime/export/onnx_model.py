@@ -10,7 +10,7 @@ from mindspore import nn
 
 from stepcell.runtime.errors import RunError
 from stepcell.runtime.export.onnx_export import run_onnx, tensor_names
-from stepcell.runtime.export.outputs import Arrays, Judge, Proved, Shape, run_network
+from stepcell.runtime.export.outputs import Arrays, Comparison, Proved, Shape, run_network
 from stepcell.runtime.export.recorded import graph
 from stepcell.runtime.export.recorded.graph import Unsupported
 from stepcell.runtime.export.recorded.recorder import Recording, record
@@ -20,29 +20,31 @@ log = logging.getLogger(__name__)
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 
 
-def fixed_model(network: nn.Cell, example: Arrays, expected: Arrays, judge: Judge) -> Proved:
-    """Recorded on other values than it is proved on, so that no tensor passes for a constant."""
+def fixed_model(network: nn.Cell, example: Arrays, expected: Arrays, compare: Comparison) -> Proved:
+    """A model of fixed sizes. It is recorded on other values than it is proved on, so none passes for a constant."""
     recording = record(network, [np.roll(array, 1) for array in example], symbolic=False)
-    return _proved(recording, recording.outputs, [(example, expected)], judge)
+    return _proved(recording, recording.outputs, [(example, expected)], compare)
 
 
-def free_model(network: nn.Cell, example: Arrays, expected: Arrays, judge: Judge, resizable: bool) -> Proved:
-    """With a free batch size; and with a free height and width, or else a warning that says why not."""
+def free_model(
+    network: nn.Cell, example: Arrays, expected: Arrays, compare: Comparison, resizable: bool
+) -> Proved:
+    """A model with a free batch size; and with a free height and width, or else a warning that says why not."""
     if resizable and example[0].ndim >= 4:
         try:
             multiple, sizes = _other_sizes(network, example)
-            return attrs.evolve(_free_batch(network, example, expected, judge, sizes), multiple=multiple)
+            return attrs.evolve(_free_batch(network, example, expected, compare, sizes), multiple=multiple)
         except (Unsupported, RunError) as error:
             why = error if isinstance(error, Unsupported) else "uses its input's size in Python or NumPy"
-        proved = _free_batch(network, example, expected, judge, [None, None])
+        proved = _free_batch(network, example, expected, compare, [None, None])
         height, width = example[0].shape[-2:]
         log.warning("The height and width stay %d and %d: the network %s.", height, width, why)
         return proved
-    return _free_batch(network, example, expected, judge, [None, None])
+    return _free_batch(network, example, expected, compare, [None, None])
 
 
 def _free_batch(
-    network: nn.Cell, example: Arrays, expected: Arrays, judge: Judge, sizes: Sequence[Any]
+    network: nn.Cell, example: Arrays, expected: Arrays, compare: Comparison, sizes: Sequence[Any]
 ) -> Proved:
     others = [_reshaped(example, batch, size) for batch, size in zip((2, 3), sizes, strict=True)]
     try:
@@ -52,18 +54,18 @@ def _free_batch(
     cases = [(example, expected), (others[0], first.arrays), (others[1], second.arrays)]
     try:
         _refuse_thresholds(first, second)
-        return _proved(first, first.outputs, cases, judge)
+        return _proved(first, first.outputs, cases, compare)
     except (Unsupported, RunError):
         if any(len(x) != len(inputs[0]) for inputs, outputs in cases for x in outputs if x.ndim):
             raise
     # Python has looped over the samples, or counted them. A graph for one sample can loop in its place.
     first, second = (record(network, [x[:1] for x in inputs], symbolic=any(sizes)) for inputs in others)
     _refuse_thresholds(first, second)
-    return _proved(first, graph.for_each_sample(first.inputs, first.outputs), cases, judge)
+    return _proved(first, graph.for_each_sample(first.inputs, first.outputs), cases, compare)
 
 
 def _refuse_thresholds(first: Recording, second: Recording) -> None:
-    """A proof at three shapes says nothing of the branch for larger ones."""
+    """Refuse a network that compares a size with a limit: three shapes prove nothing of the other branch."""
     if places := sorted(place for place, _ in set(first.thresholds) ^ set(second.thresholds)):
         raise Unsupported(f"compares a size with a limit ({places[0]})")
 
@@ -83,19 +85,22 @@ def _other_sizes(network: nn.Cell, example: Arrays) -> tuple[int, list[tuple[int
 
 
 def _reshaped(example: Arrays, batch: int, size: tuple[int, int] | None) -> Arrays:
-    """Different samples from the first one, cut or mirrored to `size` in each input of its height and width."""
+    """Different samples from the first one, cropped or mirrored to `size` in each input of its height and width."""
     arrays = []
     for array in example:
         if size and array.ndim >= 3 and array.shape[-2:] == example[0].shape[-2:]:
             array = array[..., : size[0], : size[1]]
-            spare = [(0, new - old) for new, old in zip(size, array.shape[-2:], strict=True)]
-            array = np.pad(array, [(0, 0)] * (array.ndim - 2) + spare, "symmetric")
+            extra = [(0, new - old) for new, old in zip(size, array.shape[-2:], strict=True)]
+            array = np.pad(array, [(0, 0)] * (array.ndim - 2) + extra, "symmetric")
         arrays.append(np.stack([np.roll(array[0], 3 * row + 1) for row in range(batch)]))
     return arrays
 
 
 def _proved(
-    recording: Recording, outputs: Sequence[graph.Value], cases: Sequence[tuple[Arrays, Arrays]], judge: Judge
+    recording: Recording,
+    outputs: Sequence[graph.Value],
+    cases: Sequence[tuple[Arrays, Arrays]],
+    compare: Comparison,
 ) -> Proved:
     shapes = [inputs[0].shape for inputs, _ in cases]
     ports, declared = [], []
@@ -109,7 +114,7 @@ def _proved(
         results = [run_onnx(data, inputs) for inputs, _ in cases]
     except Exception as error:  # onnxruntime's have no common base
         raise RunError(f"onnxruntime cannot run the exported model: {error}".splitlines()[0]) from error
-    gap = max(judge(expected, actual) for (_, expected), actual in zip(cases, results, strict=True))
+    gap = max(compare(expected, actual) for (_, expected), actual in zip(cases, results, strict=True))
     return Proved(data, gap, shapes, declared[0], declared[1])
 
 

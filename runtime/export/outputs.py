@@ -13,8 +13,8 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.process.device import uncompiled
 
 Arrays = Sequence[NDArray[Any]]
-Judge = Callable[[Arrays, Arrays], float]
-"""The difference between the network's outputs and the file's. Too large a one raises `RunError`."""
+Comparison = Callable[[Arrays, Arrays], float]
+"""Gives the difference between the network's outputs and the file's, or raises `RunError` if it is too large."""
 Shape = Sequence[int | str]
 
 
@@ -22,7 +22,8 @@ Shape = Sequence[int | str]
 class Proved:
     """A serialised model, and its largest difference from the network at the first input's `shapes`.
 
-    `multiple` is what the height and width must be multiples of; None if they are fixed.
+    `data` is empty for a file that MindSpore has written itself. `multiple` is what the height and width must be
+    multiples of; None if they are fixed.
     """
 
     data: bytes
@@ -57,6 +58,6 @@ def largest_difference(expected: Arrays, actual: Arrays) -> float:
 
 
 def largest_value(arrays: Arrays) -> float:
-    """The scale of the outputs' rounding errors."""
+    """The largest magnitude among the floats, which sets the scale of their rounding errors."""
     largest = max((np.abs(a).max(initial=0) for a in arrays if a.dtype.kind == "f"), default=0)
     return float(np.nan_to_num(largest, posinf=0))

@@ -9,8 +9,8 @@ from mindspore import nn, ops
 
 from stepcell.runtime.errors import InputError, RunError
 from stepcell.runtime.export.formats import export_model
-from stepcell.runtime.export.onnx_export import run_onnx, write_onnx
-from stepcell.runtime.export.outputs import largest_difference, run_network
+from stepcell.runtime.export.onnx_export import run_onnx
+from stepcell.runtime.export.outputs import run_network
 
 IMAGE = np.random.default_rng(0).normal(size=(1, 4, 7, 10)).astype(np.float32)
 
@@ -25,31 +25,33 @@ class Classifier(nn.Cell):
         return scores, scores.argmax(1)
 
 
-class Awkward(nn.Cell):
-    """Every stock cell that MindSpore's exporter refuses or gets wrong, side by side."""
+class Layers(nn.Cell):
+    """Each of its layers on the input, side by side."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.CellList(list(layers))
+
+    def construct(self, x):
+        return [layer(x) for layer in self.layers]
+
+
+class Recurrent(nn.Cell):
+    """The recorder lacks its LSTM, which MindSpore's exporter has."""
 
     def __init__(self):
         super().__init__()
-        self.norm = nn.GroupNorm(2, 4, gamma_init="normal", beta_init="normal")
-        self.branches = nn.CellList(
-            [
-                nn.Conv2dTranspose(4, 2, 4, 2, "pad", 1),
-                nn.Conv2dTranspose(4, 2, 3, 2, "pad", (1, 0, 1, 0), has_bias=True),
-                nn.Conv2dTranspose(4, 2, 3, 2),
-                nn.Conv2d(4, 2, 3, 2, "pad", (2, 0, 1, 0)),
-                nn.Conv2d(4, 2, 3, 2),
-                nn.SequentialCell(nn.MaxPool2d(3, 2, "pad", 1)),
-                nn.AdaptiveAvgPool2d(1),
-                nn.AdaptiveAvgPool2d((3, 4)),
-                nn.ZeroPad2d((1, 2, 0, 3)),
-                nn.Upsample(size=(14, 25)),
-                nn.Upsample(size=(14, 25), mode="bilinear"),
-                nn.Upsample(size=(14, 25), mode="bilinear", align_corners=True),
-            ]
-        )
+        self.lstm = nn.LSTM(10, 3)
 
     def construct(self, x):
-        return [self.norm(x)] + [branch(x) for branch in self.branches]
+        return self.lstm(x[0])[0]
+
+
+class Branching(nn.Cell):
+    def construct(self, x):
+        if x.sum() > 0:
+            return x * 2
+        return x - 1
 
 
 class Sampling(nn.Cell):
@@ -83,32 +85,73 @@ def test_each_format_is_written_with_its_description(tmp_path, fmt):
     assert [tensor["shape"] for tensor in facts["tensors"]["outputs"]] == [[1, 3, 7, 10], [1, 7, 10]]
 
 
-def test_awkward_stock_cells_pass_mindspores_exporter_and_are_put_back(tmp_path):
-    import onnxruntime
-
-    network = Awkward()
-    before = [(name, type(cell)) for name, cell in network.cells_and_names()]
-    write_onnx(network, [IMAGE], run_network(network, [IMAGE]), model := tmp_path / "model.onnx")
-    assert [(name, type(cell)) for name, cell in network.cells_and_names()] == before
-    unseen = -np.abs(IMAGE[..., ::-1])  # all negative, so that zero padding would win the pooling
-    outputs = onnxruntime.InferenceSession(model).run(None, {"input": unseen})
-    for theirs, ours in zip(outputs, network(ms.Tensor(unseen)), strict=True):
-        np.testing.assert_allclose(theirs, ours.asnumpy(), atol=1e-5)
+def assert_exports(network, out):
+    """The file agrees with the network on inputs that the export has not seen."""
+    model, _ = export_model(network, (IMAGE,), "onnx", out, {}, None).files
+    for unseen in (
+        -np.abs(IMAGE[..., ::-1]),
+        np.abs(IMAGE),
+    ):  # Zero padding would win a pooling of the first.
+        for theirs, ours in zip(run_onnx(model, [unseen]), run_network(network, [unseen]), strict=True):
+            np.testing.assert_allclose(theirs, ours, atol=1e-5)
 
 
-def test_sampling_functions_pass_mindspores_exporter_and_are_put_back(tmp_path):
-    before = ops.grid_sample, ops.interpolate
-    batch = np.concatenate([IMAGE, -IMAGE[..., ::-1]])
-    expected = run_network(Sampling(), [batch])
-    write_onnx(Sampling(), [batch], expected, tmp_path / "model.onnx")
-    assert largest_difference(expected, run_onnx(tmp_path / "model.onnx", [batch])) < 1e-5
-    assert (ops.grid_sample, ops.interpolate) == before
+def test_the_layers_that_mindspores_exporter_refuses_are_recorded(tmp_path, caplog):
+    network = Layers(
+        nn.GroupNorm(2, 4, gamma_init="normal", beta_init="normal"),
+        nn.MaxPool2d(3, 2, "pad", 1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.AdaptiveAvgPool2d((3, 4)),
+        nn.ZeroPad2d((1, 2, 0, 3)),
+        nn.ZeroPad2d(2),
+        nn.Upsample(size=(14, 25)),
+        nn.Upsample(size=(14, 25), mode="bilinear"),
+        nn.Upsample(size=(14, 25), mode="bilinear", align_corners=True),
+        Sampling(),
+    )
+    assert_exports(network, tmp_path)
+    assert caplog.messages == []
 
 
-def test_an_operator_that_cannot_be_exported_is_named(tmp_path):
-    with pytest.raises(InputError, match="Gamma uses the operator Lgamma"):
-        export_model(Gamma(), (np.abs(IMAGE),), "onnx", tmp_path / "out", {}, Gamma)
+def test_what_cannot_be_recorded_goes_to_mindspores_exporter(tmp_path, caplog):
+    assert_exports(Recurrent(), tmp_path)
+    [warning] = caplog.messages
+    assert "MindSpore's own ONNX exporter, at opset 11: Recurrent uses the operator LSTM" in warning
+
+
+def test_the_convolutions_of_mindspores_exporter_are_mended(tmp_path, caplog):
+    network = Layers(
+        Recurrent(),
+        nn.Conv2dTranspose(4, 2, 4, 2, "pad", 1),
+        nn.Conv2dTranspose(4, 2, 3, 2, "pad", (1, 0, 1, 0), has_bias=True),
+        nn.Conv2dTranspose(4, 2, 3, 2),
+        nn.Conv2d(4, 2, 3, 2, "pad", (2, 0, 1, 0)),
+        nn.Conv2d(4, 2, 3, 2),
+    )
+    assert_exports(network, tmp_path)
+    assert "MindSpore's own ONNX exporter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("make", "causes"),
+    [
+        (Gamma, "Gamma uses the operator Lgamma, and MindSpore's own exporter lacks the operator Lgamma"),
+        (Branching, "Branching reads a tensor's values in Python, and MindSpore's own exporter fails"),
+        (
+            lambda: Layers(Recurrent(), nn.GroupNorm(2, 4)),
+            "operator LSTM, and .* lacks the operator GroupNorm",
+        ),
+        (
+            lambda: Layers(Recurrent(), nn.Upsample((14, 25), mode="bilinear")),
+            "operator LSTM, and MindSpore's",
+        ),
+    ],
+)
+def test_what_neither_exporter_can_write_is_refused_with_both_causes(tmp_path, make, causes):
+    with pytest.raises(InputError, match=f"{causes}.*Export it as mindir or ckpt"):
+        export_model(make(), (np.abs(IMAGE),), "onnx", tmp_path / "out", {}, None)
     assert not (tmp_path / "out").exists()
+    assert export_model(make(), (np.abs(IMAGE),), "mindir", tmp_path / "out", {}, None).difference < 1e-5
 
 
 def test_large_outputs_may_differ_by_their_rounding(tmp_path):

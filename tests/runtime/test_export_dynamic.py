@@ -147,12 +147,6 @@ def test_only_onnx_has_free_sizes(tmp_path):
         export_model(CONV, [image(1, 4, 8, 8)], "mindir", tmp_path, {}, None, dynamic=True)
 
 
-def test_what_cannot_be_recorded_goes_to_mindspores_exporter(tmp_path, caplog):
-    network = nn.Conv3d(1, 2, (3, 3, 3), pad_mode="valid")
-    assert export_model(network, [image(1, 1, 4, 5, 6)], "onnx", tmp_path, {}, None).difference < 1e-4
-    assert "Conv3d uses the operator Conv3D" in caplog.text
-
-
 def greedy(boxes, scores, settings):
     found = []
     for row, label in zip(*np.unravel_index(np.argsort(-scores, None), scores.shape), strict=True):

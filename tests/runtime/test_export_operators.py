@@ -87,6 +87,40 @@ def resizing(x):
     )
 
 
+VOLUMES = (
+    nn.Conv3d(1, 2, 3, 2, has_bias=True, bias_init="normal"),
+    nn.Conv3d(1, 2, (2, 3, 4)),
+    nn.Conv3d(1, 2, 3, (1, 2, 3), "pad", (1, 0, 2, 1, 0, 1)),
+    nn.Conv3dTranspose(1, 2, 3, 2, has_bias=True, bias_init="normal"),
+    nn.Conv3dTranspose(1, 2, (2, 3, 4), (1, 2, 3), "valid"),
+    nn.Conv3dTranspose(1, 2, 3, 2, "pad", (1, 0, 2, 1, 0, 1)),
+    nn.Conv3dTranspose(1, 2, 3, 2, "pad", 1, output_padding=1),
+)
+
+
+def volumes(x):
+    return [layer(x[:, None]) for layer in VOLUMES]
+
+
+def regions(x):
+    """The second box is under one cell wide, and the third ends outside the image."""
+    rois = Tensor([[0, 1, 2, 11, 9], [0, 3, 3, 3.5, 8], [0, 5, 4, 60, 40]], ms.float32)
+    moved = rois + x[0, 0, 0, :5].abs() * Tensor([0, 0.1, 0.1, 0.2, 0.2], ms.float32)
+    return [ops.ROIAlign(2, 3, 0.5, 2, end)(x, boxes) for end in (0, 1) for boxes in (rois, moved)]
+
+
+def scattering(x):
+    classes = x.argmax(1) - 1
+    return (
+        [
+            ops.one_hot(classes, 3),
+            ops.OneHot(1)(classes, 4, Tensor(2.0), Tensor(-1.0)),
+            ops.DepthToSpace(2)(x),
+        ],
+        [ops.scatter_nd(Tensor([[1], [0], [1], [4]]), x[0], (5, *x.shape[2:]))],
+    )
+
+
 def moving(x):
     order = x[:, 0, 0].argsort()[:, :3]
     return (
@@ -140,6 +174,8 @@ def elementwise(x):
             ops.tan(x.tanh()),
             ops.leaky_relu(x),
             ops.addn([x, x]),
+            ops.atan2(x, x.flip((3,))),
+            ops.atan2(whole.float(), whole.flip((3,)).float()),
         ],
         [
             x - 1,
@@ -239,6 +275,7 @@ CASES = {
         f.__name__: f
         for f in (in_place, sizes, padding, resizing, moving, elementwise, reductions, transformer)
     },
+    **{f.__name__: f for f in (volumes, regions, scattering)},
 }
 
 

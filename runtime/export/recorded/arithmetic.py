@@ -57,6 +57,13 @@ def _select(condition: Any, a: Any, b: Any, *, dtype: Any) -> Value:
     return op("Where", condition, cast(a, inner), cast(b, inner))
 
 
+def _atan2(y: Any, x: Any, *, dtype: Any) -> Value:
+    y, x, zero = cast(y, dtype), cast(x, dtype), cast(0, dtype)
+    angle = op("Where", op("Equal", y, zero), zero, op("Atan", op("Div", y, op("Abs", x))))
+    half_turn = op("Where", op("Less", y, zero), cast(-np.pi, dtype), cast(np.pi, dtype))
+    return op("Where", op("Less", x, zero), op("Sub", half_turn, angle), angle)
+
+
 def _reduce(kind: str, inner: Any = None) -> Writer:
     def write(x: Any, axes: Any = None, keep: bool = False, *_: Any, dtype: Any) -> Value:
         axes = None if axes is None or axes in ((), []) else integers(axes)
@@ -65,7 +72,7 @@ def _reduce(kind: str, inner: Any = None) -> Writer:
     return write
 
 
-def _deviation(x: Value, axes: Any, unbiased: bool, keep: bool, *, dtype: Any) -> list[Value]:
+def _std_and_mean(x: Value, axes: Any, unbiased: bool, keep: bool, *, dtype: Any) -> list[Value]:
     axes = np.atleast_1d(axes).tolist() or list(range(x.ndim))
     count = functools.reduce(lambda a, b: a * b, [shape_of(x)[axis] for axis in axes]) - int(unbiased)
     centred = op("Sub", x, op("ReduceMean", x, axes))
@@ -74,26 +81,26 @@ def _deviation(x: Value, axes: Any, unbiased: bool, keep: bool, *, dtype: Any) -
 
 
 def _extreme(kind: str, order: int) -> Writer:
-    """The index and the value, or the reverse."""
+    """A maximum or minimum along an axis: its index and its value, or with `order` -1 the reverse."""
     return lambda x, axis, keep: [
         op(f"Arg{kind}", x, axis=int(axis), keepdims=int(keep)),
         op(f"Reduce{kind}", x, integers(axis), keepdims=int(keep)),
     ][::order]
 
 
-def _swapped(x: Any, swap: bool) -> Any:
-    if not swap:
+def _transposed(x: Any, transpose: bool) -> Any:
+    if not transpose:
         return x
     order = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
     return op("Transpose", x, perm=order) if isinstance(x, Value) else x.transpose(order)
 
 
-def _product(a: Any, b: Any, swap_a: bool = False, swap_b: bool = False) -> Value:
-    return op("MatMul", _swapped(a, swap_a), _swapped(b, swap_b))
+def _product(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Value:
+    return op("MatMul", _transposed(a, transpose_a), _transposed(b, transpose_b))
 
 
 def _dense(x: Any, weight: Any, bias: Any) -> Value:
-    y = _product(x, weight, swap_b=weight.ndim > 1)
+    y = _product(x, weight, transpose_b=weight.ndim > 1)
     return y if bias is None else op("Add", y, bias)
 
 
@@ -101,7 +108,7 @@ def _sort(x: Value, *, axis: int, descending: bool) -> list[Value]:
     return several(2, "TopK", x, integers(shape_of(x)[axis]), axis=axis, largest=int(descending))
 
 
-def _suppress(rows: Value, *, iou_threshold: float) -> list[Value]:
+def _nms(rows: Value, *, iou_threshold: float) -> list[Value]:
     """(M, 5) boxes with their scores -> those by falling score, their numbers, and which are kept."""
     count = shape_of(rows)[0]
     scores, order = several(2, "TopK", op("Gather", rows, 4, axis=1), integers(count))
@@ -116,7 +123,8 @@ def _suppress(rows: Value, *, iou_threshold: float) -> list[Value]:
     return [ranked, op("Range", 0, cast(count, np.int64), 1), mask]
 
 
-_ALIKE = "Abs Add Ceil Cos Cosh Div Erf Exp Floor Log Mish Neg Pow Reciprocal Sigmoid Sign Sin Sinh Softplus Softsign"
+_SAME_NAME = "Abs Add Asin Atan Ceil Cos Cosh Div Erf Exp Floor Log Mish Neg Pow Reciprocal Sigmoid Sign"
+_SAME_NAME += " Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh"
 _RENAMED = {
     "ACos": "Acos",
     "Divs": "Div",
@@ -127,7 +135,7 @@ _RENAMED = {
 }
 _RENAMED |= {"Maximum": "Max", "Minimum": "Min", "PowTensorScalar": "Pow", "PowScalarTensor": "Pow"}
 _RENAMED |= {"LogicalAnd": "And", "LogicalOr": "Or", "LogicalXor": "Xor", "LogicalNot": "Not"}
-_RENAMED |= {name: name for name in f"{_ALIKE} Asin Atan Sqrt Sub Tan Tanh".split()}
+_RENAMED |= {name: name for name in _SAME_NAME.split()}
 _COMPARED = {"Equal": "Equal", "EqScalar": "Equal", "Greater": "Greater", "Less": "Less"}
 _COMPARED |= {"GreaterEqual": "GreaterOrEqual", "LessEqual": "LessOrEqual"}
 _REDUCED = {"MeanExt": "Mean", "SumExt": "Sum", "ProdExt": "Prod", "Max": "Max", "Min": "Min"}
@@ -145,7 +153,7 @@ WRITERS: dict[str, Writer] = {
     **dict.fromkeys(["MatMul", "MatMulExt", "BatchMatMul", "BatchMatMulExt"], _product),
     **dict.fromkeys(["ReduceAny", "AnyExt", "Any"], _reduce("ReduceMax", np.int32)),
     "ReduceAll": _reduce("ReduceMin", np.int32),
-    "ReduceStd": _deviation,
+    "ReduceStd": _std_and_mean,
     "AddN": lambda parts: op("Sum", *parts),
     "FloorDiv": lambda a, b, *, dtype: floor_divide(cast(a, dtype), cast(b, dtype), dtype),
     "FloorMod": lambda a, b, *, dtype: modulo(cast(a, dtype), cast(b, dtype), dtype),
@@ -153,6 +161,7 @@ WRITERS: dict[str, Writer] = {
     "Round": lambda x, decimals: NotImplemented if decimals else op("Round", x),
     "Rsqrt": lambda x: op("Reciprocal", op("Sqrt", x)),
     "Square": lambda x: op("Mul", x, x),
+    "Atan2": _atan2,
     "Select": _select,
     "MaskedFill": lambda x, mask, value, *, dtype: _select(mask, value, x, dtype=dtype),
     "Elu": lambda x, alpha: op("Elu", x, alpha=alpha),
@@ -174,5 +183,5 @@ WRITERS: dict[str, Writer] = {
     "TopK": lambda x, count: several(2, "TopK", x, integers(count)),
     "Sort": _sort,
     "Dense": _dense,
-    "NMSWithMask": _suppress,
+    "NMSWithMask": _nms,
 }

@@ -45,17 +45,18 @@ class Value:
 
 
 def op(kind: str, *inputs: Any, **attributes: Any) -> Value:
-    """Inputs are values, arrays, None for an omitted one, or what `np.asarray` takes."""
+    """An operator's one output. Inputs are values, arrays, None for an omitted one, or what `np.asarray` takes."""
     return Value(Node(kind, inputs, attributes))
 
 
 def several(count: int, kind: str, *inputs: Any, **attributes: Any) -> list[Value]:
+    """Like `op`, for an operator with `count` outputs."""
     node = Node(kind, inputs, attributes, count)
     return [Value(node, index) for index in range(count)]
 
 
 def missing(why: str) -> Value:
-    """It fails the export only if an output needs it."""
+    """A value that cannot be written. It fails the export only if an output needs it."""
     return op("Missing", why=why)
 
 
@@ -102,7 +103,7 @@ def for_each_sample(inputs: Sequence[Value], outputs: Sequence[Value]) -> list[V
 
 
 Ports = Mapping[str, tuple[Value, Any, Sequence[int | str] | None]]
-"""By name: the value, its type and its declared shape."""
+"""A graph's inputs or outputs, by name: the value, its type and its declared shape."""
 
 
 def model(inputs: Ports, outputs: Ports) -> Any:

@@ -39,7 +39,7 @@ class Recording:
 
 
 def record(network: nn.Cell, example: Arrays, symbolic: bool) -> Recording:
-    """With `symbolic`, the network reads `Size`s in its tensors' shapes."""
+    """Run the network once. With `symbolic`, the sizes that it reads from its tensors' shapes are recorded too."""
     ms.runtime.launch_blocking()  # Queued operators bypass the dispatch mode.
     tensors, recorder = [Tensor(array) for array in example], _Recorder(symbolic)
     inputs = [_mark(tensor, op("Input")) for tensor in tensors]
@@ -184,7 +184,7 @@ class _Recorder(ms.MsDispatchMode):
 
 
 def _write(name: str, writer: Any, inputs: list[Any], result: Any, attributes: Any = None) -> None:
-    """Mark the tensors in `result`, unless they are constants."""
+    """Mark each tensor in `result` with the ONNX expression that `writer` gives it, unless it is a constant."""
     if not _varies(inputs) or not (tensors := _tensors(result)):
         return
     values: Any = NotImplemented
@@ -201,7 +201,7 @@ def _write(name: str, writer: Any, inputs: list[Any], result: Any, attributes: A
 
 
 def _copied(result: Any) -> Any:
-    """MindSpore hands an operator a new tensor for each view, which would not have the view's mark."""
+    """Copies in place of views: MindSpore hands an operator a new tensor for each view, without the view's mark."""
     if isinstance(result, tuple | list):
         return type(result)(map(_copied, result))
     return Tensor(result.asnumpy().copy()) if isinstance(result, Tensor) else result
@@ -215,6 +215,7 @@ def _convert(data: Any, *, dtype: Any) -> Any:
 
 
 def _varies(x: Any) -> bool:
+    """Whether an argument depends on the network's inputs, by their values or their sizes."""
     if isinstance(x, tuple | list | slice):
         return any(map(_varies, (x.start, x.stop, x.step) if isinstance(x, slice) else x))
     return isinstance(x, sizes.Symbolic | Value) or (isinstance(x, Tensor) and _value(x) is not None)

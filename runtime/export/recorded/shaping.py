@@ -11,13 +11,14 @@ from stepcell.runtime.export.recorded.sizes import shape_of
 _END = np.iinfo(np.int64).max
 
 
-def count_to(length: Any) -> Value:
+def arange(length: Any) -> Value:
     return op("Range", 0, cast(length, np.int64), 1)
 
 
 def squeeze(x: Any, axes: Any) -> Any:
-    """Without axes, those of length 1 in this run go. MindSpore pools in 3D, between two steps that cancel here."""
+    """Drops these axes, or without any, those of length 1 in this run."""
     axes = np.atleast_1d(axes).tolist() or [axis for axis, length in enumerate(x.shape) if length == 1]
+    # MindSpore pools in 3D, between an Unsqueeze and a Squeeze, which cancel here.
     if isinstance(x, Value) and x.node.kind == "Unsqueeze" and list(x.node.inputs[1]) == axes:
         return x.node.inputs[0]
     return op("Squeeze", x, axes) if axes else x
@@ -71,7 +72,7 @@ def _strided_slice(x: Any, begin: Any, end: Any, strides: Any, *masks: int) -> A
     return op("Slice", x, integers(begin), integers(end), list(range(len(begin))), integers(strides))
 
 
-def _window(x: Any, begin: Any, size: Any) -> Value:
+def _slice_by_size(x: Any, begin: Any, size: Any) -> Value:
     ends = [_END if length == -1 else start + length for start, length in zip(begin, size, strict=True)]
     return op("Slice", x, integers(begin), integers(ends))
 
@@ -95,7 +96,15 @@ def _filled(shape: Any, value: Any, *, dtype: Any) -> Value:
 def _linspace(start: Any, stop: Any, count: Any, *, dtype: Any) -> Value:
     start, gaps = cast(start, dtype), op("Max", op("Sub", cast(count, dtype), cast(1, dtype)), cast(1, dtype))
     step = op("Div", op("Sub", cast(stop, dtype), start), gaps)
-    return op("Add", start, op("Mul", cast(count_to(count), dtype), step))
+    return op("Add", start, op("Mul", cast(arange(count), dtype), step))
+
+
+def _one_hot(indices: Any, depth: Any, on: Any, off: Any, axis: int, *, dtype: Any) -> Value:
+    """By comparison, since ONNX's OneHot wraps a negative index round, where MindSpore's marks no class."""
+    axis %= indices.ndim + 1
+    classes = op("Reshape", arange(depth), [-1] + [1] * (indices.ndim - axis))
+    chosen = op("Equal", op("Unsqueeze", cast(indices, np.int64), [axis]), classes)
+    return op("Where", chosen, cast(on, dtype), cast(off, dtype))
 
 
 def _unstack(x: Value, *, axis: int) -> list[Value]:
@@ -120,10 +129,12 @@ def _mirror(x: Value, pairs: Any, *, mode: str) -> Any:
         return NotImplemented
     for axis, (length, (before, after)) in enumerate(zip(shape_of(x), pairs.tolist(), strict=True)):
         if before or after:
-            spots = op(
+            sources = op(
                 "Mod", op("Range", -before, cast(length + after, np.int64), 1), cast(2 * length, np.int64)
             )
-            x = op("Gather", x, op("Min", spots, op("Sub", cast(2 * length - 1, np.int64), spots)), axis=axis)
+            x = op(
+                "Gather", x, op("Min", sources, op("Sub", cast(2 * length - 1, np.int64), sources)), axis=axis
+            )
     return x
 
 
@@ -141,7 +152,7 @@ WRITERS: dict[str, Writer] = {
     "Stack": lambda parts, *, axis: op("Concat", *(op("Unsqueeze", x, [axis]) for x in parts), axis=axis),
     "Split": lambda x, axis, count: several(int(count), "Split", x, axis=int(axis), num_outputs=int(count)),
     "Unstack": _unstack,
-    "Slice": _window,
+    "Slice": _slice_by_size,
     "StridedSlice": _strided_slice,
     "ReverseV2": lambda x, axes: op(
         "Slice", x, [-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes)
@@ -151,6 +162,11 @@ WRITERS: dict[str, Writer] = {
     ),
     "GatherD": lambda x, axis, indices: op("GatherElements", x, indices, axis=int(axis)),
     "GatherNd": lambda x, indices: op("GatherND", x, cast(indices, np.int64)),
+    "ScatterNd": lambda indices, updates, shape, *, dtype: op(
+        "ScatterND", _filled(shape, 0, dtype=dtype), cast(indices, np.int64), updates, reduction="add"
+    ),
+    "OneHot": _one_hot,
+    "DepthToSpace": lambda x, *, block_size: op("DepthToSpace", x, blocksize=block_size),
     "PadV3": _pad,
     "Pad": lambda x, *, paddings: op(
         "Pad", x, integers([pair[side] for side in (0, 1) for pair in paddings])

@@ -17,19 +17,21 @@ import numpy as np
 from stepcell.runtime.export.recorded.graph import Value, cast, op
 
 thresholds: ContextVar[list[tuple[str, float]]] = ContextVar("thresholds")
-"""Each place where the network's own code has held a size against a limit, with that size."""
+"""Each place where the network's own code has compared a size with a limit, with that size."""
 
 
 class Symbolic:
+    """A number with the ONNX expression that computes it."""
+
     symbol: Value
 
 
-class Size(Symbolic, int):
-    def __deepcopy__(self, memo: Any) -> "Size":
+class SymbolicInt(Symbolic, int):
+    def __deepcopy__(self, memo: Any) -> "SymbolicInt":
         return self
 
 
-class Ratio(Symbolic, float):
+class SymbolicFloat(Symbolic, float):
     def __floor__(self) -> Any:
         return symbolic(math.floor(float(self)), cast(op("Floor", self.symbol), np.int64))
 
@@ -38,14 +40,14 @@ class Ratio(Symbolic, float):
 
 
 def symbolic(number: float, symbol: Value) -> Any:
-    """`symbol` is an int64 or a float64 scalar, as `number` is an int or a float."""
-    made = Size(number) if isinstance(number, int) else Ratio(number)
+    """`number` with its expression: an int64 scalar for an int, and a float64 one for a float."""
+    made = SymbolicInt(number) if isinstance(number, int) else SymbolicFloat(number)
     made.symbol = attrs.evolve(symbol, dtype=np.dtype(type(number)), shape=())
     return made
 
 
 def shape_of(x: Any) -> tuple[Any, ...]:
-    """A value's shape in `Size`s; an array's as it is."""
+    """A value's shape in `SymbolicInt`s; an array's as it is."""
     if not isinstance(x, Value):
         return x.shape
     shape = op("Shape", x)
@@ -53,7 +55,7 @@ def shape_of(x: Any) -> tuple[Any, ...]:
 
 
 def floor_divide(a: Any, b: Any, dtype: Any) -> Value:
-    """ONNX's own division of integers rounds towards zero."""
+    """Python's `a // b`. ONNX's own division of integers rounds towards zero."""
     if np.dtype(dtype).kind == "f":
         return op("Floor", op("Div", a, b))
     return op("Div", op("Sub", a, op("Mod", a, b)), b)
