@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from stepcell.runtime.io.cache import user_cache
+from stepcell.kernels import layouts
 
 SOURCES = Path(__file__).with_name("native")
 FLAGS = (
@@ -47,6 +48,7 @@ def _fingerprint(command: list[str]) -> str:
     # The predefined macros name the compiler's version and the CPU's extensions, so hosts can share a home.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     digest = hashlib.sha256("\n".join([*command, *sorted(macros.splitlines())]).encode())
+    digest.update(layouts.static_assertions().encode())
     for source in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
@@ -58,7 +60,8 @@ def _compile(command: list[str], library: Path) -> None:
         if library.exists():
             return
         # As one translation unit, which parses the standard headers once.
-        unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cc")))
+        unit = f'#include "layouts.h"\n{layouts.static_assertions()}'
+        unit += "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cc")))
         partial = library.with_suffix(".partial")
         _run([*command, "-shared", "-I", str(SOURCES), "-x", "c++", "-", "-o", str(partial)], unit)
         partial.replace(library)

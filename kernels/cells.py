@@ -13,30 +13,39 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from stepcell.kernels.operators import Operator, Survey, chained, custom, filled, floats, like
-from stepcell.kernels.stages import Chain, Norm, Pair, Shape, Stage, Window
+from stepcell.kernels.layouts import Norm
+from stepcell.kernels.operators import (
+    Operator,
+    ShapeGuard,
+    chain_operator,
+    custom,
+    filled,
+    floats,
+    shaped_like,
+)
+from stepcell.kernels.stages import Chain, Pair, Shape, Stage, Window
 
 ATTRIBUTE = "_stepcell_fast_path"
 BFLOAT16 = "_stepcell_bfloat16"
-_IMAGE = Survey(lambda x: len(x) == 4)
+_IMAGE = ShapeGuard(lambda x: len(x) == 4)
 _reshape = ops.Reshape()
 
 
 @ms.jit_class
 class Plan:
-    """A `survey` of the inputs, which is False unless the `kernel` can take them, and the kernel's other inputs.
+    """A `guard` of the inputs, which is False unless the `kernel` can take them, and the kernel's other inputs.
 
     Not a tuple: one that holds parameters may stay in the graph, and its operators then cannot be differentiated.
     """
 
-    def __init__(self, survey: Survey, kernel: Any = None, weights: Any = (), state: Any = ()) -> None:
-        self.survey, self.kernel, self.weights, self.state = survey, kernel, weights, state
+    def __init__(self, guard: ShapeGuard, kernel: Any = None, weights: Any = (), state: Any = ()) -> None:
+        self.guard, self.kernel, self.weights, self.state = guard, kernel, weights, state
 
 
-STOCK = Plan(Survey(lambda *_: False))
+STOCK = Plan(ShapeGuard(lambda *_: False))
 
 
-class Computed:
+class PythonProperty:
     """A property that the compiler leaves to Python. It would compile the body of a real one."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
@@ -48,23 +57,23 @@ class Computed:
 
 @ms.jit_class
 class FastPath:
-    """One cell's way to the kernels."""
+    """What an accelerated cell holds: its plan, and its stock `construct`."""
 
     def __init__(self, cell: nn.Cell, kind: Any) -> None:
         self.cell, self.kind = cell, kind
-        self.runs: list[Any] = []  # a sequence's, kept so that a call builds no cell
+        self.subsequences: list[Any] = []  # kept so that calling a sequence builds no cell
 
-    @Computed
+    @PythonProperty
     def stock(self) -> Any:
         return type(self.cell).construct.__get__(self.cell)
 
-    @Computed
+    @PythonProperty
     def plan(self) -> Plan:
         return self.kind.plan(self.cell) if is_float32(self.cell) else STOCK
 
-    @Computed
+    @PythonProperty
     def steps(self) -> tuple[Any, ...]:
-        return self.kind.steps(self.cell, self.runs)
+        return self.kind.steps(self.cell, self.subsequences)
 
 
 def is_float32(cell: nn.Cell, *weights: Tensor) -> bool:
@@ -76,7 +85,7 @@ def pair(value: int | tuple[int, ...]) -> Pair:
     return (value, value) if isinstance(value, int) else (value[-2], value[-1])
 
 
-def is_same(operator: Any) -> bool:
+def pads_same(operator: Any) -> bool:
     return operator.pad_mode.lower() == "same"
 
 
@@ -92,14 +101,14 @@ class MaxPool:
             unusual = cell.return_indices or stock.ceil_mode or pair(stock.dilation) != (1, 1)
             if unusual or top >= size[0] or left >= size[1]:
                 return STOCK
-        padding = None if not cell.use_pad and is_same(stock) else (top, top, left, left)
+        padding = None if not cell.use_pad and pads_same(stock) else (top, top, left, left)
         window = Window(size, pair(stock.strides), (1, 1), padding)
-        return Plan(_IMAGE, MaxPool.kernel(window), state=floats(*size, *window.stride, *window.corner))
+        return Plan(_IMAGE, MaxPool.kernel(window), state=floats(*window.pool_settings))
 
     @staticmethod
     @functools.cache
     def kernel(window: Window) -> Operator:
-        grad = like("MaxPoolGrad", 0)
+        grad = shaped_like("MaxPoolGrad", 0)
 
         def bprop(x: Any, settings: Any, y: Any, dy: Any) -> Any:
             return grad(x, settings, dy), settings
@@ -108,7 +117,7 @@ class MaxPool:
 
     def construct(self: Any, x: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
-        return plan.kernel(x, plan.state) if plan.survey(x) else self._stepcell_fast_path.stock(x)
+        return plan.kernel(x, plan.state) if plan.guard(x) else self._stepcell_fast_path.stock(x)
 
 
 class PixelShuffle:
@@ -120,17 +129,17 @@ class PixelShuffle:
     @staticmethod
     @functools.cache
     def of(side: int) -> Plan:
-        grad = like("PixelShuffleGrad", 1)
+        grad = shaped_like("PixelShuffleGrad", 1)
 
         def bprop(x: Any, y: Any, dy: Any) -> Any:
             return (grad(dy, x),)
 
         kernel = custom("PixelShuffle", lambda x: [x[0], x[1] // side**2, x[2] * side, x[3] * side], bprop)
-        return Plan(Survey(lambda x: len(x) == 4 and x[1] % side**2 == 0), kernel)
+        return Plan(ShapeGuard(lambda x: len(x) == 4 and x[1] % side**2 == 0), kernel)
 
     def construct(self: Any, input: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
-        return plan.kernel(input) if plan.survey(input) else self._stepcell_fast_path.stock(input)
+        return plan.kernel(input) if plan.guard(input) else self._stepcell_fast_path.stock(input)
 
 
 class Uniform:
@@ -144,11 +153,11 @@ class Uniform:
         def bprop(key: Any, blank: Any, y: Any, dy: Any) -> Any:
             return key, blank
 
-        return Plan(Survey(lambda _: True), custom("Uniform", lambda _, blank: blank, bprop))
+        return Plan(ShapeGuard(lambda _: True), custom("Uniform", lambda _, blank: blank, bprop))
 
     def construct(self: Any, shape: tuple[int, ...]) -> Tensor:
         plan, blank = self._stepcell_fast_path.plan, ops.zeros(shape, ms.float32)
-        if not plan.survey(blank):
+        if not plan.guard(blank):
             return self._stepcell_fast_path.stock(shape)
         key = self.key + self.one
         ops.assign(self.key, key)
@@ -156,7 +165,7 @@ class Uniform:
 
 
 class Channelwise:
-    """A frozen BatchNorm without statistics, over the channels of one image or of all."""
+    """Runs `blocks.Channelwise` as a frozen BatchNorm without statistics, over the channels of one image or of all."""
 
     @staticmethod
     def plan(cell: Any) -> Plan:
@@ -164,7 +173,7 @@ class Channelwise:
 
     def construct(self: Any, x: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
         plan, either = self._stepcell_fast_path.plan, shift if scale is None else scale
-        found = plan.survey(x, either, either if shift is None else shift)
+        found = plan.guard(x, either, either if shift is None else shift)
         if found is False:
             return self._stepcell_fast_path.stock(x, scale, shift)
         kernel, table, planes, zeros, ones = found
@@ -178,8 +187,8 @@ def _as_norm(x: Shape, first: Shape, second: Shape) -> Any:
         return False
     count = first[0] * first[1]
     planes = (x[0] // first[0], count, x[2], x[3])
-    survey, kernel = chained(Chain((Stage(0, norm=Norm.FROZEN, features=count),), True, False), 2)
-    return kernel, survey.answer(planes), planes, filled(count, 0), filled(count, 1)
+    guard, kernel = chain_operator(Chain((Stage(0, norm=Norm.FROZEN, features=count),), True, False), 2)
+    return kernel, guard.check(planes), planes, filled(count, 0), filled(count, 1)
 
 
-_CHANNELWISE = Plan(Survey(_as_norm))
+_CHANNELWISE = Plan(ShapeGuard(_as_norm))

@@ -88,7 +88,7 @@ def _switch_on(cell: nn.Cell) -> None:
 
 
 def _unpickled(cell: nn.Cell, kind: Any) -> FastPath:
-    """In a new process, `accelerate` has not told the kernels of their threads."""
+    """Rebuilds a pickled fast path. In a new process, `accelerate` has not told the kernels of their threads."""
     if setup := device.setup():
         set_threads(setup.threads)
     return FastPath(cell, kind)

@@ -6,10 +6,11 @@ from typing import Any
 from mindspore import Tensor, nn, ops
 
 from stepcell.kernels import cells
-from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, STOCK, FastPath, Plan, is_float32, is_same, pair
-from stepcell.kernels.named import Named
-from stepcell.kernels.operators import chained, floats
-from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
+from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, STOCK, FastPath, Plan, is_float32, pads_same, pair
+from stepcell.kernels.fusable import FusableKind
+from stepcell.kernels.layouts import Norm, Product
+from stepcell.kernels.operators import chain_operator, floats
+from stepcell.kernels.stages import Chain, Stage, Window
 from stepcell.runtime import blocks
 from stepcell.runtime.internals import is_wrapped
 from stepcell.runtime.randomness import Uniform
@@ -17,30 +18,32 @@ from stepcell.runtime.randomness import Uniform
 _PRODUCT, _NORM, _SKIP, _ACTIVATION = range(4)  # the order of a stage's parts
 
 
-class Builder:
+class ChainBuilder:
     """Joins cells into stages. Each method tells whether the kernels cover what it was given."""
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.weights: list[Tensor] = []
         self.state: list[Tensor] = []
-        self.value, self.reached = 0, _ACTIVATION  # where the chain stands, and its last stage's last part
+        self.value = 0  # the number of the value that the next cell reads
+        self.last_part = _ACTIVATION  # of the last stage
         self.training, self.frozen = False, True
 
     def put(self, part: int, *weights: Tensor, **fields: Any) -> bool:
-        if part <= self.reached:
+        """Adds a part to the last stage, or to a new one if that stage is past it."""
+        if part <= self.last_part:
             self.stages.append(Stage(self.value))
         self.stages[-1] = self.stages[-1]._replace(**fields)
-        self.value, self.reached = len(self.stages), part
+        self.value, self.last_part = len(self.stages), part
         self.weights += weights
         return True
 
     def branch_from(self, value: int) -> None:
-        """What follows starts a stage, since others read this value too."""
-        self.value, self.reached = value, _ACTIVATION
+        """Makes the next cell start a new stage on this value, which others read too."""
+        self.value, self.last_part = value, _ACTIVATION
 
     def call(self, *children: Any) -> bool:
-        """Takes cells in, if nothing could tell that they were not called."""
+        """Appends cells, unless one has no kernel, or has a hook or the like that needs a real call."""
         for child in children:
             kind = kind_of(child)
             if not (isinstance(kind, Layer) and (is_fast(child) or "construct" not in vars(child))):
@@ -54,37 +57,40 @@ class Builder:
         stages = tuple(self.stages)
         products = {stage.product for stage in stages}
         # The kernels see a dense layer's output as a matrix, without its channels and sides.
-        spatial = products - {Product.NONE, Product.DENSE} or any(s.norm or s.slopes for s in stages)
+        spatial = products - {Product.NONE, Product.DENSE} or any(s.norm or s.learned_slopes for s in stages)
         if not stages or (Product.DENSE in products and spatial):
             return STOCK
-        keeps = self.training or any(stage.norm == Norm.LIVE for stage in stages)
-        chain = Chain(stages, keeps, self.frozen and products != {Product.NONE})
+        saves = self.training or any(stage.norm == Norm.LIVE for stage in stages)
+        chain = Chain(stages, saves, self.frozen and products != {Product.NONE})
         weights, state = (tuple(tensors or [floats(0)]) for tensors in (self.weights, self.state))
-        return Plan(*chained(chain, len(weights)), weights, state)
+        return Plan(*chain_operator(chain, len(weights)), weights, state)
 
 
 class Layer:
     """A kind of cell that can be a part of a chain."""
 
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
+        """Appends the cell to the chain, and tells whether the kernels cover it."""
         raise NotImplementedError
 
     def plan(self, cell: Any) -> Plan:
-        chain = Builder()
+        chain = ChainBuilder()
         chain.training = cell.training
         return chain.plan() if self.extend(chain, cell) else STOCK
 
     @staticmethod
     def construct(self: Any, x: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan
-        table = plan.survey(x)
+        table = plan.guard(x)
         if table is False:
             return self._stepcell_fast_path.stock(x)
         y, _ = plan.kernel(x, table, plan.weights, plan.state)  # compiles sooner than an index
         return y
 
 
-def _product(chain: Builder, cell: Any, product: Product, channels: tuple[int, int], **fields: Any) -> bool:
+def _product(
+    chain: ChainBuilder, cell: Any, product: Product, channels: tuple[int, int], **fields: Any
+) -> bool:
     weights = (cell.weight, cell.bias) if cell.has_bias else (cell.weight,)
     if not is_float32(cell, *weights) or (cell.has_bias and cell.bias.shape != channels[1:]):
         return False
@@ -94,7 +100,7 @@ def _product(chain: Builder, cell: Any, product: Product, channels: tuple[int, i
 
 
 class Convolution(Layer):
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         transposed = type(cell) is nn.Conv2dTranspose
         stock = cell.conv2d_transpose if transposed else cell.conv2d
         if type(stock) is not (ops.Conv2DTranspose if transposed else ops.Conv2D):
@@ -102,7 +108,7 @@ class Convolution(Layer):
         first, second, *size = cell.weight.shape
         padding = (stock.padding,) * 4 if isinstance(stock.padding, int) else tuple(stock.padding)
         sizes = pair(stock.kernel_size), pair(stock.stride), pair(stock.dilation)
-        window = Window(*sizes, None if is_same(stock) else padding)
+        window = Window(*sizes, None if pads_same(stock) else padding)
         depthwise = 1 < stock.group == first and second == 1
         channels = (first, first) if depthwise else (first, second) if transposed else (second, first)
         return (
@@ -127,7 +133,7 @@ def _has_own_output_size(cell: nn.Conv2dTranspose, window: Window, channels: int
 
 
 class Dense(Layer):
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         stock = cell.matmul
         usual = type(stock) is ops.MatMul and stock.transpose_b and not stock.transpose_a
         covered = usual and not cell.activation_flag and cell.weight.ndim == 2
@@ -135,7 +141,7 @@ class Dense(Layer):
 
 
 class BatchNorm(Layer):
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         live = bool(cell.training if cell.use_batch_statistics is None else cell.use_batch_statistics)
         stock = cell.bn_train if live else cell.bn_infer
         tensors = cell.gamma, cell.beta, cell.moving_mean, cell.moving_variance
@@ -150,10 +156,10 @@ class BatchNorm(Layer):
 
 
 class Activation(Layer):
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         if type(cell) is nn.PReLU:
             covered = type(cell.prelu) is ops.PReLU and cell.w.ndim == 1 and is_float32(cell, cell.w)
-            return covered and chain.put(_ACTIVATION, cell.w, slopes=cell.w.size)
+            return covered and chain.put(_ACTIVATION, cell.w, learned_slopes=cell.w.size)
         if type(cell) is nn.ReLU:
             return type(cell.relu) is ops.ReLU and chain.put(_ACTIVATION, slope=0)
         return (
@@ -164,7 +170,7 @@ class Activation(Layer):
 
 
 class Residual(Layer):
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         branch, shortcut, after = (path and [c for c in path if c is not None] for path in cell.paths())
         if shortcut is None:
             return chain.call(*branch, *after)
@@ -178,25 +184,25 @@ class Residual(Layer):
 
 
 class Sequence(Layer):
-    def extend(self, chain: Builder, cell: Any) -> bool:
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         return chain.call(*cell.cell_list)
 
-    def steps(self, cell: Any, runs: list["Run"]) -> tuple[Any, ...]:
-        """The cells of `cell_list`, with neighbours that chain as one."""
+    def steps(self, cell: Any, made: list["Subsequence"]) -> tuple[Any, ...]:
+        """The cells of `cell_list`, with neighbours that chain as one. `made` keeps those between calls."""
         steps: list[Any] = []
-        for chains, group in groupby(cell.cell_list, lambda child: Builder().call(child)):
+        for chains, group in groupby(cell.cell_list, lambda child: ChainBuilder().call(child)):
             children = list(group)
             if chains and 1 < len(children) < len(cell.cell_list):
-                if not any(run.cell_list == children for run in runs):
-                    runs.append(Run(children))
-                children = [run for run in runs if run.cell_list == children]
+                if not any(part.cell_list == children for part in made):
+                    made.append(Subsequence(children))
+                children = [part for part in made if part.cell_list == children]
             steps += children
         return tuple(steps)
 
     @staticmethod
     def construct(self: Any, input_data: Any) -> Any:
         plan = self._stepcell_fast_path.plan
-        table = plan.survey(input_data)
+        table = plan.guard(input_data)
         if table is not False:
             y, _ = plan.kernel(input_data, table, plan.weights, plan.state)
             return y
@@ -205,8 +211,8 @@ class Sequence(Layer):
         return input_data
 
 
-class Run(nn.Cell):
-    """Neighbours in a sequence. It is no part of the network's tree."""
+class Subsequence(nn.Cell):
+    """Neighbouring cells of a sequence, which chain. It is no part of the network's tree."""
 
     construct = Sequence.construct
 
@@ -215,7 +221,7 @@ class Run(nn.Cell):
         self.__dict__.update({"cell_list": children, ATTRIBUTE: FastPath(self, _SEQUENCE)})
 
 
-_SEQUENCE, _NAMED = Sequence(), Named(Builder)
+_SEQUENCE, _FUSABLE = Sequence(), FusableKind(ChainBuilder)
 _BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual()}
 _BY_CLASS = {
     **dict.fromkeys((nn.Conv2d, nn.Conv2dTranspose), Convolution()),
@@ -230,9 +236,9 @@ _BY_CLASS = {
 
 
 def kind_of(cell: Any) -> Any:
-    """What serves a cell, or None. A subclass may compute anything, unless it is a container that only holds others."""
+    """A cell's kind on the fast path, or None. A subclass has none, unless it is a container that only holds others."""
     if isinstance(cell, blocks.Fusable):
-        return _NAMED if "kernel" in vars(type(cell)) else None
+        return _FUSABLE if "kernel" in vars(type(cell)) else None
     return _BY_CLASS.get(type(cell)) or _BY_CONSTRUCT.get(getattr(type(cell), "construct", None))
 
 

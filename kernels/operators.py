@@ -15,8 +15,9 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from stepcell.kernels.build import build_library
+from stepcell.kernels.layouts import Norm
 from stepcell.kernels.selftest import prove
-from stepcell.kernels.stages import Chain, Norm, Shape
+from stepcell.kernels.stages import Chain, Shape
 from stepcell.runtime.internals import records_gradient
 
 Function = Callable[..., Any]
@@ -29,6 +30,7 @@ _numbers = itertools.count()
 
 @functools.lru_cache(maxsize=1024)
 def floats(*values: float) -> Tensor:
+    """A constant vector of these values."""
     return Tensor([float(value) for value in values], ms.float32)
 
 
@@ -38,7 +40,7 @@ def filled(count: int, value: float) -> Tensor:
 
 
 class Operator(ops.Custom):
-    """A kernel's operator."""
+    """A kernel as an operator. One that computes a gradient has no `bprop`, and says so when asked for it."""
 
     def get_bprop(self) -> Function:
         if self.bprop is None:
@@ -46,36 +48,38 @@ class Operator(ops.Custom):
         return self.bprop
 
 
-class Survey(ops.PrimitiveWithInfer):
-    """`answer(*shapes)` for float32 tensors of known shapes, and else False. The compiler leaves it to Python.
+class ShapeGuard(ops.PrimitiveWithInfer):
+    """Tells whether a kernel can take some tensors: `check(*shapes)` if all are float32 of known shapes, or False.
 
-    As plain code, such checks would take longer to compile than the layers that they guard. One that `predicts` is
-    also False where a gradient might be asked for.
+    The compiler leaves it to Python: as plain code, such checks would take longer to compile than the layers that they
+    guard. With `forward_only`, it is also False where a gradient might be asked for.
     """
 
-    def __init__(self, answer: Function, predicts: bool = False) -> None:
-        super().__init__("Survey")
-        self.__dict__.update(answer=answer, predicts=predicts)
+    def __init__(self, check: Function, forward_only: bool = False) -> None:
+        super().__init__("ShapeGuard")
+        self.__dict__.update(check=check, forward_only=forward_only)
         self.set_const_prim(True)
         self.add_prim_attr("number", next(_numbers))
 
     def __call__(self, *given: Any) -> Any:
         inputs = _leaves(given)
         fit = all(isinstance(x, Tensor) and x.dtype == ms.float32 for x in inputs)
-        return fit and not (self.predicts and records_gradient()) and self._ask([x.shape for x in inputs])
+        if not fit or (self.forward_only and records_gradient()):
+            return False
+        return self._check_known([x.shape for x in inputs])
 
     def __infer__(self, *given: dict[str, Any]) -> dict[str, Any]:
         types = _leaves([x["dtype"] for x in given])
-        fit = not self.predicts and all(dtype == _FLOATS for dtype in types)
+        fit = not self.forward_only and all(dtype == _FLOATS for dtype in types)
         return {
             "dtype": None,
             "shape": None,
-            "value": fit and self._ask(list(_flat(x["shape"] for x in given))),
+            "value": fit and self._check_known(list(_flat(x["shape"] for x in given))),
         }
 
-    def _ask(self, shapes: list[Any]) -> Any:
+    def _check_known(self, shapes: list[Any]) -> Any:
         known = all(shape and min(shape) > 0 for shape in shapes)  # a free size is negative
-        return known and self.answer(*map(tuple, shapes))
+        return known and self.check(*map(tuple, shapes))
 
 
 def _leaves(values: Any) -> list[Any]:
@@ -122,14 +126,14 @@ def custom(
 
 
 @functools.cache
-def like(name: str, position: int) -> Operator:
+def shaped_like(name: str, position: int) -> Operator:
     """A kernel without a gradient, whose output has the shape of one of its inputs."""
     return custom(name, lambda *shapes: shapes[position])
 
 
 @functools.cache
-def chained(chain: Chain, count: int) -> tuple[Survey, Operator]:
-    """x -> table, and (x, table, `count` weights, running statistics) -> y, what is kept."""
+def chain_operator(chain: Chain, count: int) -> tuple[ShapeGuard, Operator]:
+    """A chain's guard, x -> table, and its operator, (x, table, `count` weights, running statistics) -> y, saved."""
 
     @functools.lru_cache(maxsize=8)
     def table_for(x: Shape) -> Any:
@@ -138,28 +142,29 @@ def chained(chain: Chain, count: int) -> tuple[Survey, Operator]:
 
     def shapes(x: Shape, *_: Any) -> tuple[Shape, Shape]:
         outputs = chain.shapes(x)
-        return outputs[-1], (max(1, chain.kept(outputs)),)
+        return outputs[-1], (chain.saved_size(outputs),)
 
-    def first(x: Shape, *_: Any) -> Shape:
-        return chain.shapes(x)[0] if chain.leads else x
+    def grad_shape(x: Shape, *_: Any) -> Shape:
+        return chain.shapes(x)[0] if chain.defers_input_grad else x
 
-    grad = custom("ChainGrad", lambda x, _, *rest: (first(x), *rest[:count]), outputs=1 + count)
-    input_grad = custom("ChainInputGrad", first) if chain.frozen else None
-    lead, window = like("ConvolveGrad", 2) if chain.leads else None, floats(*chain.stages[0].window.settings)
+    grad = custom("ChainGrad", lambda x, _, *rest: (grad_shape(x), *rest[:count]), outputs=1 + count)
+    input_grad = custom("ChainInputGrad", grad_shape) if chain.frozen else None
+    deferred = shaped_like("ConvolveGrad", 2) if chain.defers_input_grad else None
+    window = floats(*chain.stages[0].window.conv_settings)
     sizes = [stage.features for stage in chain.stages if stage.norm for _ in range(2)] or [1]
     zeros = tuple(filled(size, 0) for size in sizes)
 
     # A compiled graph drops each of these operators if nobody asks for its results.
-    def unusual(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
+    def split_bprop(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
         grads = grad(x, table, weights, state, out, dout[0])
         dx = grads[0] if input_grad is None else input_grad(x, table, weights, state, out, dout[0])
-        return dx if lead is None else lead(dx, weights[0], x, window), table, grads[1:], zeros
+        return dx if deferred is None else deferred(dx, weights[0], x, window), table, grads[1:], zeros
 
     # The same without the conditions, which take a third of a chain's time to compile.
-    def usual(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
+    def joint_bprop(x: Any, table: Any, weights: Any, state: Any, out: Any, dout: Any) -> Any:
         grads = grad(x, table, weights, state, out, dout[0])
         return grads[0], table, grads[1:], zeros
 
-    bprop = unusual if chain.frozen or chain.leads else usual
+    bprop = split_bprop if chain.frozen or chain.defers_input_grad else joint_bprop
     writes = any(stage.norm == Norm.LIVE for stage in chain.stages)
-    return Survey(table_for), custom("RunChain", shapes, bprop, outputs=2, writes=writes)
+    return ShapeGuard(table_for), custom("RunChain", shapes, bprop, outputs=2, writes=writes)

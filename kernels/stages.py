@@ -1,8 +1,18 @@
 """What a chain of layers computes, as plain values: its stages, their shapes, and the table that the C++ reads."""
 
 import math
-from enum import IntEnum
 from typing import NamedTuple
+
+from stepcell.kernels.layouts import (
+    SAVED_ALIGNMENT,
+    ChainSettings,
+    ConvSettings,
+    Norm,
+    PoolSettings,
+    Product,
+    StageSettings,
+    flattened,
+)
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -17,14 +27,34 @@ class Window(NamedTuple):
     padding: tuple[int, int, int, int] | None = None
 
     @property
-    def corner(self) -> Pair:
+    def leading_padding(self) -> Pair:
         """The top and left padding as the kernels take it."""
         return (-1, -1) if self.padding is None else (self.padding[0], self.padding[2])
 
     @property
-    def settings(self) -> tuple[int, ...]:
-        """A convolution's, as the kernels take them."""
-        return *self.stride, *self.dilation, *self.corner
+    def conv_settings(self) -> ConvSettings:
+        """The window as a convolution's kernel takes it."""
+        (stride_h, stride_w), (dilation_h, dilation_w), (top, left) = (
+            self.stride,
+            self.dilation,
+            self.leading_padding,
+        )
+        return ConvSettings(
+            stride_h=stride_h,
+            stride_w=stride_w,
+            dilation_h=dilation_h,
+            dilation_w=dilation_w,
+            top=top,
+            left=left,
+        )
+
+    @property
+    def pool_settings(self) -> PoolSettings:
+        """The window as a pooling's kernel takes it."""
+        (height, width), (stride_h, stride_w), (top, left) = self.size, self.stride, self.leading_padding
+        return PoolSettings(
+            height=height, width=width, stride_h=stride_h, stride_w=stride_w, top=top, left=left
+        )
 
     def output_size(self, shape: Shape, transposed: bool = False) -> list[int]:
         """Height and width for an input of `shape`."""
@@ -34,15 +64,12 @@ class Window(NamedTuple):
         length, stride = shape[2 + axis], self.stride[axis]
         if self.padding is None:
             return length * stride if transposed else -(-length // stride)
-        reach = (self.size[axis] - 1) * self.dilation[axis] + 1 - sum(self.padding[2 * axis : 2 * axis + 2])
-        result = (length - 1) * stride + reach if transposed else (length - reach) // stride + 1
+        span = (self.size[axis] - 1) * self.dilation[axis] + 1
+        pads = sum(self.padding[2 * axis : 2 * axis + 2])
+        result = (length - 1) * stride + span - pads if transposed else (length + pads - span) // stride + 1
         if result < 1:
             raise ValueError(f"An input of shape {tuple(shape)} is too small for {self}.")
         return result
-
-
-Product = IntEnum("Product", "NONE CONVOLUTION TRANSPOSED DENSE", start=0)
-Norm = IntEnum("Norm", "NONE FROZEN LIVE", start=0)
 
 
 class Stage(NamedTuple):
@@ -59,21 +86,21 @@ class Stage(NamedTuple):
     epsilon: float = 0.0
     momentum: float = 0.0  # the new batch's share in the running statistics
     skip: int | None = None
-    slopes: int = 0  # how many the activation learns
+    learned_slopes: int = 0  # how many the activation learns
     slope: float = 1.0  # on the activation's negative side, where it is fixed
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the backward pass can do with its output alone."""
-        return not self.norm and not self.slopes and self.slope >= 0
+    def needs_only_output(self) -> bool:
+        """Whether the stage's output tells the backward pass all that it needs."""
+        return not self.norm and not self.learned_slopes and self.slope >= 0
 
     @property
-    def is_derived(self) -> bool:
-        """Whether the backward pass makes its output again, from the product's or from its source."""
-        return not self.is_plain and self.skip is None
+    def is_recomputed(self) -> bool:
+        """Whether the backward pass recomputes the stage's output, from its product or its source."""
+        return not self.needs_only_output and self.skip is None
 
     def output(self, values: list[Shape]) -> Shape | None:
-        """From the shapes of the values so far. None for what only the stock cells can run, or refuse."""
+        """The output's shape, from those of the values so far. None leaves the input to the stock cells."""
         shape = values[self.source]
         if self.product == Product.DENSE:
             if len(shape) < 2 or shape[-1] != self.channels[0]:
@@ -86,44 +113,52 @@ class Stage(NamedTuple):
             shape = (shape[0], self.channels[1], *sides)
         if self.norm and (len(shape) != 4 or shape[1] != self.features):
             return None
-        if self.slopes > 1 and shape[1:2] != (self.slopes,):
-            raise ValueError(f"A PReLU of {self.slopes} channels got a tensor of shape {shape}.")
+        if self.learned_slopes > 1 and shape[1:2] != (self.learned_slopes,):
+            raise ValueError(f"A PReLU of {self.learned_slopes} channels got a tensor of shape {shape}.")
         return shape if self.skip is None or values[self.skip] == shape else None
 
-    def row(self, shape: Shape) -> tuple[float, ...]:
-        """`Row` in native/stage.h, for an output of this shape."""
+    def settings(self, shape: Shape) -> tuple[float, ...]:
+        """The stage's `StageSettings` as floats, for an output of this shape."""
         view = (math.prod(shape[:-1]), shape[-1]) if self.product == Product.DENSE else shape
-        sides = (*view, 1, 1)[:3] + (math.prod(view[3:]),)
-        links = self.product, self.source, -1 if self.skip is None else self.skip
-        norm = self.norm, self.epsilon, self.momentum
-        return (
-            *links,
-            *sides,
-            *self.window.settings,
-            self.bfloat16,
-            self.biased,
-            *norm,
-            self.slopes,
-            self.slope,
+        n, c, h = (*view, 1, 1)[:3]
+        settings = StageSettings(
+            product=self.product,
+            source=self.source,
+            skip=-1 if self.skip is None else self.skip,
+            n=n,
+            c=c,
+            h=h,
+            w=math.prod(view[3:]),
+            window=self.window.conv_settings,
+            bfloat16=self.bfloat16,
+            biased=self.biased,
+            norm=self.norm,
+            epsilon=self.epsilon,
+            momentum=self.momentum,
+            learned_slopes=self.learned_slopes,
+            slope=self.slope,
         )
+        return flattened(settings)
 
 
 class Chain(NamedTuple):
+    """Layers that run as one operator. native/chain.cc has a diagram."""
+
     stages: tuple[Stage, ...]
-    keeps: bool
-    """Whether the forward pass leaves what the backward pass needs. If not, that runs it again."""
+    saves: bool
+    """Whether the forward pass saves what the backward pass needs. If not, the backward pass runs it again."""
     frozen: bool
     """Whether the weights' gradients are unlikely to be asked for."""
 
     @property
-    def leads(self) -> bool:
-        """Whether it begins with a convolution of an image, whose gradient is unlikely to be asked for."""
+    def defers_input_grad(self) -> bool:
+        """Whether the input's gradient is left to another operator: an image's is unlikely to be asked for."""
         first, *rest = self.stages
         alone = first.skip is None and all(0 not in (stage.source, stage.skip) for stage in rest)
         return first.product == Product.CONVOLUTION and first.channels[0] < 8 and alone
 
     def shapes(self, shape: Shape) -> list[Shape]:
-        """Of each stage's output, or none if the chain cannot run on this input."""
+        """The shape of each stage's output, or none if the chain cannot run on this input."""
         values = [tuple(shape)]
         for stage in self.stages:
             if (output := stage.output(values)) is None:
@@ -132,15 +167,20 @@ class Chain(NamedTuple):
         return values[1:]
 
     def table(self, shape: Shape) -> list[float]:
-        """Empty if the chain cannot run on this input."""
-        shapes = self.shapes(shape)
-        rows = [value for stage, own in zip(self.stages, shapes, strict=False) for value in stage.row(own)]
-        return [*rows, self.keeps, self.leads] if rows and max(rows) < 2**24 else []  # exact in float32
+        """The `ChainSettings` and then each stage's, or nothing if the chain cannot run on this input."""
+        pairs = zip(self.stages, self.shapes(shape), strict=False)
+        rows = [value for stage, output in pairs for value in stage.settings(output)]
+        if not rows or max(rows) >= 2**24:  # beyond which float32 is not exact
+            return []
+        return [*ChainSettings(saves=self.saves, defers_input_grad=self.defers_input_grad), *rows]
 
-    def kept(self, shapes: list[Shape]) -> int:
-        """The floats that `Kept` in native/chain.cc lays out."""
-        pairs = zip(self.stages, shapes[:-1], strict=False)
-        sizes = [math.prod(shape) for stage, shape in pairs if not stage.is_derived]
-        for stage, shape in zip(self.stages, shapes, strict=True):
-            sizes += [math.prod(shape) * bool(stage.product and not stage.is_plain), 2 * stage.features]
-        return sum(-(-size // 16) * 16 for size in sizes) * self.keeps
+    def saved_size(self, shapes: list[Shape]) -> int:
+        """How many floats `Saved` in native/chain.cc lays out, for stages with these outputs. At least 1."""
+        if not self.saves:
+            return 1
+        pairs = list(zip(self.stages, map(math.prod, shapes), strict=True))
+        outputs = [size for stage, size in pairs[:-1] if not stage.is_recomputed]
+        products = [size for stage, size in pairs if stage.product and not stage.needs_only_output]
+        moments = [2 * stage.features for stage in self.stages]
+        blocks = sum(-(-size // SAVED_ALIGNMENT) for size in outputs + products + moments)
+        return max(1, blocks * SAVED_ALIGNMENT)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import mindspore as ms
 from mindspore import Tensor
 
+from stepcell.kernels.layouts import WeightSettings
 from stepcell.kernels.operators import custom
 
 
 @ms.jit_class
 class StepKernels:
-    """For a step of `weights` tensors, whose running statistics hold `statistics` values in all."""
+    """The kernels of a step with `weights` tensors, and `statistics` values of running statistics in all."""
 
     def __init__(self, weights: int, statistics: int) -> None:
         self.squares = custom("Squares", lambda *_: (weights,))
@@ -24,10 +25,9 @@ class StepKernels:
 
 @ms.jit_class
 class UpdateKernel:
-    """`run(table, factor, rates, scalars, gradients, weights, state)`, as native/update.cc describes it."""
+    """An optimizer's kernel: `run(table, factor, rates, scalars, gradients, weights, state)` in native/update.cc."""
 
     def __init__(self, name: str, groups: Sequence[int], decays: Sequence[float]) -> None:
         self.run = custom(name, lambda *_: (1,), writes=True)
-        self.table = Tensor(
-            [[float(group), decay] for group, decay in zip(groups, decays, strict=True)], ms.float32
-        )
+        rows = [WeightSettings(group=group, decay=decay) for group, decay in zip(groups, decays, strict=True)]
+        self.table = Tensor([list(map(float, row)) for row in rows], ms.float32)

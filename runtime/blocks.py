@@ -51,16 +51,16 @@ class Kernel(NamedTuple):
 
     name: str
     shape: Callable[..., Shape]
-    """`shape(settings, *the kernel's tensors)` is its output's."""
+    """`shape(settings, *the kernel's tensors)` gives the output's shape."""
     fits: Callable[..., bool]
-    """`fits(settings, *the cell's tensors)` tells whether it can take them."""
+    """`fits(settings, *the cell's tensors)` tells whether the kernel can take them."""
     settings: tuple[float, ...] = (0,)
     gradients: int | None = 0
-    """How many tensors, from the first on, get one from `<name>Grad`. With None, it serves only prediction."""
+    """How many tensors, from the first on, get a gradient from `<name>Grad`. With None, it serves only prediction."""
     layers: tuple[tuple[nn.Cell, ...], ...] = ()
-    """The children that it runs, in prediction: each is a product that keeps its input's size, and any activation.
+    """The children that the kernel runs itself, in prediction: each a product that keeps the size, and any activation.
 
-    Their weights follow its tensors, and their rows follow its settings.
+    Their weights follow the kernel's tensors, and their `StageSettings` follow its settings.
     """
 
 
@@ -68,7 +68,7 @@ class Fusable(nn.Cell):
     """A cell with a kernel of its own. The fast path calls `fused` in place of `construct`, but not a subclass's."""
 
     def kernel(self) -> Kernel | None:
-        """None if the cell has been changed beyond what its kernel computes."""
+        """The cell's kernel, or None if the cell has been changed beyond what that computes."""
         raise NotImplementedError
 
     def fused(self, run: Callable[..., Tensor], *inputs: Any) -> Any:
@@ -77,6 +77,7 @@ class Fusable(nn.Cell):
 
 
 def first_shape(settings: Any, first: Shape, *_: Shape) -> Shape:
+    """The `Kernel.shape` of a kernel whose output is shaped like its first tensor."""
     return first
 
 
@@ -84,7 +85,7 @@ class AddEnlarged(Fusable):
     """`fine` (N, C, H, W) plus `coarse` (N, C, h, w), enlarged by nearest neighbours."""
 
     def construct(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        return fine + ops.ResizeNearestNeighbor(fine.shape[2:])(coarse)  # ONNX has this as one operator
+        return fine + ops.ResizeNearestNeighbor(fine.shape[2:])(coarse)
 
     def kernel(self) -> Kernel:
         return Kernel("AddEnlarged", first_shape, self.fits, gradients=2)

@@ -16,8 +16,12 @@ INLINE Vec exponential(Vec x) {
   return series * Vec((n + 127) << 23);
 }
 
-// All but the bias (n, 1, 1, k) are (n, tokens, width).
-void mix(Tensor queries, Tensor keys, Tensor values, Tensor bias, Index heads, float scale, Tensor y) {
+struct AttentionSettings {
+  float heads, scale, width;  // the scale is the logits'
+};
+
+// softmax(queries keys' scale + bias) values, for each head. All but the bias (n, 1, 1, k) are (n, tokens, width).
+void attend(Tensor queries, Tensor keys, Tensor values, Tensor bias, Index heads, float scale, Tensor y) {
   const Index width = y.h, depth = width / heads, panels = ceil_div(y.c, PANEL);
   std::vector<Index> tokens = steps(keys.c, width), channels = steps(depth, 1);
   run_each(y.n * heads * panels, [&](Index job) {
@@ -48,18 +52,20 @@ void mix(Tensor queries, Tensor keys, Tensor values, Tensor bias, Index heads, f
 }  // namespace
 
 // (queries, keys, values, a bias, the four dense layers' weights..., settings) -> y
-// The layers' rows follow three settings: the heads, the logits' scale and the width.
-KERNEL(Attend) {
-  const Tensor settings = args.end()[-2], y = args.back();
-  const std::vector<Stage> layers = stages_of(settings, 3, &args[4]);
-  auto room = [&](Index i) { return Scratch(ceil_div(args[i].size(), LANES)); };
+// The settings are AttentionSettings, and then each layer's StageSettings.
+KERNEL(Attend, VARIES) {
+  const Tensor y = args.back();
+  const auto [settings, rows] = head_and_records_of<AttentionSettings, StageSettings>(args.end()[-2]);
+  const std::vector<Stage> layers = layers_of(rows, args, 4);
+  auto scratch_for = [&](Index i) { return Scratch(ceil_div(args[i].size(), LANES)); };
   auto matrix = [](Tensor tokens) { return Tensor{tokens.data, tokens.n * tokens.c, tokens.h, 1, 1}; };
-  Scratch memory[] = {room(0), room(1), room(2)};
+  Scratch memory[] = {scratch_for(0), scratch_for(1), scratch_for(2)};
   Tensor parts[3];
   for (Index i = 0; i < 3; i++) {
     (parts[i] = args[i]).data = memory[i].floats();
     layers[i].run_folded({args[i]}, {}, matrix(parts[i]));
   }
-  mix(parts[0], parts[1], parts[2], args[3], settings[0], settings[1], parts[0]);  // a job reads what it overwrites
+  // In place of the queries: a job reads only those that it overwrites.
+  attend(parts[0], parts[1], parts[2], args[3], settings.heads, settings.scale, parts[0]);
   layers[3].run_folded({parts[0]}, {}, matrix(y));
 }

@@ -1,4 +1,4 @@
-// Choices among boxes, on one box a lane. A box is x1, y1, x2, y2.
+// Faster R-CNN's proposals and box sampling, on one box a lane. A box is x1, y1, x2, y2.
 #include <cmath>
 #include <numeric>
 
@@ -55,24 +55,41 @@ std::vector<Proposal> survivors(const std::vector<Proposal> &all, float overlap)
   return kept;
 }
 
+struct ProposeSettings {
+  float count, overlap, most_growth;
+};
+
+// The anchors of one level of the pyramid, and how many of them enter the suppression.
+struct AnchorLevel {
+  float start, size, quota;
+};
+
+// The IoUs from which a box is positive, under which it is negative, and from which a true box's best match is
+// positive anyway; and the share of a negative box that a crowd may cover.
+struct SamplerSettings {
+  float count, most_positives, positive, negative, best_match, crowded;
+};
+
 }  // namespace
 
-// `Proposals` in nets/detection/rpn.py. The settings end in each level's start, size and quota.
-// (logits, deltas, anchors, what each is held back by, limits, the least side, settings)
+// `Proposals` in nets/detection/rpn.py. The settings are ProposeSettings, and then each AnchorLevel.
+// (logits, deltas, anchors, what each score loses to break ties, limits, the least side, settings)
 // -> boxes, and 1 or 0 beside each
-KERNEL(Propose) {
-  Tensor logits = args[0], deltas = args[1], anchors = args[2], held = args[3], limits = args[4], out = args[7];
-  const float least = args[5][0], overlap = args[6][1], most_growth = args[6][2], *table = &args[6][3];
-  const Index levels = args[6].size() / 3 - 1;
+KERNEL(Propose, 8) {
+  Tensor logits = args[0], deltas = args[1], anchors = args[2], tie_break = args[3], limits = args[4], out = args[7];
+  const auto settings = head_and_records_of<ProposeSettings, AnchorLevel>(args[6]);
+  const float least = args[5][0], overlap = settings.first.overlap, most_growth = settings.first.most_growth;
+  const Index levels = settings.second.size();
   std::vector<std::vector<Proposal>> found(out.n * levels);
   run_each(found.size(), [&](Index job) {
-    const Index n = job / levels, start = table[job % levels * 3], size = table[job % levels * 3 + 1];
+    const AnchorLevel &level = settings.second[job % levels];
+    const Index n = job / levels, start = level.start, size = level.size;
     const float *limit = &limits[4 * n % limits.size()];
     std::vector<float> scores(size);
     for (Index i = 0; i < size; i++)  // a NaN goes last
-      scores[i] = std::fmax(logits[n * logits.c + start + i] - held[start + i], -INFINITY);
+      scores[i] = std::fmax(logits[n * logits.c + start + i] - tie_break[start + i], -INFINITY);
     std::vector<Proposal> best;
-    for (Index i : largest(scores, table[job % levels * 3 + 2])) {
+    for (Index i : largest(scores, level.quota)) {
       const float *delta = deltas.plane(n, start + i), *anchor = anchors.plane(start + i, 0);
       Proposal &next = best.emplace_back(Proposal{{}, scores[i]});
       for (int axis : {0, 1}) {
@@ -98,15 +115,18 @@ KERNEL(Propose) {
 }
 
 // `BoxSampler` in losses/detection.py.
-// (candidates, their luck, true boxes, crowds, settings) -> (drawn, matches, filled, positive) as one tensor
-KERNEL(SampleBoxes) {
+// (candidates, a random number for each, true boxes, crowds, SamplerSettings)
+// -> (drawn, matches, filled, positive) as one tensor
+KERNEL(SampleBoxes, 6) {
   constexpr float EPSILON = 1e-10;
-  Tensor candidates = args[0], luck = args[1], truth = args[2], crowds = args[3], settings = args[4], out = args[5];
-  const float positive = settings[2], negative = settings[3], rescue = settings[4], crowded = settings[5];
-  const Index total = candidates.c, most_positives = std::min<Index>(settings[1], total);
+  Tensor candidates = args[0], draws = args[1], truth = args[2], crowds = args[3], out = args[5];
+  const SamplerSettings settings = record_of<SamplerSettings>(args[4]);
+  const float positive = settings.positive, negative = settings.negative, crowded = settings.crowded;
+  const Index total = candidates.c, most_positives = std::min<Index>(settings.most_positives, total);
   run_each(candidates.n, [&](Index n) {
     std::vector<Boxes> lanes = in_lanes(candidates.plane(n, 0), total, 4);
-    std::vector<Vec> best(lanes.size(), splat(-1)), matches(lanes.size()), rescued(lanes.size()), ious(lanes.size());
+    std::vector<Vec> best(lanes.size(), splat(-1)), matches(lanes.size()), ious(lanes.size());
+    std::vector<Vec> is_best_match(lanes.size());
     for (Index g = 0; g < truth.c; g++) {
       Boxes box(truth.plane(n, g));
       Vec top{};
@@ -115,22 +135,22 @@ KERNEL(SampleBoxes) {
         matches[v] = iou > best[v] ? splat(g) : matches[v];
         best[v] = high(best[v], iou), top = high(top, iou);
       }
-      float bar = rescue;
-      for (Index i = 0; i < LANES; i++) bar = std::max(bar, top[i]);
-      for (size_t v = 0; v < lanes.size(); v++) rescued[v] = ious[v] >= bar ? splat(1) : rescued[v];
+      float threshold = settings.best_match;
+      for (Index i = 0; i < LANES; i++) threshold = std::max(threshold, top[i]);
+      for (size_t v = 0; v < lanes.size(); v++) is_best_match[v] = ious[v] >= threshold ? splat(1) : is_best_match[v];
     }
     std::vector<float> positives(total), priority(total);
     each_vector(total, [&](Index i, Index count) {
       const Boxes &own = lanes[i / LANES];
-      Vec covered{}, draw = load(luck.plane(n, i), count), iou = best[i / LANES];
+      Vec covered{}, draw = load(draws.plane(n, i), count), iou = best[i / LANES];
       for (Index c = 0; c < crowds.c; c++) covered = high(covered, own.shared(Boxes(crowds.plane(n, c))));
-      auto is_positive = iou >= positive || rescued[i / LANES] > 0;
+      auto is_positive = iou >= positive || is_best_match[i / LANES] > 0;
       auto is_negative = iou < negative && covered / (own.area() + EPSILON) <= crowded && !is_positive;
       store(&positives[i], is_positive && draw > 0 ? draw : Vec{}, count);
       store(&priority[i], is_negative && draw > 0 ? draw : Vec{}, count);
     });
-    float bar = std::max(positives[largest(positives, most_positives).back()], 1e-9f);
-    for (Index i = 0; i < total; i++) priority[i] += 2 * (positives[i] >= bar);
+    float threshold = std::max(positives[largest(positives, most_positives).back()], 1e-9f);
+    for (Index i = 0; i < total; i++) priority[i] += 2 * (positives[i] >= threshold);
     Index slot = 0;
     for (int32_t i : largest(priority, out.h)) {
       float fields[] = {float(i), matches[i / LANES][i % LANES], float(priority[i] > 0), float(priority[i] > 1)};

@@ -7,6 +7,7 @@
 // Calls visit(the tensor's number, its plane's offset, the joined plane or null) for every plane of the tensors.
 template <class Visit> static void each_plane(const Tensors &args, Index count, Tensor joined, Visit visit) {
   const Tensor &spans = args[count];
+  expect_count("settings", spans.size(), 2 * count);
   for (Index t = 0, taken = 0; t < count; t++) {
     const Tensor &x = args[t];
     Range span{Index(spans[2 * t]), std::min<Index>(spans[2 * t + 1], x.c)};
@@ -19,14 +20,14 @@ template <class Visit> static void each_plane(const Tensors &args, Index count, 
 }
 
 // (the inputs) -> those channels side by side
-KERNEL(Join) {
+KERNEL(Join, VARIES) {
   each_plane(args, args.size() - 2, args.back(), [&](Index t, Index offset, float *to) {
     if (to) std::copy_n(args[t].data + offset, args[t].area(), to);
   });
 }
 
 // (the inputs, dy) -> each tensor's gradient
-KERNEL(JoinGrad) {
+KERNEL(JoinGrad, VARIES) {
   Index count = args.size() / 2 - 1;
   each_plane(args, count, args[count + 1], [&](Index t, Index offset, const float *from) {
     const Tensor &dx = args[count + 2 + t];
@@ -36,13 +37,13 @@ KERNEL(JoinGrad) {
 }
 
 // (x, what is added to each variance) -> each plane's mean plus its standard deviation
-KERNEL(Contrast) {
+KERNEL(Contrast, 3) {
   Tensor x{args[0].data, 1, args[2].size(), args[0].h, args[0].w};
   run_each(x.c, [&](Index c) { args[2][c] = norm::contrast(x, c, args[1][0]); });
 }
 
 // (x, the same, dy) -> dx
-KERNEL(ContrastGrad) {
+KERNEL(ContrastGrad, 4) {
   Tensor x{args[0].data, 1, args[2].size(), args[0].h, args[0].w};
   run_each(x.c, [&](Index c) {
     auto [mean, variance] = norm::statistics(x, c);

@@ -1,8 +1,6 @@
 // The choice of a method for each convolution. A transposed one is an ordinary one's input gradient.
 #include "conv.h"
 
-#include <stdexcept>
-
 #include "pairs.h"
 
 static const Method &method_for(const Conv &conv) {
@@ -13,12 +11,13 @@ static const Method &method_for(const Conv &conv) {
   return conv.w.h == 3 && conv.w.w == 3 && conv.w.c >= 8 ? WINOGRAD : DIRECT;
 }
 
-Conv describe(Tensor x, Tensor w, Tensor y, const float *window, bool bfloat16) {
+Conv describe(Tensor x, Tensor w, Tensor y, const ConvSettings &window, bool bfloat16) {
   bool depthwise = w.c == 1 && x.c == y.c;
   if ((x.c != w.c && !depthwise) || y.c != w.n || x.n != y.n) throw std::invalid_argument("shapes disagree");
-  Conv conv{x, w, y, Index(window[0]), Index(window[1]), Index(window[2]), Index(window[3]), 0, 0, bfloat16};
-  conv.top = leading_padding(window[4], x.h, y.h, (w.h - 1) * conv.dilation_h + 1, conv.stride_h);
-  conv.left = leading_padding(window[5], x.w, y.w, (w.w - 1) * conv.dilation_w + 1, conv.stride_w);
+  Conv conv{x, w, y, Index(window.stride_h), Index(window.stride_w), Index(window.dilation_h),
+            Index(window.dilation_w), 0, 0, bfloat16};
+  conv.top = leading_padding(window.top, x.h, y.h, (w.h - 1) * conv.dilation_h + 1, conv.stride_h);
+  conv.left = leading_padding(window.left, x.w, y.w, (w.w - 1) * conv.dilation_w + 1, conv.stride_w);
   return conv;
 }
 
@@ -36,7 +35,7 @@ template <class Pass> static void run(Conv conv, Tensor Conv::*a, int a_axis, Te
 }
 
 // Calls pass(conv). A strided 1x1 convolution becomes one without a stride, of a copy of the pixels that it reads.
-template <class Pass> static void thinned(Conv conv, Pass pass) {
+template <class Pass> static void without_stride(Conv conv, Pass pass) {
   const Tensor x = conv.x, y = conv.y;
   const Index down = conv.stride_h, across = conv.stride_w;
   bool padded = conv.top || conv.left || (y.h - 1) * down >= x.h || (y.w - 1) * across >= x.w;
@@ -59,18 +58,18 @@ bool takes_pending(const Conv &conv) {
   return method == &WINOGRAD || (!conv.bfloat16 && (method == &DIRECT || method == &POINTWISE));
 }
 
-void convolve(const Conv &conv, Finish finish) {
-  thinned(conv, [&](const Conv &thin) {
-    run(thin, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, finish); });
+void convolve(const Conv &conv, Epilogue epilogue) {
+  without_stride(conv, [&](const Conv &thin) {
+    run(thin, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, epilogue); });
   });
 }
 
-void deconvolve(const Conv &conv, Finish finish) {
-  run(conv, &Conv::y, 1, &Conv::w, 0, [&](const Method &method, const Conv &c) { method.write_x(c, finish); });
+void deconvolve(const Conv &conv, Epilogue epilogue) {
+  run(conv, &Conv::y, 1, &Conv::w, 0, [&](const Method &method, const Conv &c) { method.write_x(c, epilogue); });
 }
 
 void weight_gradient(const Conv &conv) {
-  thinned(conv, [](const Conv &thin) {
+  without_stride(conv, [](const Conv &thin) {
     run(thin, &Conv::x, 0, &Conv::y, 0, [](const Method &method, const Conv &c) { method.write_w(c); });
   });
 }
@@ -78,6 +77,7 @@ void weight_gradient(const Conv &conv) {
 extern "C" int has_bfloat16() { return HAS_BFLOAT16; }
 
 // (the gradient of a convolution's output, weight, its input, window) -> that input's gradient
-KERNEL(ConvolveGrad) {
-  deconvolve(describe(args[4], args[1], args[0], args[3].data), {biased(nullptr, args[4].c).data()});
+KERNEL(ConvolveGrad, 5) {
+  ConvSettings window = record_of<ConvSettings>(args[3]);
+  deconvolve(describe(args[4], args[1], args[0], window), {biased(nullptr, args[4].c).data()});
 }

@@ -44,8 +44,9 @@ inline std::vector<Affine> biased(const float *bias, Index count) {
   return channels;
 }
 
-// What becomes of a convolution's sums: y = activated(linear(sum) + skip). `skip` has y's shape, or no data.
-struct Finish {
+// What is applied to a convolution's sums as they are stored: y = activated(linear(sum) + skip).
+// `skip` has y's shape, or no data.
+struct Epilogue {
   const Affine *channels;
   Tensor skip{};
 
@@ -79,8 +80,8 @@ constexpr Index odd_lines(Index floats) { return (ceil_div(floats, 16) | 1) * 16
 
 // Each method writes y, x or w from the other two.
 struct Method {
-  void (*write_y)(const Conv &, Finish);
-  void (*write_x)(const Conv &, Finish);
+  void (*write_y)(const Conv &, Epilogue);
+  void (*write_x)(const Conv &, Epilogue);
   void (*write_w)(const Conv &);
 };
 
@@ -90,12 +91,12 @@ extern const Method DENSE;      // the same on 1x1 images
 extern const Method WINOGRAD;   // 3x3 at stride 1, with a quarter of the multiplications
 extern const Method DEPTHWISE;  // w is (c, 1, kernel h, kernel w)
 
-// `window` holds the strides, the dilations, and the top and left padding.
-Conv describe(Tensor x, Tensor w, Tensor y, const float *window, bool bfloat16 = false);
+Conv describe(Tensor x, Tensor w, Tensor y, const ConvSettings &window, bool bfloat16 = false);
 
+// Whether the convolution's method can apply a `Pending` as it reads x.
 bool takes_pending(const Conv &conv);
 
 // The three passes, each by the best method.
-void convolve(const Conv &conv, Finish finish);
-void deconvolve(const Conv &conv, Finish finish);
+void convolve(const Conv &conv, Epilogue epilogue);
+void deconvolve(const Conv &conv, Epilogue epilogue);
 void weight_gradient(const Conv &conv);

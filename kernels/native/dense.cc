@@ -8,30 +8,31 @@ namespace {
 
 constexpr Index DEPTH = 256;  // a panel this long stays in L1
 
-// out (n x c) = a (n x depth) * b, where b is (depth x c), or (c x depth) if `turned`.
-void product(const float *a, Index depth, const float *b, bool turned, bool pairs, const Tensor &out, Finish finish) {
-  Index panels = ceil_div(out.c, PANEL), cuts = std::min(ceil_div(2 * thread_count() - 1, panels), out.n);
+// out (n x c) = a (n x depth) * b, where b is (depth x c), or (c x depth) if `transposed`.
+void product(const float *a, Index depth, const float *b, bool transposed, bool pairs, const Tensor &out,
+             Epilogue epilogue) {
+  Index panels = ceil_div(out.c, PANEL), splits = std::min(ceil_div(2 * thread_count() - 1, panels), out.n);
   std::vector<Index> rows = steps(out.n, depth), columns = steps(depth, 1);
-  run_shares(panels * cuts, [&](Range jobs) {
-    Scratch sums(2 * ceil_div(out.n, cuts));
+  run_shares(panels * splits, [&](Range jobs) {
+    Scratch sums(2 * ceil_div(out.n, splits));
     Vec panel[2 * DEPTH];
     for (Index job = jobs.begin; job < jobs.end; job++) {
-      Range mine = share(out.n, job % cuts, cuts);
-      Index first = job / cuts * PANEL, width = std::min(PANEL, out.c - first);
+      Range mine = share(out.n, job % splits, splits);
+      Index first = job / splits * PANEL, width = std::min(PANEL, out.c - first);
       for (Index k = 0; k < depth; k += DEPTH) {
         Index length = std::min(DEPTH, depth - k);
         each_vector(width, [&](Index j, Index count) {
           Vec *to = panel + j / LANES;
-          if (turned) to_lanes(b + (first + j) * depth + k, depth, count, length, to, 2);
+          if (transposed) to_lanes(b + (first + j) * depth + k, depth, count, length, to, 2);
           else for (Index i = 0; i < length; i++) to[2 * i] = load(b + (k + i) * out.c + first + j, count);
         });
         multiply({a, &rows[mine.begin], &columns[k], pairs}, panel, sums, mine.size(), length, width, k > 0);
       }
       each_vector(width, [&](Index j, Index count) {
-        AffineLanes f(finish.channels + first + j, count);
+        AffineLanes f(epilogue.channels + first + j, count);
         for (Index i = 0, at = mine.begin * out.c + first + j; i < mine.size(); i++, at += out.c) {
           Vec z = f.linear(sums[2 * i + j / LANES]);
-          store(out.data + at, f.activated(finish.skip.data ? z + load(finish.skip.data + at, count) : z), count);
+          store(out.data + at, f.activated(epilogue.skip.data ? z + load(epilogue.skip.data + at, count) : z), count);
         }
       });
     }
@@ -40,8 +41,8 @@ void product(const float *a, Index depth, const float *b, bool turned, bool pair
 
 }  // namespace
 
-void write_y(const Conv &c, Finish finish) { product(c.x.data, c.x.c, c.w.data, true, c.bfloat16, c.y, finish); }
-void write_x(const Conv &c, Finish finish) { product(c.y.data, c.y.c, c.w.data, false, c.bfloat16, c.x, finish); }
+void write_y(const Conv &c, Epilogue epilogue) { product(c.x.data, c.x.c, c.w.data, true, c.bfloat16, c.y, epilogue); }
+void write_x(const Conv &c, Epilogue epilogue) { product(c.y.data, c.y.c, c.w.data, false, c.bfloat16, c.x, epilogue); }
 
 void write_w(const Conv &c) {
   product(Transposed(c.y).floats(), c.y.n, c.x.data, false, c.bfloat16, c.w, {biased(nullptr, c.w.c).data()});

@@ -5,7 +5,7 @@
 namespace depthwise {
 namespace {
 
-constexpr Index BAND_PIXELS = 1024, TOGETHER = 8;
+constexpr Index BAND_PIXELS = 1024, UNROLLED = 8;
 
 // Some rows of y for one vector of channels of one image, and the rows of x under them in a frame of zeros.
 // The pixels of x may lie `spread` apart there, which makes the input gradient a convolution too.
@@ -20,7 +20,7 @@ struct Band {
   std::vector<Index> pixels = grid(1, 0, rows, conv.stride_h * width, conv.y.w, conv.stride_w);
   const std::vector<Index> taps = grid(1, 0, conv.w.h, conv.dilation_h * width, conv.w.w, conv.dilation_w);
   const std::vector<Index> places = grid(1, 0, height, spread_h * width, conv.x.w, spread_w);
-  Scratch frame{height * width}, y{rows * conv.y.w + TOGETHER}, w{conv.w.area()};
+  Scratch frame{height * width}, y{rows * conv.y.w + UNROLLED}, w{conv.w.area()};
   Index top = INT64_MIN;  // the frame's first row, in x
 
   Index bands() const { return ceil_div(conv.y.h, rows); }
@@ -39,39 +39,39 @@ struct Band {
   }
 };
 
-void filter(const Conv &conv, Index spread_h, Index spread_w, bool turned, Finish finish) {
+void filter(const Conv &conv, Index spread_h, Index spread_w, bool flipped, Epilogue epilogue) {
   const Tensor &y = conv.y, &w = conv.w;
   Index groups = ceil_div(y.c, LANES), planes = groups * y.n;
   run_shares(planes * Band{conv, spread_h, spread_w}.bands(), [&](Range jobs) {
     Band band{conv, spread_h, spread_w};
-    band.pixels.resize(band.pixels.size() + TOGETHER);
+    band.pixels.resize(band.pixels.size() + UNROLLED);
     for (Index job = jobs.begin; job < jobs.end; job++) {
       Index n = job % planes / groups, c = job % groups * LANES, area = w.area();
       Range pixels = band.pixels_of(job / planes);
       band.read_x(n, c, job / planes);
-      to_lanes(w.plane(c, 0), area, w.n - c, area, band.w + (turned ? area - 1 : 0), turned ? -1 : 1);
+      to_lanes(w.plane(c, 0), area, w.n - c, area, band.w + (flipped ? area - 1 : 0), flipped ? -1 : 1);
       const Vec *weights = band.w;
       const Index *taps = band.taps.data();
-      for (Index p = 0; p < pixels.size(); p += TOGETHER) {
-        const Vec *corner[TOGETHER];
-        Vec total[TOGETHER];
-        UNROLL for (int i = 0; i < TOGETHER; i++) corner[i] = band.x() + band.pixels[p + i], total[i] = Vec{};
+      for (Index p = 0; p < pixels.size(); p += UNROLLED) {
+        const Vec *corner[UNROLLED];
+        Vec total[UNROLLED];
+        UNROLL for (int i = 0; i < UNROLLED; i++) corner[i] = band.x() + band.pixels[p + i], total[i] = Vec{};
         for (Index t = 0; t < area; t++)
-          UNROLL for (int i = 0; i < TOGETHER; i++) total[i] += corner[i][taps[t]] * weights[t];
-        UNROLL for (int i = 0; i < TOGETHER; i++) band.y[p + i] = total[i];
+          UNROLL for (int i = 0; i < UNROLLED; i++) total[i] += corner[i][taps[t]] * weights[t];
+        UNROLL for (int i = 0; i < UNROLLED; i++) band.y[p + i] = total[i];
       }
-      finish.write(y, c, n * y.c * y.area() + pixels.begin, pixels.size(), band.y);
+      epilogue.write(y, c, n * y.c * y.area() + pixels.begin, pixels.size(), band.y);
     }
   });
 }
 
 }  // namespace
 
-void write_y(const Conv &conv, Finish finish) { filter(conv, 1, 1, false, finish); }
+void write_y(const Conv &conv, Epilogue epilogue) { filter(conv, 1, 1, false, epilogue); }
 
-void write_x(const Conv &c, Finish finish) {
+void write_x(const Conv &c, Epilogue epilogue) {
   Index top = (c.w.h - 1) * c.dilation_h - c.top, left = (c.w.w - 1) * c.dilation_w - c.left;
-  filter({c.y, c.w, c.x, 1, 1, c.dilation_h, c.dilation_w, top, left}, c.stride_h, c.stride_w, true, finish);
+  filter({c.y, c.w, c.x, 1, 1, c.dilation_h, c.dilation_w, top, left}, c.stride_h, c.stride_w, true, epilogue);
 }
 
 void write_w(const Conv &conv) {

@@ -7,7 +7,7 @@ namespace direct {
 namespace {
 
 constexpr Index PIXELS = 192, DEPTH = 192;  // block sizes: a panel of either length takes a third of L1
-constexpr Index ABREAST = 64 / LANES;       // the panels that use a block of patches while it is in L2
+constexpr Index PANELS_AT_ONCE = 64 / LANES;       // the panels that use a block of patches while it is in L2
 
 // A padded copy of x. Element (pixel of y, tap of w) of the patch matrix is data[pixels[pixel] + taps[tap]].
 struct Patches {
@@ -44,7 +44,7 @@ Patches matrix_of_y(const Conv &c) {
 // Some rows of x, for an input gradient that has fewer other jobs than threads. The pixels of y between two bands
 // are multiplied for both.
 struct Band {
-  Range rows, pixels, frame;  // of x; of y, whose taps reach those; and all that these reach
+  Range rows, pixels, frame;  // of x; of y, whose taps touch those; and all that these touch
 
   static Index count(const Conv &c, Index jobs) {
     return std::clamp<Index>(thread_count() / jobs, 1, ceil_div(c.x.h, 2 * c.w.h * c.dilation_h));
@@ -52,16 +52,16 @@ struct Band {
 
   Band(const Frame &f, Index number, Index count) : rows(share(f.c.x.h, number, count)) {
     const Conv &c = f.c;
-    Index top = c.top + rows.begin, bottom = c.top + rows.end, reach = (c.w.h - 1) * c.dilation_h;
-    Index first = std::min(ceil_div(std::max<Index>(top - reach, 0), c.stride_h), c.y.h);
+    Index top = c.top + rows.begin, bottom = c.top + rows.end, overhang = (c.w.h - 1) * c.dilation_h;
+    Index first = std::min(ceil_div(std::max<Index>(top - overhang, 0), c.stride_h), c.y.h);
     pixels = {first * c.y.w, std::min(ceil_div(bottom, c.stride_h), c.y.h) * c.y.w};
-    frame = {std::max<Index>(top - reach, 0) * f.width, std::min(bottom + reach, f.height) * f.width};
+    frame = {std::max<Index>(top - overhang, 0) * f.width, std::min(bottom + overhang, f.height) * f.width};
   }
 };
 
 // patches (pixels x taps) += y (pixels x k) * w (k x taps), for an x whose channels would not fill a vector,
 // such as an image. The lanes run over the taps, and are added to their pixels one by one.
-void write_narrow_x(const Conv &conv, Finish finish) {
+void write_narrow_x(const Conv &conv, Epilogue epilogue) {
   const Tensor &x = conv.x, &y = conv.y;
   Frame frame{conv};
   Patches source = matrix_of_y(conv);
@@ -93,7 +93,7 @@ void write_narrow_x(const Conv &conv, Finish finish) {
         }
       for (Index c = 0; c < x.c; c++)
         for (Index i = band.rows.begin; i < band.rows.end; i++)
-          finish.write_row(x, c, (n * x.c * x.h + i) * x.w, x.w, sums + c * frame.area() + frame.row(i));
+          epilogue.write_row(x, c, (n * x.c * x.h + i) * x.w, x.w, sums + c * frame.area() + frame.row(i));
     }
   });
 }
@@ -101,7 +101,7 @@ void write_narrow_x(const Conv &conv, Finish finish) {
 }  // namespace
 
 // y (pixels x k) = patches (pixels x taps) * w (taps x k)
-void write_y(const Conv &conv, Finish finish) {
+void write_y(const Conv &conv, Epilogue epilogue) {
   const Tensor &y = conv.y;
   Patches patches(conv);
   Index pixels = patches.pixels.size(), taps = patches.taps.size(), panels = ceil_div(y.c, PANEL);
@@ -112,18 +112,18 @@ void write_y(const Conv &conv, Finish finish) {
                weights + g / 2 * taps * 2 + g % 2, 2);
   });
   run_shares(ceil_div(pixels, PIXELS) * panels, [&](Range jobs) {
-    Vec out[ABREAST][PIXELS * 2];
+    Vec out[PANELS_AT_ONCE][PIXELS * 2];
     for (Index job = jobs.begin, count; job < jobs.end; job += count) {
       Range block = block_at(job / panels * PIXELS, PIXELS, pixels);
       Index first = job % panels;
-      count = std::min({ABREAST, panels - first, jobs.end - job});
+      count = std::min({PANELS_AT_ONCE, panels - first, jobs.end - job});
       for (Index t = 0; t < taps; t += DEPTH)
         for (Index panel = first; panel < first + count; panel++)
           multiply(patches.from(block.begin, t), weights + (panel * taps + t) * 2, out[panel - first], block.size(),
                    std::min(DEPTH, taps - t), y.c - panel * PANEL, t > 0);
       for (Index v = 0, k = first * PANEL; v < 2 * count && k < y.c; v++, k += LANES)
         each_image(y.area(), y.c, block, [&](Index offset, Index p, Index size) {
-          finish.write(y, k, offset, size, out[v / 2] + 2 * p + v % 2, 2);
+          epilogue.write(y, k, offset, size, out[v / 2] + 2 * p + v % 2, 2);
         });
     }
   });
@@ -131,9 +131,9 @@ void write_y(const Conv &conv, Finish finish) {
 
 // For each tap, x (the pixels under that tap x c) += y (pixels x k) * w (k x c). Taps overlap, so a job sums
 // one panel of channels of a few whole images, or of a band of one.
-void write_x(const Conv &conv, Finish finish) {
+void write_x(const Conv &conv, Epilogue epilogue) {
   const Tensor &x = conv.x, &y = conv.y;
-  if (x.c < LANES) return write_narrow_x(conv, finish);
+  if (x.c < LANES) return write_narrow_x(conv, epilogue);
   Frame frame{conv};
   Patches source = matrix_of_y(conv);
   Index group = ceil_div(PIXELS, y.area()), panels = ceil_div(x.c, PANEL), area = conv.w.area();
@@ -175,7 +175,7 @@ void write_x(const Conv &conv, Finish finish) {
           for (Index i = band.rows.begin; i < band.rows.end; i++)
             for (Index j = 0, row = frame.row(i); j < x.w; j++) image[i * x.w + j] = image[row + j];
           Index first = band.rows.begin * x.w;
-          finish.write(x, c, (images.begin + n) * x.c * x.area() + first, band.rows.size() * x.w, image + first);
+          epilogue.write(x, c, (images.begin + n) * x.c * x.area() + first, band.rows.size() * x.w, image + first);
         }
     }
   });

@@ -20,7 +20,7 @@ thread_local bool in_part = false;
 
 // After each of its own operators, MindSpore's threads spin for milliseconds, on the cores that ours need. This
 // sends them to sleep until its next operator. The two functions are in its headers, but no documented API.
-void rest_mindspore() {
+void pause_mindspore_threads() {
   static void *library = dlopen("libmindspore_ops_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
   static auto find = [](const char *name) { return library ? dlsym(library, name) : nullptr; };
   static auto its_pool = (void *(*)())find("_ZN9mindspore6kernel26GetActorMgrInnerThreadPoolEv");
@@ -29,7 +29,7 @@ void rest_mindspore() {
 }
 
 // Waking a sleeping thread takes about as long as this, so a shorter wait is spent awake.
-template <class Ready> void linger(Ready ready) {
+template <class Ready> void spin_until(Ready ready) {
   auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
   while (!ready() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
 }
@@ -39,7 +39,7 @@ template <class Ready> void linger(Ready ready) {
 class Pool {
  public:
   void run(Index parts, const std::function<void(Index)> &work) {
-    rest_mindspore();
+    pause_mindspore_threads();
     std::unique_lock lock(mutex_);
     for (; helpers_ < threads - 1; helpers_++) std::thread(&Pool::help, this, helpers_ + 1).detach();
     work_ = &work, waiting_ = unfinished_ = parts;
@@ -54,7 +54,7 @@ class Pool {
 
   template <class Ready> static void await(std::condition_variable &signal, Lock &lock, Ready ready) {
     lock.unlock();
-    linger(ready);
+    spin_until(ready);
     lock.lock();
     signal.wait(lock, ready);
   }
@@ -116,8 +116,9 @@ void run_parts(Index parts, const std::function<void(Index)> &work) {
 }
 
 // MindSpore raises on a result other than 0: 2 is its code for a wrong type. It passes an exception's message on.
-int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, int64_t **shapes,
+int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data, int *ranks, int64_t **shapes,
            const char **types) {
+  if (tensors != VARIES) expect_count("tensors", count, tensors);
   Tensors args;
   for (int i = 0; i < count; i++) {
     if (std::strcmp(types[i], "float32") && std::strcmp(types[i], "int64")) return 2;  // the latter is a key

@@ -1,8 +1,11 @@
 // What every kernel gets from its surroundings: tensors, threads and scratch memory.
 #pragma once
 #include <functional>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
+#include "layouts.h"
 #include "simd.h"
 
 // A float32 tensor seen as (n, c, h, w). Missing axes are 1, and further ones are folded into w.
@@ -16,16 +19,50 @@ struct Tensor {
 };
 
 using Tensors = std::vector<Tensor>;
-int launch(void (*kernel)(const Tensors &), int count, void **data, int *ranks, int64_t **shapes,
+
+// Throws unless Python has handed over as many tensors, or settings, as the kernel reads.
+inline void expect_count(const char *what, Index given, Index expected) {
+  if (given != expected)
+    throw std::invalid_argument(std::string("Python and C++ disagree on the number of ") + what + ": " +
+                                std::to_string(given) + " and " + std::to_string(expected));
+}
+
+// A tensor of settings, as a struct of floats. Those of the `Fusable` cells are declared beside their kernels.
+template <class Record> Record record_of(const float *values, Index count) {
+  expect_count("settings", count, sizeof(Record) / sizeof(float));
+  Record record;
+  std::memcpy(&record, values, sizeof record);
+  return record;
+}
+template <class Record> Record record_of(const Tensor &settings) {
+  return record_of<Record>(settings.data, settings.size());
+}
+
+// Likewise a table of any number of them.
+template <class Record> std::vector<Record> records_of(const float *values, Index count) {
+  constexpr Index FLOATS = sizeof(Record) / sizeof(float);
+  std::vector<Record> records(std::max<Index>(count / FLOATS, 1));
+  expect_count("settings", count, records.size() * FLOATS);
+  std::memcpy(records.data(), values, count * sizeof(float));
+  return records;
+}
+
+// Likewise one record, and after it a table of others.
+template <class Head, class Record> std::pair<Head, std::vector<Record>> head_and_records_of(const Tensor &settings) {
+  Index own = std::min<Index>(sizeof(Head) / sizeof(float), settings.size());
+  return {record_of<Head>(settings.data, own), records_of<Record>(settings.data + own, settings.size() - own)};
+}
+
+constexpr int VARIES = -1;  // for a kernel that takes any number of tensors, or works out how many
+int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data, int *ranks, int64_t **shapes,
            const char **types);
 
-// Defines an entry point for `ops.Custom`. Its body sees `args`: the inputs, then the outputs.
-#define KERNEL(Name)                                                                                  \
-  static void Name##Body(const Tensors &args);                                                        \
-  extern "C" int Name(int count, void **data, int *ranks, int64_t **shapes, const char **types, void *, \
-                      void *) {                                                                       \
-    return launch(Name##Body, count, data, ranks, shapes, types);                                     \
-  }                                                                                                   \
+// Defines an entry point for `ops.Custom`. Its body sees `args`: the inputs, then the outputs, `tensors` in all.
+#define KERNEL(Name, tensors)                                                                                     \
+  static void Name##Body(const Tensors &args);                                                                    \
+  extern "C" int Name(int count, void **data, int *ranks, int64_t **shapes, const char **types, void *, void *) { \
+    return launch(Name##Body, tensors, count, data, ranks, shapes, types);                                        \
+  }                                                                                                               \
   static void Name##Body(const Tensors &args)
 
 // The padding before an axis. A negative setting means MindSpore's "same", which depends on the sizes.

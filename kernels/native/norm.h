@@ -50,7 +50,7 @@ inline std::pair<float, double> statistics(const Tensor &x, Index c) {
   return {mean, squares[0] / size};
 }
 
-// Its mean plus its standard deviation.
+// The mean of channel c plus its standard deviation.
 inline float contrast(const Tensor &x, Index c, float least_variance) {
   auto [mean, variance] = statistics(x, c);
   return mean + std::sqrt(variance + least_variance);

@@ -49,10 +49,10 @@ struct Block {
   }
 
   // `count` channels of y from k on, with `weights` at their first row.
-  void write(Indexed weights, Index k, Index count, Finish finish) const {
+  void write(Indexed weights, Index k, Index count, Epilogue epilogue) const {
     const Tensor out = conv.y;
     const float *y = out.plane(0, k);
-    const float *skip = finish.skip.data ? finish.skip.plane(0, k) : nullptr;
+    const float *skip = epilogue.skip.data ? epilogue.skip.plane(0, k) : nullptr;
     const Index area = out.area();
     for (size_t i = 0; i < starts.size(); i++) {
       Index start = starts[i];
@@ -64,7 +64,7 @@ struct Block {
       multiply(weights, panels + i * step, sums, count, conv.x.c, PANEL, false);
       auto put = [&](Index offset, Index lane, Index size) INLINED {
         for (Index row = 0; row < count; row++)
-          finish.write_row(out, k + row, offset, size, reinterpret_cast<float *>(sums + 2 * row) + lane);
+          epilogue.write_row(out, k + row, offset, size, reinterpret_cast<float *>(sums + 2 * row) + lane);
       };
       if (start >= 0) put(start, 0, PANEL);
       else each_image(area, conv.y.c, panel(i), put);
@@ -75,29 +75,29 @@ struct Block {
 }  // namespace
 
 // Threads share out blocks of pixels, and a block's channels too if the blocks are few.
-void write_y(const Conv &conv, Finish finish) {
+void write_y(const Conv &conv, Epilogue epilogue) {
   const Tensor &y = conv.y;
   Index pixels = y.n * y.area(), panels = ceil_div(pixels, PANEL), groups = ceil_div(y.c, ROWS);
   Index blocks = ceil_div(panels, std::clamp<Index>(BLOCK_FLOATS / conv.x.c / PANEL, 4, 32));
-  Index cuts = std::min(ceil_div(4 * thread_count() - 3, blocks), groups);
+  Index splits = std::min(ceil_div(4 * thread_count() - 3, blocks), groups);
   std::vector<Index> rows = steps(y.c, conv.x.c), columns = steps(conv.x.c, 1);
-  run_shares(blocks * cuts, [&](Range jobs) {
+  run_shares(blocks * splits, [&](Range jobs) {
     Block block{conv, ceil_div(panels, blocks)};
     for (Index job = jobs.begin; job < jobs.end; job++) {
-      Range span = share(panels, job / cuts, blocks), mine = share(groups, job % cuts, cuts);
-      if (job == jobs.begin || job % cuts == 0) block.read({span.begin * PANEL, std::min(span.end * PANEL, pixels)});
+      Range span = share(panels, job / splits, blocks), mine = share(groups, job % splits, splits);
+      if (job == jobs.begin || job % splits == 0) block.read({span.begin * PANEL, std::min(span.end * PANEL, pixels)});
       for (Index k = mine.begin * ROWS; k < mine.end * ROWS; k += ROWS) {
         Index count = std::min<Index>(ROWS, y.c - k);
-        block.write({conv.w.data, &rows[k], columns.data(), conv.bfloat16}, k, count, finish);
+        block.write({conv.w.data, &rows[k], columns.data(), conv.bfloat16}, k, count, epilogue);
       }
     }
   });
 }
 
 // The same again, with the weights transposed.
-void write_x(const Conv &conv, Finish finish) {
+void write_x(const Conv &conv, Epilogue epilogue) {
   Transposed w(conv.w);
-  write_y({conv.y, {w.floats(), conv.w.c, conv.w.n, 1, 1}, conv.x, 1, 1, 1, 1, 0, 0, conv.bfloat16}, finish);
+  write_y({conv.y, {w.floats(), conv.w.c, conv.w.n, 1, 1}, conv.x, 1, 1, 1, 1, 0, 0, conv.bfloat16}, epilogue);
 }
 
 }  // namespace pointwise

@@ -7,12 +7,11 @@ namespace {
 
 // Calls visit(output pixel, maximum, its input pixel) on every window of one vector of planes. The first of
 // equal values wins, and a NaN beats all.
-// `settings` holds the window, the strides, and the top and left padding, which is negative for "same".
 template <class Visit>
-void each_window(const Tensor &x, const Tensor &y, Tensor settings, Index plane, Vec *in, Visit visit) {
-  Index height = settings[0], width = settings[1], stride_h = settings[2], stride_w = settings[3];
-  Index top = leading_padding(settings[4], x.h, y.h, height, stride_h);
-  Index left = leading_padding(settings[5], x.w, y.w, width, stride_w);
+void each_window(const Tensor &x, const Tensor &y, PoolSettings window, Index plane, Vec *in, Visit visit) {
+  Index height = window.height, width = window.width, stride_h = window.stride_h, stride_w = window.stride_w;
+  Index top = leading_padding(window.top, x.h, y.h, height, stride_h);
+  Index left = leading_padding(window.left, x.w, y.w, width, stride_w);
   to_lanes(x.plane(0, plane), x.area(), x.n * x.c - plane, x.area(), in);
   for (Index row = 0; row < y.h; row++)
     for (Index column = 0; column < y.w; column++) {
@@ -34,26 +33,28 @@ void each_window(const Tensor &x, const Tensor &y, Tensor settings, Index plane,
 }  // namespace
 
 // (x, settings) -> y
-KERNEL(MaxPool) {
+KERNEL(MaxPool, 3) {
   Tensor x = args[0], y = args[2];
+  PoolSettings window = record_of<PoolSettings>(args[1]);
   run_shares(ceil_div(x.n * x.c, LANES), [&](Range groups) {
     Scratch in(x.area()), out(y.area());
     for (Index plane = groups.begin * LANES; plane < groups.end * LANES; plane += LANES) {
-      each_window(x, y, args[1], plane, in, [&](Index p, Vec best, IntVec) { out[p] = best; });
+      each_window(x, y, window, plane, in, [&](Index p, Vec best, IntVec) { out[p] = best; });
       to_planes(y.plane(0, plane), y.area(), y.n * y.c - plane, y.area(), out);
     }
   });
 }
 
 // (x, settings, dy) -> dx
-KERNEL(MaxPoolGrad) {
+KERNEL(MaxPoolGrad, 4) {
   Tensor x = args[0], dy = args[2], dx = args[3];
+  PoolSettings window = record_of<PoolSettings>(args[1]);
   run_shares(ceil_div(x.n * x.c, LANES), [&](Range groups) {
     Scratch in(x.area());
     for (Index plane = groups.begin * LANES; plane < groups.end * LANES; plane += LANES) {
       Index planes = std::min(LANES, x.n * x.c - plane);
       std::fill_n(dx.plane(0, plane), planes * dx.area(), 0.f);
-      each_window(x, dy, args[1], plane, in, [&](Index p, Vec, IntVec where) {
+      each_window(x, dy, window, plane, in, [&](Index p, Vec, IntVec where) {
         for (Index i = 0; i < planes; i++) dx.plane(0, plane + i)[where[i]] += dy.plane(0, plane + i)[p];
       });
     }

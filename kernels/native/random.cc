@@ -11,7 +11,7 @@ template <class Word> INLINE Word scrambled(Word x) {
 }  // namespace
 
 // (an int64 key, a tensor of the wanted shape) -> numbers strictly between 0 and 1
-KERNEL(Uniform) {
+KERNEL(Uniform, 3) {
   uint64_t key;
   std::memcpy(&key, args[0].data, sizeof key);
   uint32_t stream = scrambled(scrambled(uint32_t(key)) ^ uint32_t(key >> 32));

@@ -24,7 +24,7 @@ template <class Visit> void each_shuffled_row(const Tensor &packed, const Tensor
 }  // namespace
 
 // (fine, coarse, no settings) -> fine + coarse, enlarged by nearest neighbours
-KERNEL(AddEnlarged) {
+KERNEL(AddEnlarged, 4) {
   Tensor fine = args[0], coarse = args[1], y = args[3];
   std::vector<Index> rows = nearest(coarse.h, y.h), columns = nearest(coarse.w, y.w);
   run_each(y.n * y.c, [&](Index plane) {
@@ -36,7 +36,7 @@ KERNEL(AddEnlarged) {
 }
 
 // (the same, dy) -> the gradients of both
-KERNEL(AddEnlargedGrad) {
+KERNEL(AddEnlargedGrad, 6) {
   Tensor dy = args[3], dx = args[5];
   std::vector<Index> rows = nearest(dx.h, dy.h), columns = nearest(dx.w, dy.w);
   run_each(dy.n * dy.c, [&](Index plane) {
@@ -50,14 +50,14 @@ KERNEL(AddEnlargedGrad) {
 }
 
 // x (n, c s s, h, w) -> y (n, c, s h, s w)
-KERNEL(PixelShuffle) {
+KERNEL(PixelShuffle, 2) {
   each_shuffled_row(args[0], args[1], [width = args[0].w](const float *from, float *to, Index step) {
     for (Index i = 0; i < width; i++) to[i * step] = from[i];
   });
 }
 
 // (dy, x) -> dx
-KERNEL(PixelShuffleGrad) {
+KERNEL(PixelShuffleGrad, 3) {
   each_shuffled_row(args[2], args[0], [width = args[2].w](float *to, const float *from, Index step) {
     for (Index i = 0; i < width; i++) to[i] = from[i * step];
   });

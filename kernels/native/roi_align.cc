@@ -5,21 +5,30 @@
 
 namespace {
 
-// The inputs of both kernels: (all levels' pixels (n, c, p), boxes (n, r, 4), the levels' table, settings).
+struct RoIAlignSettings {
+  float bins, samples, per_area, aligned;  // a box of area 1 / per_area belongs to the finest level
+};
+
+struct Level {
+  float scale, height, width, first_pixel;
+};
+
+// The inputs of both kernels: (all levels' pixels (n, c, p), boxes (n, r, 4), each Level, RoIAlignSettings).
 class Bins {
  public:
   const Tensor pixels;
   const Index boxes, bins, taps;  // for each image, for each side of a box, and for each side of a bin
 
-  explicit Bins(const Tensors &args)
-      : pixels(args[0]), boxes(args[1].c), bins(args[3][0]), taps(2 * args[3][1]), aligned_(args[3][3]) {
-    const Tensor &table = args[2];
-    const float per_area = args[3][2], per_octave = 0.5 / std::log(2.);
+  explicit Bins(const Tensors &args) : Bins(args, record_of<RoIAlignSettings>(args[3])) {}
+  Bins(const Tensors &args, RoIAlignSettings settings)
+      : pixels(args[0]), boxes(args[1].c), bins(settings.bins), taps(2 * settings.samples), aligned_(settings.aligned) {
+    const auto levels = records_of<Level>(args[2].data, args[2].size());
+    const float per_octave = 0.5 / std::log(2.);
     for (const float *box = args[1].data; box < args[1].data + args[1].size(); box += 4) {
-      float octave = std::log((box[2] - box[0]) * (box[3] - box[1]) * per_area + 1e-6f) * per_octave;
-      const float *level = table.plane(Index(std::fmin(std::fmax(octave, 0), table.n - 1)), 0);
-      add_axis(box[1] * level[0], box[3] * level[0], level[1], level[2], level[3]);
-      add_axis(box[0] * level[0], box[2] * level[0], level[2], 1, 0);
+      float octave = std::log((box[2] - box[0]) * (box[3] - box[1]) * settings.per_area + 1e-6f) * per_octave;
+      const Level &level = levels[Index(std::fmin(std::fmax(octave, 0), levels.size() - 1))];
+      add_axis(box[1] * level.scale, box[3] * level.scale, level.height, level.width, level.first_pixel);
+      add_axis(box[0] * level.scale, box[2] * level.scale, level.width, 1, 0);
     }
   }
 
@@ -47,13 +56,14 @@ class Bins {
   };
 
  private:
-  // A box that is NaN gets weights that are, and pixels that exist.
+  // Appends the taps along one axis of a box. One that is NaN gets NaN weights, on pixels that exist.
   void add_axis(float low, float high, float length, Index step, Index first) {
     float start = aligned_ ? low - 0.5f : low, side = aligned_ ? high - low : std::max(high - low, 1.f);
     for (Index i = 0, samples = bins * taps / 2; i < samples; i++) {
-      float spot = std::clamp(start + side * float((i + 0.5) / samples), 0.f, length - 1);
-      for (float pixel : {std::floor(spot), std::floor(spot) + 1})
-        taps_.push_back({first + Index(std::fmin(pixel, length - 1)) * step, (1 - std::abs(spot - pixel)) * 2 / taps});
+      float position = std::clamp(start + side * float((i + 0.5) / samples), 0.f, length - 1);
+      for (float pixel : {std::floor(position), std::floor(position) + 1})
+        taps_.push_back({first + Index(std::fmin(pixel, length - 1)) * step,
+                         (1 - std::abs(position - pixel)) * 2 / taps});
     }
   }
 
@@ -64,7 +74,7 @@ class Bins {
 }  // namespace
 
 // (the inputs) -> (n r, bins bins c)
-KERNEL(RoIAlign) {
+KERNEL(RoIAlign, 5) {
   Bins bins(args);
   bins.each_vector([&, x = bins.pixels](Index n, Index c, Index count, Vec *values) {
     to_lanes(x.plane(n, c), x.h, count, x.h, values);
@@ -81,7 +91,7 @@ KERNEL(RoIAlign) {
 }
 
 // (the inputs, dy) -> the pixels' gradient
-KERNEL(RoIAlignGrad) {
+KERNEL(RoIAlignGrad, 6) {
   Bins bins(args);
   bins.each_vector([&, dx = args[5]](Index n, Index c, Index count, Vec *sums) {
     std::fill_n(sums, dx.h, Vec{});

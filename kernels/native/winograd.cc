@@ -125,7 +125,7 @@ struct Chunk {
       (this->*one)(plan.out, panel * PANEL + v * LANES, 0, 0, out + v, out_step, 2);
   }
 
-  void write_output(Index channel, Finish finish) {
+  void write_output(Index channel, Epilogue epilogue) {
     const Tensor &to = plan.out;
     each_rectangle([&](Index image, Range rows, Index start, Index tile) {
       Index first = 4 * rows.begin, height = std::min(4 * rows.end, to.h) - first, step = out_step;
@@ -140,7 +140,7 @@ struct Chunk {
                             });
         }
       for (Index i = 0, run = w == to.w ? height : 1; i < height; i += run)
-        finish.write(to, channel, (image * to.c * to.h + first + i) * to.w + start, run * w, band + i * w);
+        epilogue.write(to, channel, (image * to.c * to.h + first + i) * to.w + start, run * w, band + i * w);
     });
   }
 };
@@ -188,7 +188,7 @@ template <class Work> void each_panel(const Plan &plan, Work work) {
   });
 }
 
-void convolve(const Plan &plan, const Tensor &w, bool reverse, Finish finish) {
+void convolve(const Plan &plan, const Tensor &w, bool reverse, Epilogue epilogue) {
   Index jobs = plan.panels * plan.blocks;
   auto read = plan.pairing ? read_weights<true> : read_weights<false>;
   Scratch weights((plan.small ? plan.parts : jobs) * plan.weight_block);
@@ -208,19 +208,19 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, Finish finish) {
                  plan.slots(plan.depth(block)), plan.width(panel), block > 0);
     }
     for (Index v = 0; v < vectors_for(plan.width(panel)); v++)
-      chunk.write_output(panel * PANEL + v * LANES, finish);
+      chunk.write_output(panel * PANEL + v * LANES, epilogue);
   });
 }
 
 }  // namespace
 
-void write_y(const Conv &conv, Finish finish) {
-  convolve({conv.x, conv.y, conv.top, conv.left, NOTHING, conv.pending}, conv.w, false, finish);
+void write_y(const Conv &conv, Epilogue epilogue) {
+  convolve({conv.x, conv.y, conv.top, conv.left, NOTHING, conv.pending}, conv.w, false, epilogue);
 }
 
-void write_x(const Conv &conv, Finish finish) {
+void write_x(const Conv &conv, Epilogue epilogue) {
   Pairing pairing = conv.bfloat16 && conv.y.c >= PANEL ? CHANNELS : NOTHING;
-  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left, pairing}, conv.w, true, finish);
+  convolve({conv.y, conv.x, 2 - conv.top, 2 - conv.left, pairing}, conv.w, true, epilogue);
 }
 
 void write_w(const Conv &conv) {

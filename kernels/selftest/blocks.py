@@ -4,13 +4,15 @@ import math
 
 import numpy as np
 
+from stepcell.kernels.layouts import Product
 from stepcell.kernels.selftest.chains import convolved, framed, padded, taps
 from stepcell.kernels.selftest.trial import Array, Trial
-from stepcell.kernels.stages import Product, Stage
+from stepcell.kernels.stages import Stage
 
 
 def max_pool(trial: Trial) -> None:
-    window, settings = padded(3, 2), [3, 3, 2, 2, 1, 1]
+    window = padded(3, 2)
+    settings = window.pool_settings
 
     def pooled(x: Array) -> Array:
         frame = framed(x, window, -np.inf)
@@ -57,9 +59,11 @@ def uniform(trial: Trial) -> None:
 def _layers(
     trial: Trial, product: Product, slope: float, *shapes: tuple[int, ...]
 ) -> tuple[list[Array], list[float]]:
-    """The weights and the rows of layers without a bias."""
+    """The weights and the settings of layers without a bias."""
     stages = [Stage(0, product, padded(shape[-1] if shape[2:] else 1), slope=slope) for shape in shapes]
-    rows = [value for stage, shape in zip(stages, shapes, strict=True) for value in stage.row((1, shape[0]))]
+    rows = [
+        value for stage, shape in zip(stages, shapes, strict=True) for value in stage.settings((1, shape[0]))
+    ]
     return [trial.noise(*shape, spread=math.prod(shape[1:]) ** -0.5) for shape in shapes], rows
 
 
@@ -74,10 +78,10 @@ def attention(trial: Trial) -> None:
         for x, w in zip(inputs, weights, strict=False)
     )
     shares = np.exp(queries @ keys.swapaxes(2, 3) * 0.2 + bias)
-    due = (shares / shares.sum(3, keepdims=True) @ values).swapaxes(1, 2).reshape(n, -1, width) @ weights[3].T
-    trial.expect(
-        trial.call("Attend", [*inputs, bias, *weights, [heads, 0.2, width, *rows]], due.shape)[0], due
-    )
+    mixed = shares / shares.sum(3, keepdims=True) @ values
+    expected = mixed.swapaxes(1, 2).reshape(n, -1, width) @ weights[3].T
+    [found] = trial.call("Attend", [*inputs, bias, *weights, [heads, 0.2, width, *rows]], expected.shape)
+    trial.expect(found, expected)
 
 
 def distillation(trial: Trial) -> None:
@@ -97,8 +101,8 @@ def distillation(trial: Trial) -> None:
         part, rest = np.split(layer(number, rest), [kept], 1)
         parts.append(part)
     joined = np.hstack(parts)
-    due = layer(6, joined / (1 + np.exp(-layer(5, layer(4, _contrast(joined))))), x)
-    trial.expect(trial.call("Distil", [x, *weights, [kept, 0.1, *rows]], x.shape)[0], due)
+    expected = layer(6, joined / (1 + np.exp(-layer(5, layer(4, _contrast(joined))))), x)
+    trial.expect(trial.call("Distil", [x, *weights, [kept, 0.1, *rows]], x.shape)[0], expected)
 
 
 CHECKS = max_pool, pixel_shuffle, channels, uniform, attention, distillation

@@ -29,13 +29,13 @@ def proposals(trial: Trial) -> None:
     """Two levels, of `size` anchors each."""
     n, size, count = trial.shape[0], trial.shape[1] + 1, trial.outputs
     logits, deltas = trial.noise(n, 2 * size), trial.noise(n, 2 * size, 4, spread=0.3)
-    anchors, held = _boxes(trial, 2 * size), trial.noise(2 * size, spread=0.1)
+    anchors, tie_break = _boxes(trial, 2 * size), trial.noise(2 * size, spread=0.1)
     sides = anchors[:, 2:] - anchors[:, :2]
     centres = anchors[:, :2] + sides * (0.5 + deltas[..., :2])
     halves = np.exp(np.minimum(deltas[..., 2:], 0.4)) * sides / 2
     decoded = np.concatenate([centres - halves, centres + halves], 2).clip(0, SIDE)
-    due = np.zeros((n, count, 5))
-    for boxes, scores, slots in zip(decoded, logits - held, due, strict=True):
+    expected = np.zeros((n, count, 5))
+    for boxes, scores, slots in zip(decoded, logits - tie_break, expected, strict=True):
         kept = []
         for start in (0, size):
             best = start + np.argsort(-scores[start : start + size])[: size - 1]
@@ -46,8 +46,10 @@ def proposals(trial: Trial) -> None:
         for slot, i in zip(slots, sorted(kept, key=scores.__getitem__, reverse=True), strict=False):
             slot[:] = *boxes[i], 1
     settings = [count, 0.4, 0.4, 0, size, size - 1, size, size, size - 1]
-    [found] = trial.call("Propose", [logits, deltas, anchors, held, [SIDE] * 4, [2], settings], due.shape)
-    trial.expect(found, due)
+    [found] = trial.call(
+        "Propose", [logits, deltas, anchors, tie_break, [SIDE] * 4, [2], settings], expected.shape
+    )
+    trial.expect(found, expected)
 
 
 def sampling(trial: Trial) -> None:
@@ -59,19 +61,19 @@ def sampling(trial: Trial) -> None:
         _boxes(trial, n, 3),
         _boxes(trial, n, 2),
     ]
-    due = []
-    for candidates, luck, truth, crowds in zip(*given, strict=True):
+    expected = []
+    for candidates, draws, truth, crowds in zip(*given, strict=True):
         table = _iou(candidates, truth)
         positive = (table.max(1) >= 0.3) | (table >= table.max(0).clip(0.1)).any(1)
         negative = (
             ~positive & (table.max(1) < 0.2) & (_shared(candidates, crowds).max(1) <= 0.5 * _area(candidates))
         )
-        priority = negative * luck
-        priority[[i for i in np.argsort(-luck) if positive[i]][:positives]] = 2
+        priority = negative * draws
+        priority[[i for i in np.argsort(-draws) if positive[i]][:positives]] = 2
         drawn = np.argsort(-priority, kind="stable")[:count]
-        due.append([drawn, table.argmax(1)[drawn], priority[drawn] > 0, priority[drawn] > 1])
+        expected.append([drawn, table.argmax(1)[drawn], priority[drawn] > 0, priority[drawn] > 1])
     [found] = trial.call("SampleBoxes", [*given, [count, positives, 0.3, 0.2, 0.1, 0.5]], (4, n, count))
-    trial.expect(found.swapaxes(0, 1), due, 0)
+    trial.expect(found.swapaxes(0, 1), expected, 0)
 
 
 def roi_align(trial: Trial) -> None:
@@ -83,10 +85,10 @@ def roi_align(trial: Trial) -> None:
     for aligned in (False, True):
         sides = scaled[..., 2:] - scaled[..., :2]
         starts, sides = (scaled[..., :2] - 0.5, sides) if aligned else (scaled[..., :2], sides.clip(1))
-        spots = starts[..., None] + sides[..., None] * (np.arange(6) + 0.5) / 6
+        positions = starts[..., None] + sides[..., None] * (np.arange(6) + 0.5) / 6
         # Each bin's weights for the pixels along an axis.
         across, down = (
-            (1 - np.abs(spots[:, :, axis, :, None].clip(0, size - 1) - np.arange(size)))
+            (1 - np.abs(positions[:, :, axis, :, None].clip(0, size - 1) - np.arange(size)))
             .clip(0)
             .reshape(n, -1, 1, 3, 2, size)
             .mean(4)

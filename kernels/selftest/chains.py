@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from stepcell.kernels.layouts import Norm, Product
 from stepcell.kernels.selftest.trial import TOLERANCE, Array, Trial
-from stepcell.kernels.stages import Chain, Norm, Product, Stage, Window
+from stepcell.kernels.stages import Chain, Stage, Window
 
 KINK = 2e-5
 """Nearer than this to 0, rounding decides on which side of an activation a value falls, and so its gradient."""
@@ -19,15 +20,15 @@ def padded(size: int, stride: int = 1, dilation: int = 1) -> Window:
 
 def taps(window: Window, height: int, width: int) -> Iterator[tuple[int, int, tuple[slice, ...]]]:
     """Each tap of a window, and where in a padded tensor it lies for the pixels of an output of this size."""
-    (down, across), (apart, aside) = window.stride, window.dilation
+    (stride_h, stride_w), (dilation_h, dilation_w) = window.stride, window.dilation
     for i, j in np.ndindex(window.size):
-        rows = slice(i * apart, i * apart + (height - 1) * down + 1, down)
-        columns = slice(j * aside, j * aside + (width - 1) * across + 1, across)
+        rows = slice(i * dilation_h, i * dilation_h + (height - 1) * stride_h + 1, stride_h)
+        columns = slice(j * dilation_w, j * dilation_w + (width - 1) * stride_w + 1, stride_w)
         yield i, j, (slice(None), slice(None), rows, columns)
 
 
 def framed(x: Array, window: Window, value: float = 0.0) -> Array:
-    margin = window.corner[0]
+    margin = window.leading_padding[0]
     frame = np.full((*x.shape[:2], x.shape[2] + 2 * margin, x.shape[3] + 2 * margin), value)
     frame[:, :, margin : margin + x.shape[2], margin : margin + x.shape[3]] = x
     return frame
@@ -43,7 +44,7 @@ def convolved(x: Array, w: Array, window: Window) -> Array:
 
 
 def _transposed(x: Array, w: Array, window: Window) -> Array:
-    (height, width), margin = window.output_size(x.shape, True), window.corner[0]
+    (height, width), margin = window.output_size(x.shape, True), window.leading_padding[0]
     frame = np.zeros((len(x), w.shape[1], height + 2 * margin, width + 2 * margin))
     for i, j, at in taps(window, *x.shape[2:]):
         frame[at] += np.tensordot(w[:, :, i, j], x, (0, 1)).swapaxes(0, 1)
@@ -73,9 +74,10 @@ class _Reference:
                 z = self._normalised(stage, z) * next(weights)[:, None, None] + next(weights)[:, None, None]
             if stage.skip is not None:
                 z = z + values[stage.skip]
-            if stage.slopes or stage.slope != 1:
+            if stage.learned_slopes or stage.slope != 1:
                 self.nearest = min(self.nearest, np.abs(z).min())
-                z = np.where(z > 0, z, z * (next(weights)[:, None, None] if stage.slopes else stage.slope))
+                slope = next(weights)[:, None, None] if stage.learned_slopes else stage.slope
+                z = np.where(z > 0, z, z * slope)
             values.append(z)
         return values[-1]
 
@@ -98,12 +100,12 @@ def _weights(trial: Trial, stage: Stage, depthwise: bool) -> Iterator[Array]:
             else (outputs, 1 if depthwise else inputs)
         )
         yield trial.noise(*shape, *size, spread=np.prod([shape[1], *size]) ** -0.5)
-    for count in (
-        [outputs] * stage.biased
-        + [stage.features] * 2 * bool(stage.norm)
-        + [stage.slopes] * bool(stage.slopes)
-    ):
-        yield trial.noise(count)
+    if stage.biased:
+        yield trial.noise(outputs)
+    if stage.norm:
+        yield from (trial.noise(stage.features), trial.noise(stage.features))
+    if stage.learned_slopes:
+        yield trial.noise(stage.learned_slopes)
 
 
 def _check(trial: Trial, stages: Sequence[Stage], depthwise: bool = False) -> None:
@@ -114,28 +116,29 @@ def _check(trial: Trial, stages: Sequence[Stage], depthwise: bool = False) -> No
     while True:
         x = trial.noise(*trial.shape)
         weights = [array for stage in stages for array in _weights(trial, stage, depthwise)]
-        due = reference(*[array.astype(float) for array in (x, *weights)])
+        expected = reference(*[array.astype(float) for array in (x, *weights)])
         if reference.nearest > KINK:
             break
-    is_live, dy = any(stage.norm == Norm.LIVE for stage in stages), trial.noise(*due.shape)
-    kept_grads: list[Array] = []
-    for keeps in (True,) if is_live else (True, False):
-        chain = Chain(tuple(stages), keeps, False)
+    is_live, dy = any(stage.norm == Norm.LIVE for stage in stages), trial.noise(*expected.shape)
+    saved_grads: list[Array] = []
+    for saves in (True,) if is_live else (True, False):
+        chain = Chain(tuple(stages), saves, False)
         shapes, given = chain.shapes(x.shape), [x, chain.table(x.shape), *weights, *(state or [[0]])]
-        y, kept = trial.call("RunChain", given, due.shape, [max(1, chain.kept(shapes))])
-        trial.expect(y, due, tolerance)
-        for found, statistic in zip(state, reference.after, strict=True) if keeps else ():
-            trial.expect(found, statistic)
-        given, first = [*given, y, kept, dy], shapes[0] if chain.leads else x.shape
+        y, saved = trial.call("RunChain", given, expected.shape, [chain.saved_size(shapes)])
+        trial.expect(y, expected, tolerance)
+        if saves:
+            for found, statistic in zip(state, reference.after, strict=True):
+                trial.expect(found, statistic)
+        given, first = [*given, y, saved, dy], shapes[0] if chain.defers_input_grad else x.shape
         grads = trial.call("ChainGrad", given, first, *[weight.shape for weight in weights])
         trial.expect(trial.call("ChainInputGrad", given, first)[0], grads[0])
-        if chain.leads:
+        if chain.defers_input_grad:
             [grads[0]] = trial.call(
-                "ConvolveGrad", [grads[0], weights[0], x, stages[0].window.settings], x.shape
+                "ConvolveGrad", [grads[0], weights[0], x, stages[0].window.conv_settings], x.shape
             )
-        if keeps:
-            trial.expect_gradients(kept_grads := grads, reference, [x, *weights], dy, tolerance)
-        for found, same in zip(grads, kept_grads, strict=True):
+        if saves:
+            trial.expect_gradients(saved_grads := grads, reference, [x, *weights], dy, tolerance)
+        for found, same in zip(grads, saved_grads, strict=True):
             trial.expect(found, same, tolerance)
 
 
@@ -155,7 +158,8 @@ def products(trial: Trial) -> None:
 def depthwise(trial: Trial) -> None:
     count = trial.shape[1]
     for stride in (1, 2):
-        _check(trial, [Stage(0, Product.CONVOLUTION, padded(3, stride), (count, count), slopes=count)], True)
+        stage = Stage(0, Product.CONVOLUTION, padded(3, stride), (count, count), learned_slopes=count)
+        _check(trial, [stage], depthwise=True)
 
 
 def norms(trial: Trial) -> None:
@@ -172,7 +176,7 @@ def norms(trial: Trial) -> None:
 
 
 def branches(trial: Trial) -> None:
-    """A norm's output that two later stages read, and that the backward pass makes again."""
+    """A norm's output that two later stages read, and that the backward pass recomputes."""
     count = trial.shape[1]
     norm = Stage(0, norm=Norm.FROZEN, features=count, epsilon=0.1)
     layer = Stage(1, Product.CONVOLUTION, padded(1), (count, count), skip=1)
@@ -180,12 +184,12 @@ def branches(trial: Trial) -> None:
 
 
 def infinities(trial: Trial) -> None:
-    """ReLU makes -inf 0 and passes NaN on, and where it is shut it stops any gradient."""
+    """ReLU makes -inf 0 and passes NaN on, and below 0 it stops any gradient."""
     x = trial.rng.choice([-np.inf, -1, 2, np.inf, np.nan], trial.shape)
     given = [x, Chain((Stage(0, slope=0),), True, False).table(x.shape), [0], [0]]
-    y, kept = trial.call("RunChain", given, x.shape, [1])
+    y, saved = trial.call("RunChain", given, x.shape, [1])
     trial.expect(y, np.maximum(x, 0))
-    [dx] = trial.call("ChainInputGrad", [*given, y, kept, np.full(x.shape, np.inf)], x.shape)
+    [dx] = trial.call("ChainInputGrad", [*given, y, saved, np.full(x.shape, np.inf)], x.shape)
     trial.expect(dx, np.where(x > 0, np.inf, 0))
 
 

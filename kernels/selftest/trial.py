@@ -55,11 +55,14 @@ class Trial:
         )
         return outputs
 
-    def expect(self, found: ArrayLike, due: ArrayLike, tolerance: float = TOLERANCE) -> None:
-        """Within `tolerance` of the largest value, or of 1. What is not finite must be the same."""
-        due = np.asarray(due, float)
-        largest = np.abs(due[np.isfinite(due)]).max(initial=1)
-        if not np.allclose(found, due, 0, tolerance * largest, equal_nan=True):
+    def expect(self, found: ArrayLike, expected: ArrayLike, tolerance: float = TOLERANCE) -> None:
+        """Raises `Mismatch` unless the two agree within `tolerance` of the largest value, or of 1.
+
+        What is not finite must be the same.
+        """
+        expected = np.asarray(expected, float)
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        if not np.allclose(found, expected, 0, tolerance * largest, equal_nan=True):
             raise Mismatch(f"{self.kernel} differs from NumPy at the size {self.shape}")
 
     def expect_gradients(
@@ -90,8 +93,8 @@ class Trial:
         constants: Sequence[Any],
     ) -> None:
         """Checks a kernel of (inputs..., constants...), and `<name>Grad`, which takes dy after those."""
-        due = function(*[array.astype(float) for array in inputs])
-        self.expect(self.call(name, [*inputs, *constants], due.shape)[0], due)
-        dy = self.noise(*due.shape)
+        expected = function(*[array.astype(float) for array in inputs])
+        self.expect(self.call(name, [*inputs, *constants], expected.shape)[0], expected)
+        dy = self.noise(*expected.shape)
         grads = self.call(f"{name}Grad", [*inputs, *constants, dy], *[array.shape for array in inputs])
         self.expect_gradients(grads, function, inputs, dy)

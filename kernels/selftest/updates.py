@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from stepcell.kernels.layouts import WeightSettings
 from stepcell.kernels.selftest.trial import Array, Trial
 
 FACTOR, RATES = 0.5, (0.1, 0.3)
-TABLE = ((0, 0.4), (1, 0.0), (1, 0.2))  # each tensor's group and decay
+TABLE = tuple(WeightSettings(group=group, decay=decay) for group, decay in ((0, 0.4), (1, 0.0), (1, 0.2)))
 
 
 def _tensors(trial: Trial) -> list[Array]:
@@ -14,31 +15,31 @@ def _tensors(trial: Trial) -> list[Array]:
 
 def momentum(trial: Trial) -> None:
     grads, weights, velocities = (_tensors(trial) for _ in range(3))
-    due = []
-    for (group, decay), grad, weight, velocity in zip(TABLE, grads, weights, velocities, strict=True):
-        speed = 0.9 * velocity + FACTOR * grad + decay * weight
-        due.append((weight - RATES[group] * speed, speed))
+    expected = []
+    for row, grad, weight, velocity in zip(TABLE, grads, weights, velocities, strict=True):
+        speed = 0.9 * velocity + FACTOR * grad + row.decay * weight
+        expected.append((weight - RATES[row.group] * speed, speed))
     trial.call("Momentum", [TABLE, FACTOR, RATES, 0.9, *grads, *weights, *velocities], [1])
-    for found, expected in zip(zip(weights, velocities, strict=True), due, strict=True):
-        trial.expect(found, expected)
+    for found, exact in zip(zip(weights, velocities, strict=True), expected, strict=True):
+        trial.expect(found, exact)
 
 
 def adam(trial: Trial) -> None:
     """The third update, with the decay in the gradient and apart from it."""
     for decoupled in (False, True):
         grads, weights, firsts, seconds = (_tensors(trial) for _ in range(4))
-        seconds, due = [np.abs(second) for second in seconds], []
-        for (group, decay), grad, weight, first, second in zip(
-            TABLE, grads, weights, firsts, seconds, strict=True
-        ):
-            slope = FACTOR * grad + (0 if decoupled else decay * weight)
+        seconds, expected = [np.abs(second) for second in seconds], []
+        for row, grad, weight, first, second in zip(TABLE, grads, weights, firsts, seconds, strict=True):
+            slope = FACTOR * grad + (0 if decoupled else row.decay * weight)
             mean, square = 0.8 * first + 0.2 * slope, 0.9 * second + 0.1 * slope**2
             step = mean / (1 - 0.8**3) / (np.sqrt(square / (1 - 0.9**3)) + 0.01)
-            due.append((weight - RATES[group] * (step + (decay * weight if decoupled else 0)), mean, square))
+            expected.append(
+                (weight - RATES[row.group] * (step + (row.decay * weight if decoupled else 0)), mean, square)
+            )
         scalars = 0.8, 0.9, 0.8**3, 0.9**3, 0.01 * (1 - 0.9**3) ** 0.5, decoupled
         trial.call("Adam", [TABLE, FACTOR, RATES, *scalars, *grads, *weights, *firsts, *seconds], [1])
-        for found, expected in zip(zip(weights, firsts, seconds, strict=True), due, strict=True):
-            trial.expect(found, expected)
+        for found, exact in zip(zip(weights, firsts, seconds, strict=True), expected, strict=True):
+            trial.expect(found, exact)
 
 
 def packing(trial: Trial) -> None:

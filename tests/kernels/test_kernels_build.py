@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,7 @@ def test_racing_builds_compile_once_and_any_edit_compiles_again(tmp_path, monkey
     compiler, calls = tmp_path / "compiler", tmp_path / "calls"
     compiler.write_text(f'#!/bin/sh\necho "$@" >> "{calls}"\nexec c++ "$@"\n')
     compiler.chmod(0o755)
+    shutil.copy(build.SOURCES / "layouts.h", tmp_path)
     (tmp_path / "one.h").write_text("constexpr int STATUS = 1;")
     (tmp_path / "one.cc").write_text('#include "one.h"\nextern "C" int status() { return STATUS; }')
     monkeypatch.setenv("CXX", str(compiler))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 
 import mindspore as ms
 import numpy as np
@@ -45,6 +46,7 @@ def test_the_self_test_finds_one_wrong_value_of_any_kernel(kernel, monkeypatch):
 def unbuilt(tmp_path, monkeypatch):
     """The process has yet to build its kernels, from a folder of sources that this returns."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shutil.copy(build.SOURCES / "layouts.h", tmp_path)
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setattr(fastpath, "library", operators.library.__wrapped__)
     fastpath.available.cache_clear()
@@ -120,7 +122,7 @@ def test_a_users_own_fault_is_not_blamed_on_the_kernels(tmp_path, monkeypatch):
 def test_a_kernels_exception_keeps_its_message():
     x, filters = Tensor(np.ones((1, 3, 4, 4), np.float32)), Tensor(np.ones((5, 7, 1, 1), np.float32))
     with pytest.raises(RuntimeError, match="shapes disagree"):
-        operators.like("ConvolveGrad", 2)(x, filters, x, operators.floats(1, 1, 1, 1, 0, 0)).asnumpy()
+        operators.shaped_like("ConvolveGrad", 2)(x, filters, x, operators.floats(1, 1, 1, 1, 0, 0)).asnumpy()
 
 
 @pytest.mark.parametrize("channels", [3, 16, 35])
