@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from stepcell.runtime.io.cache import user_cache
 from stepcell.kernels import layouts
+from stepcell.runtime.io.cache import user_cache
 
 SOURCES = Path(__file__).with_name("native")
 FLAGS = (

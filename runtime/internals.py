@@ -100,18 +100,6 @@ def is_wrapped(cell: nn.Cell) -> bool:
     return any(getattr(cell, name) for name in _CALL_WRAPPERS)
 
 
-def children(cell: nn.Cell) -> dict[str, nn.Cell]:
-    """A cell's children by name. Unlike in `name_cells()`, a shared child stands under each of its names."""
-    return dict(cell._cells)
-
-
-def replace_child(parent: nn.Cell, name: str, child: nn.Cell) -> None:
-    """Replace a cell's child without renaming its parameters, as `setattr` would."""
-    parent._cells[name] = child
-    if isinstance(parent, nn.SequentialCell):
-        parent.cell_list = list(parent._cells.values())
-
-
 def checkpoint_message() -> Any:
     """An empty protobuf message of the kind that a `.ckpt` file holds."""
     from mindspore.train.checkpoint_pb2 import Checkpoint

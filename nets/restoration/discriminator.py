@@ -79,7 +79,7 @@ class UNetDiscriminator(nn.Cell):
         return self.head(x)
 
 
-def _unet_names() -> dict[str, str]:
+def unet_names() -> dict[str, str]:
     """Real-ESRGAN's name for each tensor of `UNetDiscriminator`."""
     layers = [*(f"{side}.{level}" for side in ("downs", "ups") for level in range(3)), "head.0", "head.1"]
     ends = {"stem.0": "conv0", "head.2": "conv9"}
@@ -95,7 +95,7 @@ REAL_ESRGAN = Published(
     title="Real-ESRGAN's U-Net discriminator",
     landmarks=("conv0.weight", "conv8.weight_orig"),
     detect=lambda shapes: {"discriminator.width": shapes["conv0.weight"][0]},
-    name=lambda path, network: _unet_names()[path],
+    name=lambda path, network: unet_names()[path],
     ignored=r"weight_v$",
 )
 DISCRIMINATORS = {"patch": PatchDiscriminator, "unet": UNetDiscriminator}

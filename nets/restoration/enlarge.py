@@ -22,7 +22,6 @@ class Bicubic(nn.Cell):
         )
         kernel = np.einsum("cd,ay,bx->cabdyx", np.eye(channels), taps, taps).reshape(-1, channels, 5, 5)
         self.kernel = Tensor(kernel.astype(np.float32))
-        # The ONNX exporter fails on a kernel size, stride or dilation that is a single number.
         self.filter = ops.Conv2D(len(kernel), (5, 5), 1, "pad", (0,) * 4, (1,) * 4, (1,) * 4)
         self.shuffle = nn.PixelShuffle(scale)
 

@@ -138,7 +138,7 @@ class NAFNet(nn.Cell):
     def construct(self, x: Tensor) -> Tensor:
         n, c, h, w = x.shape
         below, right = -h % self.size_multiple, -w % self.size_multiple
-        # Concatenated, because `ops.pad` has a wrong gradient in graph mode and no ONNX form.
+        # Concatenated, because `ops.pad` has a wrong gradient in graph mode.
         padded = ops.concat((x, ops.zeros((n, c, below, w), x.dtype)), 2) if below else x
         padded = ops.concat((padded, ops.zeros((n, c, h + below, right), x.dtype)), 3) if right else padded
         correction = self.head(self.body(self.stem(padded)))[:, :, :h, :w]

@@ -11,7 +11,8 @@ from safetensors.numpy import save_file
 from stepcell.nets.backbones.mobilenet import MobileNetV3
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.backbone import BackboneConfig
-from stepcell.trainers.vision.backbones import backbone_weights
+from stepcell.trainers.vision.backbones import build_backbone
+from stepcell.weights.placing import pretrained_parts
 
 ROOT = Path(__file__).parents[2]
 RECORDED = np.load(ROOT / "tests/formats/backbones.npz")
@@ -33,7 +34,9 @@ def test_features_equal_the_recorded_ones(case, tmp_path):
 
 def test_the_first_stages_load_alone_and_can_be_frozen(tmp_path):
     file = str(saved("timm_mobilenetv3_small", tmp_path))
-    weights = backbone_weights(BackboneConfig(name="mobilenetv3_small", pretrained=file), "", stages=2)
+    weights = pretrained_parts(
+        build_backbone(BackboneConfig(name="mobilenetv3_small", pretrained=file), stages=2)
+    )
     backbone = MobileNetV3("mobilenetv3_small", stages=2, frozen_stages=2)
     assert (backbone.strides, backbone.channels) == ((4, 8), (16, 24))
     assert set(weights) == set(backbone.state_dict())
@@ -49,4 +52,6 @@ def test_the_first_stages_load_alone_and_can_be_frozen(tmp_path):
 )
 def test_weights_of_another_size_or_epsilon_are_refused(case, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        backbone_weights(BackboneConfig(name="mobilenetv3_small", pretrained=str(saved(case, tmp_path))))
+        pretrained_parts(
+            build_backbone(BackboneConfig(name="mobilenetv3_small", pretrained=str(saved(case, tmp_path))))
+        )

@@ -11,7 +11,8 @@ import safetensors.numpy
 from stepcell.nets.backbones.resnet import ResNet, backbone_path, stem_pool
 from stepcell.runtime.errors import InputError
 from stepcell.trainers.configs.backbone import BackboneConfig
-from stepcell.trainers.vision.backbones import backbone_weights, build_backbone
+from stepcell.trainers.vision.backbones import build_backbone
+from stepcell.weights.placing import pretrained_parts
 
 # Of each stage's output in PyTorch 2.13: the mean, the mean of the top right pixel, and the maximum.
 PYTORCH_FEATURES = {
@@ -59,7 +60,7 @@ def test_parameter_counts_are_torchvisions(depth, with_classifier):
 @pytest.mark.parametrize("depth", [18, 50])
 def test_imagenet_features_equal_pytorchs(depth):
     try:
-        weights = backbone_weights(BackboneConfig(depth=depth), "")
+        weights = pretrained_parts(build_backbone(BackboneConfig(depth=depth)))
     except InputError as error:
         if "cannot be fetched" not in str(error):
             raise
@@ -106,15 +107,15 @@ def test_a_model_zoo_checkpoint_loads_beside_its_optimizer_and_head(tmp_path):
     zoo |= {f"moments.{name}": value + 1 for name, value in zoo.items()} | {"head.conv1.weight": np.ones(3)}
     file = str(tmp_path / "zoo.ckpt")
     ms.save_checkpoint([{"name": name, "data": ms.Tensor(value)} for name, value in zoo.items()], file)
-    found = backbone_weights(BackboneConfig(width=2, pretrained=file), "body")
-    np.testing.assert_equal(found, {f"body.{path}": value for path, value in ours.items()})
+    found = pretrained_parts(build_backbone(BackboneConfig(width=2, pretrained=file)))
+    np.testing.assert_equal(found, ours)
 
 
 @pytest.mark.parametrize(("saved", "wanted"), [(18, 34), (34, 18), (50, 34)])
 def test_weights_of_another_depth_are_refused(tmp_path, saved, wanted):
     safetensors.numpy.save_file(zoo_weights(saved)[1], tmp_path / "model.safetensors")
-    with pytest.raises(InputError, match=f"not the weights of a ResNet-{wanted}.*--backbone.depth"):
-        backbone_weights(BackboneConfig(depth=wanted, width=2, pretrained=str(tmp_path)))
+    with pytest.raises(InputError, match=f"needs --backbone.depth .*, not {wanted}"):
+        pretrained_parts(build_backbone(BackboneConfig(depth=wanted, width=2, pretrained=str(tmp_path))))
 
 
 def test_without_a_network_the_message_names_both_ways_out(monkeypatch):
@@ -123,10 +124,10 @@ def test_without_a_network_the_message_names_both_ways_out(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(InputError, match=r"--backbone.pretrained a local file.*--backbone.pretrained none"):
-        backbone_weights(BackboneConfig())
-    with pytest.raises(InputError, match="there is no file"):
-        backbone_weights(BackboneConfig(pretrained="weights/resnet.ckpt"))
-    assert backbone_weights(BackboneConfig(pretrained="none")) == {}
+        pretrained_parts(build_backbone(BackboneConfig()))
+    with pytest.raises(InputError, match="is not a file"):
+        pretrained_parts(build_backbone(BackboneConfig(pretrained="weights/resnet.ckpt")))
+    assert pretrained_parts(build_backbone(BackboneConfig(pretrained="none"))) == {}
 
 
 def test_the_accelerators_pooling_has_the_cpus_values_and_gradients():

@@ -18,6 +18,8 @@ import stepcell
 SECTIONS = [section.splitlines() for section in (HERE / "tensors.txt").read_text().split("\n\n")]
 TENSORS = {title.removeprefix("# "): lines for title, *lines in SECTIONS}
 
+RENAMED = {"trunk": "backbone"}
+
 
 @pytest.fixture(params=FORMATS)
 def stored(request):
@@ -38,7 +40,7 @@ def test_a_config_keeps_every_setting(task, stored):
     settings = yaml.safe_load(file.read_text())
     assert settings.pop("format_version") == FORMATS[stored.name]
     config = trainer_of(task, {"config": str(file)}).config
-    for path, value in leaves(settings):
+    for path, value in leaves({RENAMED.get(name, name): value for name, value in settings.items()}):
         assert json.loads(json.dumps(reduce(getattr, path, config))) == value, path
 
 
@@ -67,6 +69,9 @@ def test_a_stopped_run_resumes_to_the_recorded_weights(task, stored, tmp_path):
     assert [event.step for event in events if isinstance(event, stepcell.Stepped)] == [29, 30]
     before = load_file(released / STOPPED / "state.safetensors")
     found, expected = (load_file(run / "model.safetensors") for run in (result.out, released))
+    before, expected = (
+        {name.replace("trunk.", "backbone."): file[name] for name in file} for file in (before, expected)
+    )
     assert set(found) == set(expected)
     # Adam turns the rounding of a gradient near zero into a whole step, so the typical weight is compared.
     moved = np.concatenate([abs(expected[name] - before[f"network.{name}"]).ravel() for name in expected])

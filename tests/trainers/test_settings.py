@@ -14,7 +14,7 @@ from stepcell.cli import TASKS, main
 from stepcell.runtime.locate import locate
 from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.configs.layers import dump, storable
+from stepcell.trainers.configs.storing import dump, storable
 
 CLEAN = "lr: 0.0001\ndata: my photos\nnet:\n  depth: 5\noptimizer:\n  rates: {body: 0.01}\n"
 
@@ -153,22 +153,15 @@ def test_every_preset_without_data_is_a_short_demo(task):
         assert config.epochs is None and config.steps <= limit
 
 
-def test_constructors_take_paths_dicts_and_released_names(tmp_path):
-    config = DetectionConfig(data=tmp_path, net={"head": 7}, trunk={"pretrained": tmp_path})
+def test_constructors_take_paths_and_dicts(tmp_path):
+    config = DetectionConfig(data=tmp_path, net={"head": 7}, backbone={"pretrained": tmp_path})
     assert (config.data, config.net.head, config.backbone.pretrained) == (str(tmp_path), 7, str(tmp_path))
-    assert config.trunk.frozen_stages == 2  # The rest of a group keeps the task's defaults.
-    assert attrs.evolve(config, backbone=BackboneConfig(depth=34)).trunk.depth == 34
-    assert attrs.evolve(config, trunk=BackboneConfig(depth=50)).backbone.depth == 50
+    assert config.backbone.frozen_stages == 2  # The rest of a group keeps the task's defaults.
+    assert attrs.evolve(config, backbone=BackboneConfig(depth=34)).backbone.depth == 34
     with pytest.raises(TypeError, match="'optimizer' must be a OptimizerConfig or a dict"):
         DetectionConfig(optimizer="sgd")
     with pytest.raises(TypeError, match="heda"):
         DetectionConfig(net={"heda": 7})
-
-    @attrs.frozen(kw_only=True)
-    class Deeper(DetectionConfig):
-        trunk: BackboneConfig = BackboneConfig(depth=101)
-
-    assert Deeper().backbone.depth == resolve(Deeper, {"data": "d"}).trunk.depth == 101
 
 
 def test_stored_paths_mean_the_same_from_another_folder(tmp_path, monkeypatch):

@@ -13,8 +13,9 @@ from stepcell.nets.restoration.rrdb import RRDB
 from stepcell.nets.restoration.srvgg import SRVGG
 from stepcell.nets.video.basicvsr import BasicVSR
 from stepcell.runtime.state import snapshot, state_of
-from stepcell.trainers.engine import starting
+from stepcell.weights.file import open_weights
 from stepcell.weights.formats.pytorch import write_pytorch
+from stepcell.weights.placing import place
 from stepcell.weights.published import their_names
 
 NETWORKS = {
@@ -109,5 +110,7 @@ def test_the_model_zoos_detector_starts_a_training(zoo_detector):
     config = stepcell.resolve(stepcell.DetectionConfig, {"weights": zoo_detector, "classes": ["a", "b", "c"]})
     trainer = stepcell.DetectionTrainer(config, quiet=True)
     network = trainer.build_network()
-    starting.load(network, config, trainer.adapt_weights, whole=False)
-    np.testing.assert_array_equal(state_of(network)["rpn.logits.weight"].asnumpy(), np.float32(0.01))
+    weights = place(
+        open_weights(str(zoo_detector)), network, whole=False, config=config, adapt=trainer.adapt_weights
+    )
+    np.testing.assert_array_equal(weights["rpn.logits.weight"], np.float32(0.01))

@@ -355,7 +355,7 @@ def test_no_secret_is_stored_or_logged_and_the_run_resumes(server, photos, caplo
     ],
 )
 def test_every_url_is_stored_without_its_credentials(config, flag, more):
-    text = locate("stepcell.trainers.configs.layers:dump")(
+    text = locate("stepcell.trainers.configs.storing:dump")(
         resolve(config, {flag: "https://alice:pa55word@127.0.0.1/m?sig=t0k3n", **more})
     )
     assert "https://127.0.0.1/m\n" in text and "pa55word" not in text

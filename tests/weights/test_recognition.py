@@ -2,6 +2,7 @@
 
 import logging
 
+import attrs
 import numpy as np
 import pytest
 from mindspore import Tensor, nn
@@ -10,8 +11,7 @@ from stored_models import altered_model
 import stepcell
 from stepcell import EditingConfig, EditingTrainer, InputError, resolve
 from stepcell.nets import architectures
-from stepcell.nets.architectures import Architecture, Published, Row, by_rules, count
-from stepcell.trainers.engine import starting
+from stepcell.nets.architectures import Architecture, Entry, Published, by_rules, count
 from stepcell.weights import published
 from stepcell.weights.formats.pytorch import write_pytorch
 
@@ -49,7 +49,7 @@ TENSORS |= {
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setitem(architectures.ARCHITECTURES, "chain", Row("editing", "chain"))
+    monkeypatch.setitem(architectures.ARCHITECTURES, "chain", Entry("editing", "chain"))
     real = architectures.locate
     monkeypatch.setattr(architectures, "locate", lambda spec: ARCHITECTURE if "chain" in spec else real(spec))
 
@@ -103,14 +103,17 @@ def test_what_would_compute_something_else_is_refused(saved, tensors, settings, 
         stepcell.load(saved(tensors), **settings)
 
 
-def test_the_fine_tuning_recipe_yields_to_a_preset_and_to_flags(saved, caplog):
+BRIEF = {"data": None, "steps": 1, "batch_size": 1, "patch": 8, "mode": "pynative"}
+
+
+def test_the_fine_tuning_recipe_yields_to_a_preset_and_to_flags(saved, caplog, tmp_path):
     given = {"weights": saved(), "data": "photos"}
     assert resolve(EditingConfig, given).lr == 1e-6
     assert resolve(EditingConfig, given | {"lr": 0.5}).lr == 0.5
     config = resolve(EditingConfig, given | {"preset": "quick"})
     assert config.lr == EditingConfig().lr
     with caplog.at_level(logging.WARNING):
-        starting.load(EditingTrainer(config).build_network(), config, lambda weights, _: weights, whole=False)
+        EditingTrainer(attrs.evolve(config, **BRIEF, out=tmp_path / "run"), quiet=True).fit()
     assert "Its fine-tuning rate is 1e-06" in caplog.text
 
 
@@ -120,7 +123,7 @@ def test_what_stands_beside_the_network_is_named(saved, caplog):
     }
     config = resolve(EditingConfig, {"weights": saved(tensors)}, "predict")
     with caplog.at_level(logging.WARNING):
-        starting.load(EditingTrainer(config).build_network(), config, lambda weights, _: weights, whole=True)
+        EditingTrainer(config, quiet=True).predictor()
     assert "Left out of chain.pth: cleaner.weight" in caplog.text
 
 

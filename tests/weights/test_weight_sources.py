@@ -13,7 +13,7 @@ import pytest
 import stepcell
 from stepcell import DenoisingConfig, InputError, resolve
 from stepcell.trainers import models as listing
-from stepcell.trainers.configs.layers import storable
+from stepcell.trainers.configs.storing import storable
 from stepcell.weights import catalog, sources
 from stepcell.weights.model_file import ModelFile
 

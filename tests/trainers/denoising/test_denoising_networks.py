@@ -51,16 +51,18 @@ def test_editings_networks_have_their_published_sizes(name):
 
 
 @pytest.mark.parametrize("took_effect", [True, False])
-def test_a_stored_width_counts_only_where_it_was_trained_with(tmp_path, mine, took_effect):
+def test_a_stored_width_counts_only_where_it_was_trained_with(tmp_path, mine, took_effect, monkeypatch):
     run, width = tmp_path / "run", 7 if took_effect else 5
     settings = {"net.width": width, "steps": 1, "patch": 8, "batch_size": 2, "mode": "pynative", "out": run}
     trainer(mine | settings).fit()
     path = run / "model.safetensors"
-    if not took_effect:  # as the releases without `net.receptive_field` stored `--net.width 48`
-        model, config = read_model(path)[0], yaml.safe_load((run / "config.yaml").read_text())
-        config["net"] = {"name": mine["net.name"], "depth": 12, "width": 48}
+    if not took_effect:  # as format 2 stored `--net.width 48`
+        (model, weights), config = read_model(path), yaml.safe_load((run / "config.yaml").read_text())
+        config |= {"format_version": 2, "net": {"name": mine["net.name"], "depth": 12, "width": 48}}
         (run / "config.yaml").write_text(yaml.safe_dump(config))
-        attrs.evolve(model, settings=model.settings | {"net": config["net"]}).write(path, read_model(path)[1])
+        with monkeypatch.context() as patch:
+            patch.setattr("stepcell.weights.migrations.FORMAT", 2)
+            attrs.evolve(model, settings=model.settings | {"net": config["net"]}).write(path, weights)
     assert shapes(trainer(mine | {"weights": path}, "predict").predictor().network)[0][0] == width
     for steps in (2, 3):
         assert trainer({"resume": True, "out": run, "steps": steps}).fit().complete

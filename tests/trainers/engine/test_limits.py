@@ -1,6 +1,5 @@
 """Parts by their paths, and runs and batches beyond what memory holds."""
 
-import logging
 import re
 import shutil
 
@@ -38,26 +37,25 @@ def prepared(**optimizer):
 
 
 @pytest.mark.parametrize(
-    ("part", "frozen", "said"),
+    ("part", "frozen"),
     [
-        ("body.0", "body.0.weight", ""),
-        ("network.body.0", "body.0.weight", ""),
-        ("body.1.body", "body.1.body.0.weight", ""),
-        ("gate", "body.1.gate.weight", "Took body.1.gate."),
-        ("backbone", "trunk.weight", ""),
-        ("trunk", "trunk.weight", ""),
+        ("body.0", "body.0.weight"),
+        ("network.body.0", "body.0.weight"),
+        ("body.1.body", "body.1.body.0.weight"),
     ],
 )
-def test_a_part_is_a_path_from_the_root(caplog, part, frozen, said):
-    with caplog.at_level(logging.INFO, "stepcell"):
-        state, _ = prepared(frozen=[part])
+def test_a_part_is_a_path_from_the_root(part, frozen):
+    state, _ = prepared(frozen=[part])
     assert [path for path, parameter in state.items() if not parameter.requires_grad] == [frozen]
-    assert said in caplog.text
-    assert bool(said) == bool(caplog.text)
+
+
+def test_the_end_of_a_path_is_refused_with_the_whole():
+    with pytest.raises(stepcell.InputError, match=r"no part gate\. Did you mean body\.1\.gate\?"):
+        prepared(frozen=["gate"])
 
 
 def test_the_innermost_part_gives_a_tensor_its_learning_rate():
-    state, config = prepared(rates={"body": 0.5, "body.0": 2.0, "backbone": 0.25})
+    state, config = prepared(rates={"body": 0.5, "body.0": 2.0, "trunk": 0.25})
     optimizer = make_optimizer(config, list(state.values()), 1.0, 10)
     assert dict(
         zip(state, (float(optimizer.multiples[group]) for group in optimizer.groups), strict=True)

@@ -48,9 +48,9 @@ def test_beta_takes_over_the_backbone_and_nothing_else(base, people, tmp_path):
     settings = {"mode": "pynative", "batch_size": 8, "steps": 1, "beta_rate": 1e-9}
     trainer(**settings, data=people, out=tmp_path, stage="beta", weights=source).fit()
     old, new = read_model(source)[1], read_model(tmp_path / "model.safetensors")[1]
-    trunk = [name for name in new if not name.startswith("head.") and "moving" not in name]
-    assert len(trunk) == 13 * 3  # convolutions, each with a BatchNorm's scale and shift
-    assert all(np.allclose(new[name], old[name], atol=1e-6) for name in trunk)
+    backbone = [name for name in new if not name.startswith("head.") and "moving" not in name]
+    assert len(backbone) == 13 * 3  # convolutions, each with a BatchNorm's scale and shift
+    assert all(np.allclose(new[name], old[name], atol=1e-6) for name in backbone)
     assert (old["head.dense.bias"].shape, new["head.dense.bias"].shape) == ((32,), (16,))
     assert "(head, stages.*.norm, stages.*.se)" in (tmp_path / "train.log").read_text()
     assert trainer("predict", weights=tmp_path / "model.safetensors").config.stage == "beta"

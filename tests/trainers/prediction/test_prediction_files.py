@@ -51,15 +51,16 @@ def test_no_two_inputs_share_an_output(names):
     [
         ("denoising", ["a.jpg-2.png", "a.jpg.png", "a.png", "b.png", "sub/c.png"]),
         ("pose", ["a.jpg", "a.jpg.png.jpg", "a.png.jpg", "b.jpg", "sub/c.jpg"]),
-        ("detection", ["a.jpg", "a.jpg.png.jpg", "a.png.jpg", "b.jpg", "sub/c.bmp.jpg"]),
+        ("detection", ["a.jpg", "a.jpg.png.jpg", "a.png.jpg", "b.jpg", "sub/c.jpg"]),
     ],
 )
 def test_pictures_are_named_after_their_inputs(task, expected, tmp_path):
     save(tmp_path / "in", "a.jpg", "a.jpg.png", "a.png", "b.jpg", "sub/c.bmp")
     predictor = model(task)
-    written = predictor.predict(tmp_path / "in", tmp_path / "out")[len(predictor.reports) :]
+    written = predictor.predict(tmp_path / "in", tmp_path / "out")[-len(expected) :]
     assert [
-        file.relative_to(tmp_path / "out" / predictor.pictures).as_posix() for file in written
+        file.relative_to(tmp_path / "out" / ("" if task == "denoising" else "pictures")).as_posix()
+        for file in written
     ] == expected
 
 
@@ -123,7 +124,7 @@ def test_a_job_that_failed_resumes_to_the_same_files(task, tmp_path, monkeypatch
     assert contents(out) == contents(tmp_path / "whole")
     assert run_again() == []
     save(source, "b.png", seed=9)
-    next(out.rglob("c.png*")).unlink()
+    next(out.rglob("c.*g")).unlink()
     assert len(run_again()) == 2
     assert len(run_again(**{"tile": 64} if task == "editing" else {"nms_iou": 0.1})) == 5
 

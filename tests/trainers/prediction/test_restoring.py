@@ -62,9 +62,9 @@ def test_tiles_start_where_a_networks_strides_do(length, size, multiple):
 @pytest.mark.parametrize(
     ("receptive_field", "side", "warnings"), [(None, 40, 1), (9, 40, 1), (8, 40, 0), (None, 32, 0)]
 )
-def test_tiles_that_change_the_result_are_announced_once(caplog, reach, side, warnings):
+def test_tiles_that_change_the_result_are_announced_once(caplog, receptive_field, side, warnings):
     network = Halve()
-    network.receptive_field = reach
+    network.receptive_field = receptive_field
     config = EditingConfig(job="restore", tile=32)
     EditingPredictor(network, config)([np.zeros((8, side, 3), np.uint8)] * 2)
     assert caplog.text.count(f"--tile {side}") == warnings
