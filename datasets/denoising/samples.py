@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.augmentation import Augment, LabelledPicture, augmented_alike
 from stepcell.datasets.denoising.clean_images import Item, RealPair, clean_of
 from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, Picture, file_of, find_faults, image_size, read_picture
@@ -91,7 +92,7 @@ class NoisyPatches(_Noisy):
     """Patches cut on the fly: any place, one of SCALES, and one of the eight flips and turns.
 
     An epoch has as many as the paper's grid of windows `stride` apart, at all scales. Real pairs keep their
-    size, since resizing would change their noise.
+    size, since resizing would change their noise. `user_augment` gets each patch before noise is added.
     """
 
     def __init__(
@@ -102,8 +103,10 @@ class NoisyPatches(_Noisy):
         patch: int,
         stride: int,
         bit_depth: int | None = None,
+        user_augment: Augment | None = None,
     ) -> None:
         super().__init__(files, channels, sigmas, bit_depth)
+        self.user_augment = user_augment
         self.patch, self.scales = patch, SCALES[:1] if self.pairs else SCALES
         scaled = (self.sizes[:, None] * np.array(self.scales)[:, None]).astype(np.int64)
         windows = np.maximum((scaled - patch) // stride + 1, 0).prod(2).sum(1)
@@ -131,6 +134,9 @@ class NoisyPatches(_Noisy):
         side = min(round(self.patch / self.scales[rng.integers(len(self.scales))]), *size)
         top, left = (rng.integers(length - side + 1) for length in size)
         patches = [self._patch(pixels[top : top + side, left : left + side]) for pixels in images]
+        if self.user_augment is not None:
+            changed = augmented_alike([*map(LabelledPicture, patches)], self.user_augment, rng)
+            patches = [patch.picture for patch in changed]
         turn = int(rng.integers(8))
         return self._with_noise(
             [np.rot90(patch[::-1] if turn >= 4 else patch, turn) for patch in patches], rng

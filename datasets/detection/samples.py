@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.detection.canvas import Canvas, Floats
+from stepcell.datasets.augmentation import IGNORED, Augment, LabelledPicture, augmented, require_classes
+from stepcell.datasets.detection.canvas import Canvas
 from stepcell.datasets.detection.drawing import panel_picture
 from stepcell.datasets.detection.frequency import perturb
 from stepcell.datasets.detection.tiles import Tiles
@@ -20,6 +21,7 @@ from stepcell.runtime.samples import Audit, Facts, Sample, Samples
 log = logging.getLogger(__name__)
 
 TINY = 6.0  # boxes with shorter sides on the canvas match no anchor well
+SPARE_SLOTS = 8  # the least room for objects, and for crowd regions, that a user's augmentation adds
 
 
 @attrs.frozen
@@ -56,26 +58,35 @@ class Scenes(Samples):
         return len(self.found)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        image = self.found.pixels(index)
+        image, boxes, labels = self._labelled(index)
         canvas, size = self.canvas.view(*_size(image))
-        boxes = self.scaled_boxes(index, _size(image), size)
-        return canvas.paint(image, size), *self.slotted(index, boxes), np.array(_size(image), np.int32)
+        slotted = self._slotted(_scaled(boxes, _size(image), size), labels)
+        return canvas.paint(image, size), *slotted, np.array(_size(image), np.int32)
 
-    def scaled_boxes(
-        self, index: int, original: tuple[int, int], size: tuple[int, int]
-    ) -> NDArray[np.float64]:
-        """An image's boxes, cut to it, when it is resized from `original` to `size`."""
-        inside = self.found.boxes[self.found.objects(index)].clip(0, original * 2)
-        return np.asarray(inside * np.tile(np.divide(size, original), 2))
+    def _labelled(self, index: int) -> tuple[NDArray[np.uint8], NDArray[np.float64], NDArray[np.int64]]:
+        """An image, its boxes clipped to it, and their classes, which are IGNORED for crowd regions."""
+        found, objects = self.found, self.found.objects(index)
+        image = found.pixels(index)
+        labels = np.where(found.crowd[objects], IGNORED, found.labels[objects])
+        return image, found.boxes[objects].clip(0, _size(image) * 2), labels
 
-    def slotted(self, index: int, boxes: NDArray[np.float64]) -> tuple[Floats, NDArray[np.int32], Floats]:
-        rows = self.found.objects(index)
-        crowd = self.found.crowd[rows]
+    def _slotted(self, boxes: NDArray[np.float64], labels: NDArray[np.int64]) -> Sample:
+        """The sample's boxes, labels and crowd regions. Objects without a slot count as crowds, and crowds merge."""
+        slots, crowd_slots = self._capacity()
+        objects = np.flatnonzero(labels != IGNORED)[:slots]
+        crowds = np.delete(boxes, objects, 0)
+        if len(crowds) > crowd_slots:
+            crowds, rest = np.split(crowds, [crowd_slots - 1])
+            crowds = np.vstack([crowds, [*rest[:, :2].min(0), *rest[:, 2:].max(0)]])
         return (
-            _padded(boxes[~crowd], self.slots, np.float32),
-            _padded(self.found.labels[rows][~crowd] + 1, self.slots, np.int32),
-            _padded(boxes[crowd], self.crowd_slots, np.float32),
+            _padded(boxes[objects], slots, np.float32),
+            _padded(labels[objects] + 1, slots, np.int32),
+            _padded(crowds, crowd_slots, np.float32),
         )
+
+    def _capacity(self) -> tuple[int, int]:
+        """How many objects, and how many crowd regions, a sample has room for."""
+        return self.slots, self.crowd_slots
 
     def source(self, index: int) -> str:
         return str(self.found.files[index])
@@ -105,9 +116,8 @@ class WholeScenes(Scenes):
     """Validation samples that the predictor cuts into tiles: the image (H, W, 3) as it is, and its boxes."""
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        image = self.found.pixels(index)
-        boxes = self.scaled_boxes(index, _size(image), _size(image))
-        return image, *self.slotted(index, boxes), np.array(_size(image), np.int32)
+        image, boxes, labels = self._labelled(index)
+        return image, *self._slotted(boxes, labels), np.array(_size(image), np.int32)
 
 
 class TrainingScenes(Scenes):
@@ -124,20 +134,25 @@ class TrainingScenes(Scenes):
         augmentation: Augmentation,
         two_view: bool = False,
         sized: bool = False,
+        user_augment: Augment | None = None,
     ) -> None:
         super().__init__(found, canvas)
         self.augmentation, self.two_view, self.sized = augmentation, two_view, sized
+        self.user_augment = user_augment
         if found.crowd.all():
             raise InputError(f"{found.source}: has no boxes to train on. Check the labels.")
         self._warn_of_tiny_boxes()
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        image, odds, canvas = self.found.pixels(index), self.augmentation, self.canvas
+        result = augmented(LabelledPicture(*self._labelled(index)), self.user_augment, rng)
+        assert result.boxes is not None and result.labels is not None
+        require_classes(result.labels, len(self.found.classes))
+        image, odds, canvas = result.picture, self.augmentation, self.canvas
         across, down, shrinks = rng.random(3) < (odds.flip, odds.flip_vertical, odds.shrink)
         size = canvas.fit(*_size(image), rng.uniform(1, odds.max_shrink) if shrinks else 1.0)
         whole = np.array(canvas.fit(*_size(image)), np.int32)
         left, top = rng.integers(0, whole - size, endpoint=True).tolist()
-        boxes = self.scaled_boxes(index, _size(image), size)
+        boxes = _scaled(result.boxes, _size(image), size)
         if across:
             boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
         if down:
@@ -146,7 +161,13 @@ class TrainingScenes(Scenes):
             canvas.paint(view[:: -1 if down else 1, :: -1 if across else 1], size, (left, top))
             for view in ([image, perturb(image, rng)] if self.two_view else [image])
         )
-        return first, *self.slotted(index, boxes + (left, top) * 2), *second, *[whole] * self.sized
+        sample = (first, *self._slotted(boxes + (left, top) * 2, result.labels), *second)
+        return (*sample, whole) if self.sized else sample
+
+    def _capacity(self) -> tuple[int, int]:
+        if self.user_augment is None:
+            return super()._capacity()
+        return self.slots + max(self.slots, SPARE_SLOTS), self.crowd_slots + SPARE_SLOTS
 
     def facts(self) -> Facts:
         found = self.found
@@ -167,6 +188,11 @@ class TrainingScenes(Scenes):
 
 def _size(image: NDArray[np.uint8]) -> tuple[int, int]:
     return image.shape[1], image.shape[0]
+
+
+def _scaled(boxes: NDArray[Any], original: tuple[int, int], size: tuple[int, int]) -> NDArray[np.float64]:
+    """The boxes of an image that is resized from `original` to `size`."""
+    return np.asarray(boxes * np.tile(np.divide(size, original), 2))
 
 
 def _padded(rows: NDArray[Any], slots: int, dtype: type) -> NDArray[Any]:

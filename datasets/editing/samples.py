@@ -9,7 +9,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.augmentation import Augment
 from stepcell.datasets.editing import degradations, steps
+from stepcell.datasets.editing.augmenting import Crops, augmented_crops
 from stepcell.datasets.editing.degradations import Floats
 from stepcell.datasets.editing.degrading import degraded
 from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
@@ -40,6 +42,7 @@ class Recipe:
     bit_depth: int | None = None
     degrade: steps.Steps = ()  # makes the inputs, in place of bicubic or the blur
     motion: float = 0.0  # for interpolation, the most pixels by which a still moves
+    user_augment: Augment | None = None  # for training patches
 
     def origin(self, clip: Clip) -> str:
         """Where a clip's input comes from, in words."""
@@ -100,7 +103,8 @@ class ClipSamples(Samples):
         """What looks wrong with a clip's first pair, though it can be trained on."""
         if not clip.inputs and not clip.masks:
             return None
-        given, target = self._frame(clip, 0, self._whole(clip), np.random.default_rng(0))
+        crops = self._crops(clip, [(0, self._whole(clip))])
+        given, target = self._frame(crops, 0, crops.holes)
         if clip.masks:
             share = float(given[-1].mean())
             return None if 0 < share <= 0.7 else f"{clip.masks[0]}: {share:.0%} is hole. White marks a hole."
@@ -111,17 +115,25 @@ class ClipSamples(Samples):
         height, width = (side - side % self.recipe.scale for side in clip.size)
         return 0, 0, height, width
 
-    def _frame(self, clip: Clip, t: int, window: Window, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        """The input and the target within a window of frame `t`."""
-        recipe = self.recipe
-        pixels = self._crop(clip, clip.targets[t], window)
+    def _crops(self, clip: Clip, path: Sequence[tuple[int, Window]]) -> Crops:
+        """What the files hold, from a frame's number and a window for each frame of a sample."""
+        targets = [self._crop(clip, clip.targets[t], window) for t, window in path]
+        inputs = [self._crop(clip, clip.inputs[t], at, self.recipe.scale) for t, at in path if clip.inputs]
+        return Crops(targets, inputs, self._holes(clip, clip.masks[0], path[0][1]) if clip.masks else None)
+
+    def _augmented(self, crops: Crops, rng: np.random.Generator) -> Crops:
+        """Only training patches are augmented."""
+        return crops
+
+    def _frame(self, crops: Crops, t: int, holes: Floats | None) -> tuple[Floats, Floats]:
+        """The input and the target of a sample's frame `t`."""
+        recipe, pixels = self.recipe, crops.targets[t]
         target = degradations.to_channels(self._floats(pixels), recipe.channels)
-        if recipe.inpaint:
-            return degradations.with_holes(target, self._holes(clip, window, rng)), target
-        if clip.inputs:
-            given = self._floats(self._crop(clip, clip.inputs[t], window, recipe.scale))
-        else:
-            given = self._floats(degradations.degrade(pixels, recipe.scale, recipe.blur))
+        if holes is not None:
+            return degradations.with_holes(target, holes), target
+        given = self._floats(
+            crops.inputs[t] if crops.inputs else degradations.degrade(pixels, recipe.scale, recipe.blur)
+        )
         if len(given) != len(pixels):  # grey beside colour: both must take the same way to Y
             given = degradations.to_channels(given, 3)
             target = degradations.to_channels(
@@ -129,14 +141,17 @@ class ClipSamples(Samples):
             )
         return degradations.to_channels(given, recipe.channels), target
 
-    def _holes(self, clip: Clip, window: Window, rng: np.random.Generator) -> Floats:
+    def _holes(self, clip: Clip, mask: Frame, window: Window) -> Floats:
+        """A window of a mask file, stretched to the clip's size."""
+        planes = self._cache.read(mask).to_float().transpose(2, 0, 1)
+        return _cut(degradations.holes_of(planes, clip.size), window)
+
+    def _random_holes(self, clip: Clip, window: Window, rng: np.random.Generator) -> Floats:
+        """For an image without a mask of its own: one of the recipe's masks, or else strokes."""
         recipe = self.recipe
-        if not clip.masks and not recipe.masks:
-            return degradations.random_holes(window[2:], recipe.hole_share, recipe.hole_width, rng)
-        file = clip.masks[0] if clip.masks else recipe.masks[rng.integers(len(recipe.masks))]
-        return _cut(
-            degradations.holes_of(self._cache.read(file).to_float().transpose(2, 0, 1), clip.size), window
-        )
+        if recipe.masks:
+            return self._holes(clip, recipe.masks[rng.integers(len(recipe.masks))], window)
+        return degradations.random_holes(window[2:], recipe.hole_share, recipe.hole_width, rng)
 
     def _crop(self, clip: Clip, file: Frame, window: Window, scale: int = 1) -> NDArray[Any]:
         """A window of a file that is `scale` times smaller than the target."""
@@ -155,15 +170,18 @@ class ClipSamples(Samples):
 
     def _frames(self, clip: Clip, path: Sequence[tuple[int, Window]], rng: np.random.Generator) -> Sample:
         """The input and the target, from a frame's number and a window for each of their frames."""
-        recipe = self.recipe
+        recipe, crops = self.recipe, self._augmented(self._crops(clip, path), rng)
         if recipe.degrade and not clip.inputs:
-            pixels = np.stack([self._crop(clip, clip.targets[t], window) for t, window in path])
+            pixels = np.stack(crops.targets)
             target, white = self._floats(pixels), white_of(pixels.dtype, recipe.bit_depth)
             given = degraded(target, recipe.degrade, recipe.scale, rng)
             given = np.rint(given * white) / np.float32(white) if white > 1 else given
             pair = [degradations.to_channels(side, recipe.channels) for side in (given, target)]
         else:
-            frames = [self._frame(clip, t, window, rng) for t, window in path]
+            holes = crops.holes
+            if recipe.inpaint and holes is None:
+                holes = self._random_holes(clip, path[0][1], rng)
+            frames = [self._frame(crops, t, holes) for t in range(len(path))]
             pair = [np.stack(side) for side in zip(*frames, strict=True)]
         return tuple(side if recipe.frames else side[0] for side in pair)
 
@@ -206,6 +224,12 @@ class Patches(ClipSamples):
             window = np.array([*rng.integers(slack, size=2), self.side // scale, self.side // scale])
             pair = _cut(pair[0], tuple(window)), _cut(pair[1], tuple(window * scale))
         return turned(pair, rng)
+
+    def _augmented(self, crops: Crops, rng: np.random.Generator) -> Crops:
+        recipe = self.recipe
+        if recipe.user_augment is None:
+            return crops
+        return augmented_crops(crops, recipe.user_augment, rng, recipe.channels, recipe.bit_depth)
 
     def _clip(self, index: int) -> Clip:
         return self.clips[int(np.searchsorted(self._ends, index, side="right"))]

@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.editing.augmenting import Crops
 from stepcell.datasets.editing.cuts import is_cut
 from stepcell.datasets.editing.degradations import Floats, to_channels
 from stepcell.datasets.editing.samples import ClipSamples, Patches, Recipe, Window, shown, turned
@@ -44,6 +45,7 @@ class _Triplets(ClipSamples):
             frames = [self._crop(triplet, file, window) for file in triplet.targets]
         else:
             frames = moved(self._read(triplet.targets[0]), window, self.recipe.motion, rng, shrink)
+        frames = self._augmented(Crops(frames), rng).targets
         earlier, between, later = to_channels(self._floats(np.stack(frames)), self.recipe.channels)
         return np.concatenate([earlier, later]), between
 

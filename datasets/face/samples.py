@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.augmentation import Augment, LabelledPicture, augmented, require_classes
 from stepcell.datasets.face.alignment import Pixels, Size, is_stretched
 from stepcell.datasets.face.index import Faces, Groups, Images, Indices, Trial
 from stepcell.runtime.errors import InputError
@@ -78,6 +79,7 @@ class TrainingFaces(Samples):
     size: Size
     augment: Augmentation = Augmentation()
     std: float = 127.5
+    user_augment: Augment | None = None
     _decoded: dict[int, Pixels] = attrs.field(init=False, factory=dict, repr=False)
 
     def __len__(self) -> int:
@@ -88,8 +90,12 @@ class TrainingFaces(Samples):
             image = self.faces.images.read(self.faces.rows[index])
             if image.nbytes * len(self) <= SMALL_SET_BYTES:
                 self._decoded[index] = image
-        values = self.augment(image, self.size, rng)
-        return to_input(values, self.std), np.array(self.faces.labels[index], np.int32)
+        face = LabelledPicture(image, labels=self.faces.labels[index : index + 1])
+        face = augmented(face, self.user_augment, rng)
+        assert face.labels is not None
+        require_classes(face.labels, len(self.faces.names), lowest=0)
+        values = self.augment(face.picture, self.size, rng)
+        return to_input(values, self.std), np.array(face.labels[0], np.int32)
 
     def source(self, index: int) -> str:
         return self.faces.images.source(self.faces.rows[index])

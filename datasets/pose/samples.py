@@ -5,12 +5,15 @@ from functools import cached_property
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
+from stepcell.datasets.augmentation import Augment, LabelledPicture, augmented
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.inspection import audit_annotations
 from stepcell.datasets.pose.drawing import panel_picture
 from stepcell.datasets.pose.framing import Augmentation, Framing
-from stepcell.datasets.pose.geometry import Crop
+from stepcell.datasets.pose.geometry import Crop, Floats
+from stepcell.datasets.pose.mirroring import with_sides_kept
 from stepcell.datasets.pose.skeleton import Skeleton
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.pictures import FigureRow, Panel
@@ -112,14 +115,27 @@ class TrainingPoses(Poses):
     """Augmented crops (3, H, W), their heat maps (K, H/4, W/4) and the joints' weights (K,)."""
 
     augment: Augmentation
+    user_augment: Augment | None = None
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        keypoints, framing = self.objects.keypoints[index], self.framing
-        crop = self.augment(
-            framing.crop(self.objects.boxes[index]), keypoints, self.skeleton, framing.size, rng
-        )
-        image = self.annotations.pixels(int(self.objects.owners[index]))
+        (image, box, keypoints), framing = self._object(index, rng), self.framing
+        crop = self.augment(framing.crop(box), keypoints, self.skeleton, framing.size, rng)
         return framing.input(image, crop), *framing.targets(keypoints, crop, self.skeleton)
+
+    def _object(self, index: int, rng: np.random.Generator) -> tuple[NDArray[np.uint8], Floats, Floats]:
+        """An object's image, box and keypoints: after `user_augment`, unless that leaves it without sure labels."""
+        objects = self.objects
+        image = self.annotations.pixels(int(objects.owners[index]))
+        box, keypoints = objects.boxes[index], objects.keypoints[index]
+        if self.user_augment is not None:
+            given = LabelledPicture(image, box[None], objects.labels[index, None], keypoints[None])
+            result = augmented(given, self.user_augment, rng)
+            assert result.boxes is not None and result.joints is not None
+            if len(result.boxes):
+                joints = with_sides_kept(keypoints, result.joints[0], self.skeleton)
+                if joints is not None:
+                    return result.picture, result.boxes[0], joints
+        return image, box, keypoints
 
     def draw(self, sample: Sample) -> FigureRow:
         """The skeleton is read back from the heat maps, so it shows what the network is really taught."""
