@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 FORMATS = ("pairs", "clean", *DIRECTIONS)
 # Inputs that are worse than their targets in other ways than noise.
-_OTHER_JOBS = frozenset(
+_OTHER_DEGRADATIONS = frozenset(
     (
         "lr",
         "bicubic",
@@ -51,7 +51,7 @@ _OTHER_JOBS = frozenset(
         "lowres",
     )
 )
-_SURE_INPUTS = frozenset(("input", "inputs", "lq", "lr", "degraded"))
+_INPUT_FOLDERS = frozenset(("input", "inputs", "lq", "lr", "degraded"))
 
 
 @attrs.frozen
@@ -75,7 +75,7 @@ def clean_of(item: Item) -> Frame:
 
 
 class CleanImages(Splits[Files | Part, list[Item]]):
-    """A folder, a folder of splits, one image, a `.txt` list of images, or any layout of pairs."""
+    """A denoising set: a folder, a folder of splits, one image, a `.txt` list of images, or any layout of pairs."""
 
     most_held_out = 24  # whole images are slow to score, and each has thousands of pixels to average over
     demo_origin = "bundled photographs"
@@ -95,10 +95,10 @@ class CleanImages(Splits[Files | Part, list[Item]]):
 
     def find(self, path: Path, flag: str) -> dict[str, Files | Part]:
         if path.suffix.lower() == ".txt":
-            return {WHOLE: _listed(path, flag)}
+            return {WHOLE: _read_list(path, flag)}
         files = require_images(path, flag)
         named = self.layout.input_dir or self.layout.target_dir or self.source.data_format == "pairs"
-        if named or _inputs_among(files, path):
+        if named or _input_words(files, path):
             return {**find_parts(path)} or {WHOLE: Part(path)}
         asked = filter(None, (self.source.train_split, self.source.val_split))
         roles = {*TRAIN_NAMES, *VAL_NAMES, *map(role, asked)}
@@ -112,7 +112,7 @@ class CleanImages(Splits[Files | Part, list[Item]]):
             warn_of_lookalike_pairs(files)
         return {
             name: Part(path / name)
-            if name != WHOLE and _inputs_among(group, path)
+            if name != WHOLE and _input_words(group, path)
             else photographs(group, path)
             for name, group in splits.items()
         }
@@ -139,11 +139,11 @@ class CleanImages(Splits[Files | Part, list[Item]]):
 
     def _read_pairs(self, part: Part, split: Split) -> list[Item]:
         wanted = self.source.data_format
-        marks = _inputs_among(self.layout.files_of(part), part.root)
-        other_job = not (wanted or self.layout.input_dir) and marks and not marks.isdisjoint(_OTHER_JOBS)
-        if other_job:
+        words = _input_words(self.layout.files_of(part), part.root)
+        more_than_noise = not (wanted or self.layout.input_dir) and not words.isdisjoint(_OTHER_DEGRADATIONS)
+        if more_than_noise:
             log.info("%s: its inputs are more than noisy, so only its targets are used.", part.root)
-        layout = attrs.evolve(self.layout, targets_only=bool(other_job) or wanted == "clean")
+        layout = attrs.evolve(self.layout, targets_only=more_than_noise or wanted == "clean")
         clips = layout.read(part, strict=split == "train")
         if not clips[0].inputs and wanted == "pairs" and split == "train":
             choose_format(part.root, ["clean"], wanted)
@@ -154,20 +154,21 @@ class CleanImages(Splits[Files | Part, list[Item]]):
         return [RealPair(clip.targets[0], *clip.inputs) if clip.inputs else clip.targets[0] for clip in clips]
 
 
-def _inputs_among(files: Sequence[Path], root: Path) -> set[str]:
-    """If the files are a set of pairs, the words that name its inputs. Folders of photographs have any names."""
+def _input_words(files: Sequence[Path], root: Path) -> set[str]:
+    """The words that name the inputs of a set of pairs. Empty for plain photographs, whatever their folders' names."""
     sides: dict[str | None, list[Path]] = defaultdict(list)
-    role_of, marks = cache(_role_of_folders), set()
+    role_of, input_folders = cache(_role_of_folders), set()
     for file in files:
         side, name = role_of(file.parts[len(root.parts) : -1])
         sides[side].append(file)
-        marks |= {name} if side == "input" else set()
-    words = {mark for name in marks for mark in _marks(name)}
-    if sides["target"] and not _SURE_INPUTS.isdisjoint(map(names.bare, marks)):
+        if side == "input":
+            input_folders.add(name)
+    words = {word for name in input_folders for word in _name_words(name)}
+    if sides["target"] and not _INPUT_FOLDERS.isdisjoint(map(names.bare, input_folders)):
         return words
     if 4 * len(sides["input"]) < len(files):  # then only the files' own names can tell
         pairs, _ = match_within(files, "input") or ([], [])
-        words = {mark for clean, noisy in pairs for mark in _marks(noisy.stem) - _marks(clean.stem)}
+        words = {word for clean, noisy in pairs for word in _name_words(noisy.stem) - _name_words(clean.stem)}
         return words or ({"input"} if pairs else set())
     if not sides["target"] and names.NOISE_WORDS.isdisjoint(words):
         return set()
@@ -177,7 +178,7 @@ def _inputs_among(files: Sequence[Path], root: Path) -> set[str]:
     return words if 2 * len(match_inputs(targets, inputs)) > min(len(targets), len(inputs)) else set()
 
 
-def _marks(name: str) -> set[str]:
+def _name_words(name: str) -> set[str]:
     return {*names.tokens(name), *(["lr"] if names.scale_of(name) else [])}
 
 
@@ -185,7 +186,7 @@ def _role_of_folders(folders: Sequence[str]) -> tuple[str | None, str]:
     return next(((side, name) for name in reversed(folders) if (side := names.likely_role(name))), (None, ""))
 
 
-def _listed(source: Path, flag: str) -> list[Path]:
+def _read_list(source: Path, flag: str) -> list[Path]:
     files = []
     for number, line in read_lines(source):
         files.append(source.parent / line.strip('"').replace("\\", "/"))

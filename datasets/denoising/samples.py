@@ -13,17 +13,18 @@ from stepcell.datasets.denoising.clean_images import Item, RealPair, clean_of
 from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, Picture, file_of, find_faults, image_size, read_picture
 from stepcell.datasets.paired.clips import mismatch
-from stepcell.runtime.pictures import FigureRow, Panel
+from stepcell.runtime.errors import counted
+from stepcell.runtime.pictures import Panel, FigureRow
 from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
 
 SCALES = (1.0, 0.9, 0.8, 0.7)
-MOST_PER_IMAGE, MOST_PER_EPOCH = 1024, 1 << 24  # patches
+MAX_PER_IMAGE, MAX_PER_EPOCH = 1024, 1 << 24  # patches
 
 Floats = NDArray[np.float32]
 
 
-class _Noisy(Samples):
-    """(noisy, clean), each (C, H, W), where 1 is white."""
+class _NoisySamples(Samples):
+    """Samples of (noisy, clean), each (C, H, W), where 1 is white."""
 
     def __init__(
         self, files: Sequence[Item], channels: int, sigmas: tuple[float, float], bit_depth: int | None = None
@@ -33,13 +34,15 @@ class _Noisy(Samples):
         self.pairs = [file for file in files if isinstance(file, RealPair)]
 
     def describe(self) -> str:
-        count = f"{len(self.files):,} {'pair' if self.pairs else 'image'}{'s' * (len(self.files) != 1)}"
-        return f"{count}, {self.noise()}"
+        return f"{counted(len(self.files), 'pair' if self.pairs else 'image')}, {self.noise()}"
 
     def noise(self) -> str:
+        """The kind of noise, in words."""
         low, high = self.sigmas
-        made = [f"sigma {low:g}" if low == high else f"sigma {low:g} to {high:g}"]
-        return " and ".join(["real noise"] * bool(self.pairs) + made * (len(self.pairs) < len(self.files)))
+        gaussian = f"sigma {low:g}" if low == high else f"sigma {low:g} to {high:g}"
+        if not self.pairs:
+            return gaussian
+        return "real noise" if len(self.pairs) == len(self.files) else f"real noise and {gaussian}"
 
     def facts(self) -> Facts:
         return {"real_noise": True} if self.pairs else {}
@@ -50,24 +53,25 @@ class _Noisy(Samples):
         clean = list(dict.fromkeys(map(clean_of, self.files)))
         faults = list(find_faults(clean + [pair.noisy for pair in self.pairs], self.bit_depth).values())
         counts: dict[str, int | str] = {"images": len(clean), "sizes": sizes}
-        counts |= {"noisy shots": len(self.pairs)} if self.pairs else {}
-        doubts = [] if faults else map(self._doubt, self.pairs)
-        return Audit(counts, list(filter(None, doubts)), faults, list(dict.fromkeys(map(file_of, clean))))
+        if self.pairs:
+            counts["noisy shots"] = len(self.pairs)
+        warnings = [] if faults else map(self._pair_warning, self.pairs)
+        return Audit(counts, list(filter(None, warnings)), faults, list(dict.fromkeys(map(file_of, clean))))
 
     def draw(self, sample: Sample) -> FigureRow:
         return [Panel("noisy", sample[0].transpose(1, 2, 0)), Panel("clean", sample[1].transpose(1, 2, 0))]
 
-    def _doubt(self, pair: RealPair) -> str | None:
-        noisy, clean = self._whole(pair)
+    def _pair_warning(self, pair: RealPair) -> str | None:
+        noisy, clean = self._read_whole(pair)
         return mismatch(noisy, clean, pair.noisy, pair.clean)
 
-    def _whole(self, item: Item) -> list[Floats]:
+    def _read_whole(self, item: Item) -> list[Floats]:
         return [
             read_picture(frame, bit_depth=self.bit_depth).to_float(self.channels) for frame in _frames(item)
         ]
 
     def _with_noise(self, images: Sequence[Floats], rng: np.random.Generator) -> Sample:
-        """From the (H, W, C) images of `_frames`."""
+        """A sample from (H, W, C) images: a real pair, or a clean image, which gets Gaussian noise."""
         *noisy, clean = (np.ascontiguousarray(image.transpose(2, 0, 1)) for image in images)
         if noisy:
             return noisy[0], clean
@@ -75,8 +79,8 @@ class _Noisy(Samples):
         return clean + deviation * rng.standard_normal(clean.shape, np.float32), clean
 
 
-class NoisyImages(_Noisy):
-    """Whole images, to score."""
+class NoisyImages(_NoisySamples):
+    """Whole noisy images, for validation."""
 
     def __len__(self) -> int:
         return len(self.files)
@@ -85,11 +89,11 @@ class NoisyImages(_Noisy):
         return str(_frames(self.files[index])[0])
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        return self._with_noise(self._whole(self.files[index]), rng)
+        return self._with_noise(self._read_whole(self.files[index]), rng)
 
 
-class NoisyPatches(_Noisy):
-    """Patches cut on the fly: any place, one of SCALES, and one of the eight flips and turns.
+class NoisyPatches(_NoisySamples):
+    """Training patches, each from a random place, at one of SCALES, with one of the eight flips and rotations.
 
     An epoch has as many as the paper's grid of windows `stride` apart, at all scales. Real pairs keep their
     size, since resizing would change their noise. `user_augment` gets each patch before noise is added.
@@ -110,7 +114,7 @@ class NoisyPatches(_Noisy):
         self.patch, self.scales = patch, SCALES[:1] if self.pairs else SCALES
         scaled = (self.sizes[:, None] * np.array(self.scales)[:, None]).astype(np.int64)
         windows = np.maximum((scaled - patch) // stride + 1, 0).prod(2).sum(1)
-        counts = np.maximum(np.minimum(windows, min(MOST_PER_IMAGE, MOST_PER_EPOCH // len(files))), 1)
+        counts = np.maximum(np.minimum(windows, min(MAX_PER_IMAGE, MAX_PER_EPOCH // len(files))), 1)
         self.starts = np.r_[0, np.cumsum(counts)]
         self._cache = ImageCache(CACHE_BYTES)
 
@@ -122,11 +126,10 @@ class NoisyPatches(_Noisy):
 
     def audit(self) -> Audit:
         audit, small = super().audit(), np.flatnonzero(self.sizes.min(1) < self.patch)
-        notes = [
-            f"{len(small)} images, such as {clean_of(self.files[at])}, are mirrored to fill a patch."
-            for at in small[:1]
-        ]
-        return attrs.evolve(audit, warnings=[*audit.warnings, *notes])
+        if not len(small):
+            return audit
+        note = f"{len(small)} images, such as {clean_of(self.files[small[0]])}, are mirrored to fill a patch."
+        return attrs.evolve(audit, warnings=[*audit.warnings, note])
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         images = [self._pixels(frame) for frame in _frames(self._item(index))]
@@ -146,7 +149,7 @@ class NoisyPatches(_Noisy):
         return self.files[int(np.searchsorted(self.starts, index, side="right")) - 1]
 
     def _pixels(self, frame: Frame) -> NDArray[Any]:
-        """At least a patch in size."""
+        """An image's pixels, mirrored where it is smaller than a patch."""
         pixels = self._cache.read(frame, self.bit_depth).pixels
         if min(pixels.shape[:2]) >= self.patch:
             return pixels
@@ -176,8 +179,8 @@ class PatchOrder(Sampler):
     def order(self, rng: np.random.Generator) -> NDArray[np.int64]:
         images = rng.permutation(len(self.patches.files))
         groups = np.empty_like(images)
-        room = CACHE_BYTES // (16 if self.patches.pairs else 8)  # in pixels; 16-bit RGB fits
-        groups[images] = np.cumsum(self.patches.sizes.prod(1)[images]) // room
+        cache_pixels = CACHE_BYTES // (16 if self.patches.pairs else 8)  # in pixels; 16-bit RGB fits
+        groups[images] = np.cumsum(self.patches.sizes.prod(1)[images]) // cache_pixels
         shuffled = rng.permutation(len(self))
         return shuffled[np.argsort(np.repeat(groups, np.diff(self.patches.starts))[shuffled], kind="stable")]
 

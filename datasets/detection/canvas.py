@@ -14,7 +14,7 @@ SIDE_STEP = 16
 
 @attrs.frozen
 class Canvas:
-    """A black image. An image is scaled to fit it, keeping its shape, and goes in the top left corner."""
+    """A detector's black input. An image is scaled to fit, keeping its aspect ratio, and goes in the top left."""
 
     height: int
     width: int
@@ -70,17 +70,17 @@ class OwnShapeCanvas(Canvas):
 
     @classmethod
     def like(cls, usual: Canvas, short_side: int, long_side: int, torchvision: bool) -> "OwnShapeCanvas":
-        """With the size, for training and export, that an image of the shape of `usual` takes."""
+        """The canvas for training and export: of the size that an image with the aspect ratio of `usual` takes."""
         scale, step = min(short_side / min(usual.width, usual.height), 1), 32 if torchvision else SIDE_STEP
         height, width = (step * max(round(side * scale / step), 1) for side in (usual.height, usual.width))
         return cls(height, width, usual.mean, usual.std, short_side, long_side, torchvision)
 
     def view(self, width: int, height: int) -> tuple[Canvas, tuple[int, int]]:
         scale = min(self.short_side / min(width, height), self.long_side / max(width, height))
-        slack = 0 if self.torchvision else 1e-6  # torchvision lets 427 * (800 / 427) round down to 799
-        across, down = (max(int(side * scale + slack), 1) for side in (width, height))
+        epsilon = 0 if self.torchvision else 1e-6  # torchvision lets 427 * (800 / 427) round down to 799
+        across, down = (max(int(side * scale + epsilon), 1) for side in (width, height))
         step = 32 if self.torchvision else 1
-        return attrs.evolve(self, width=_multiple(across, step), height=_multiple(down, step)), (across, down)
+        return attrs.evolve(self, width=_round_up(across, step), height=_round_up(down, step)), (across, down)
 
     def paint(
         self, image: NDArray[np.uint8], size: tuple[int, int], corner: tuple[int, int] = (0, 0)
@@ -94,5 +94,5 @@ class OwnShapeCanvas(Canvas):
         return planes
 
 
-def _multiple(side: int, step: int) -> int:
+def _round_up(side: int, step: int) -> int:
     return -(-side // step) * step

@@ -33,8 +33,8 @@ def drawn_shapes(count: int, seed: int) -> Annotations:
 
 
 def _scene(rng: np.random.Generator) -> tuple[bytes, list[tuple[int, Corners]]]:
-    ground = rng.integers(0, 110, (3, 3, 3), np.uint8)
-    image = Image.fromarray(ground).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    background = rng.integers(0, 110, (3, 3, 3), np.uint8)
+    image = Image.fromarray(background).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     pen = ImageDraw.Draw(image)
     for _ in range(3):
         pen.line(rng.integers(0, SIDE, 4).tolist(), tuple(rng.integers(0, 256, 3).tolist()))

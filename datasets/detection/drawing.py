@@ -20,20 +20,23 @@ def draw_boxes(
     classes: Sequence[str],
     scores: NDArray[Any] | None = None,
 ) -> NDArray[np.uint8]:
-    """A copy of (H, W, 3) with a colour for each class. Boxes beyond the last label are crowds, in grey."""
+    """A copy of an image (H, W, 3) with its boxes, in a colour for each class.
+
+    Boxes beyond the last label are crowd regions, in grey.
+    """
     picture = Image.fromarray(image)
     # Captions follow the picture's size, but must not bury small objects.
-    usual = np.median((boxes[:, 2:] - boxes[:, :2]).max(1)) if len(boxes) else 0
-    size = max(min(max(picture.size) // 45, int(usual / 3)), 10)
+    median_side = np.median((boxes[:, 2:] - boxes[:, :2]).max(1)) if len(boxes) else 0
+    size = max(min(max(picture.size) // 45, int(median_side / 3)), 10)
     pen, font = ImageDraw.Draw(picture), _font(size)
-    for row, box in reversed(list(enumerate(boxes.tolist()))):
+    for index, box in reversed(list(enumerate(boxes.tolist()))):
         colour, caption = (170, 170, 170), "crowd"
-        if row < len(labels):
+        if index < len(labels):
             red, green, blue = (
-                int(255 * part) for part in colorsys.hsv_to_rgb(labels[row] * 0.618 % 1, 0.7, 1)
+                int(255 * part) for part in colorsys.hsv_to_rgb(labels[index] * 0.618 % 1, 0.7, 1)
             )
-            colour, caption = (red, green, blue), " ".join(classes[labels[row]].split())
-            caption += "" if scores is None else f" {scores[row]:.2f}"
+            colour, caption = (red, green, blue), " ".join(classes[labels[index]].split())
+            caption += "" if scores is None else f" {scores[index]:.2f}"
         pen.rectangle(box, outline=colour, width=max(size // 9, 2))
         corner = (box[0], max(box[1] - font.size - 1, 0))
         pen.rectangle(pen.textbbox(corner, caption, font), colour)
@@ -49,9 +52,9 @@ def panel_picture(
     scores: NDArray[Any] | None = None,
 ) -> NDArray[np.uint8]:
     """`draw_boxes` at the size of a cell of `samples.png`, where the captions stay legible."""
-    zoom = PANEL_SIDE / max(image.shape[:2])
-    size = (max(round(image.shape[1] * zoom), 1), max(round(image.shape[0] * zoom), 1))
-    return draw_boxes(np.array(Image.fromarray(image).resize(size)), boxes * zoom, labels, classes, scores)
+    scale = PANEL_SIDE / max(image.shape[:2])
+    size = (max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1))
+    return draw_boxes(np.array(Image.fromarray(image).resize(size)), boxes * scale, labels, classes, scores)
 
 
 @functools.cache

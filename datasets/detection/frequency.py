@@ -6,7 +6,7 @@ from scipy import fft
 
 
 def band_weights(height: int, width: int) -> NDArray[np.float32]:
-    """(H, W) how far each DCT coefficient may move: the lowest and highest much, those of shapes hardly."""
+    """How far each DCT coefficient (H, W) may move: the lowest and highest much, those that hold shapes hardly."""
     side = min(height, width)
     low, high = int(0.005 * side), int(0.7 * side)
     band = np.arange(max(height, width))
@@ -19,7 +19,7 @@ def band_weights(height: int, width: int) -> NDArray[np.float32]:
 
 
 def perturb(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
-    """Scale each channel's spectrum by 1 + weights * n, with one n ~ N(0, 1) for the channel. (H, W, C)."""
+    """An image (H, W, C) with each channel's spectrum scaled by 1 + weights * n, for one n ~ N(0, 1) each."""
     spectrum = fft.dctn(image.astype(np.float32), axes=(0, 1), norm="ortho")
     spectrum *= 1 + band_weights(*image.shape[:2])[..., None] * rng.standard_normal(
         image.shape[2], np.float32

@@ -20,7 +20,7 @@ from stepcell.runtime.samples import Audit, Facts, Sample, Samples
 
 log = logging.getLogger(__name__)
 
-TINY = 6.0  # boxes with shorter sides on the canvas match no anchor well
+MIN_BOX_SIDE = 6.0  # boxes with shorter sides on the canvas match no anchor well
 SPARE_SLOTS = 8  # the least room for objects, and for crowd regions, that a user's augmentation adds
 
 
@@ -34,9 +34,9 @@ class Augmentation:
     max_shrink: float = 1.0
 
 
-def usual_aspect(found: Annotations) -> float:
+def usual_aspect(annotations: Annotations) -> float:
     """The width over the height of a canvas on which most of these images can take their full length."""
-    sizes = np.maximum(found.sizes, 1)
+    sizes = np.maximum(annotations.sizes, 1)
     width, height = np.percentile(sizes / sizes.max(1, keepdims=True), 80, axis=0)
     return float(width / height)
 
@@ -47,15 +47,16 @@ class Scenes(Samples):
     Empty slots hold zeros. In validation the image's width and height follow.
     """
 
-    def __init__(self, found: Annotations, canvas: Canvas) -> None:
-        self.found, self.canvas = found, canvas
-        self.whole = found.whole if isinstance(found, Tiles) else found
+    def __init__(self, annotations: Annotations, canvas: Canvas) -> None:
+        self.annotations, self.canvas = annotations, canvas
+        self.whole = annotations.whole if isinstance(annotations, Tiles) else annotations
         self.slots, self.crowd_slots = (
-            int(np.bincount(found.owners[rows]).max(initial=1)) for rows in (~found.crowd, found.crowd)
+            int(np.bincount(annotations.owners[rows]).max(initial=1))
+            for rows in (~annotations.crowd, annotations.crowd)
         )
 
     def __len__(self) -> int:
-        return len(self.found)
+        return len(self.annotations)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         image, boxes, labels = self._labelled(index)
@@ -65,10 +66,10 @@ class Scenes(Samples):
 
     def _labelled(self, index: int) -> tuple[NDArray[np.uint8], NDArray[np.float64], NDArray[np.int64]]:
         """An image, its boxes clipped to it, and their classes, which are IGNORED for crowd regions."""
-        found, objects = self.found, self.found.objects(index)
-        image = found.pixels(index)
-        labels = np.where(found.crowd[objects], IGNORED, found.labels[objects])
-        return image, found.boxes[objects].clip(0, _size(image) * 2), labels
+        annotations, objects = self.annotations, self.annotations.objects(index)
+        image = annotations.pixels(index)
+        labels = np.where(annotations.crowd[objects], IGNORED, annotations.labels[objects])
+        return image, annotations.boxes[objects].clip(0, _size(image) * 2), labels
 
     def _slotted(self, boxes: NDArray[np.float64], labels: NDArray[np.int64]) -> Sample:
         """The sample's boxes, labels and crowd regions. Objects without a slot count as crowds, and crowds merge."""
@@ -89,10 +90,10 @@ class Scenes(Samples):
         return self.slots, self.crowd_slots
 
     def source(self, index: int) -> str:
-        return str(self.found.files[index])
+        return str(self.annotations.files[index])
 
     def describe(self) -> str:
-        tiles = "" if self.whole is self.found else f", in {len(self):,} tiles"
+        tiles = "" if self.whole is self.annotations else f", in {len(self):,} tiles"
         return f"{len(self.whole):,} images, {int((~self.whole.crowd).sum()):,} objects{tiles}"
 
     def audit(self) -> Audit:
@@ -100,20 +101,20 @@ class Scenes(Samples):
 
     @property
     def objects_per_sample(self) -> float:
-        return float((~self.found.crowd).sum() / len(self))
+        return float((~self.annotations.crowd).sum() / len(self))
 
     def draw(self, sample: Sample) -> FigureRow:
         planes, boxes, labels, crowds, *rest = sample
         shown = (np.concatenate([boxes[labels > 0], crowds[crowds.any(1)]]), labels[labels > 0] - 1)
         views = [planes, *(view for view in rest if view.ndim == 3)]
         return [
-            Panel(title, panel_picture(self.canvas.picture(view), *shown, self.found.classes))
+            Panel(title, panel_picture(self.canvas.picture(view), *shown, self.annotations.classes))
             for title, view in zip(("labelled", "second view"), views, strict=False)
         ]
 
 
 class WholeScenes(Scenes):
-    """Validation samples that the predictor cuts into tiles: the image (H, W, 3) as it is, and its boxes."""
+    """Validation samples that the predictor splits into tiles: the image (H, W, 3) as it is, and its boxes."""
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         image, boxes, labels = self._labelled(index)
@@ -121,48 +122,49 @@ class WholeScenes(Scenes):
 
 
 class TrainingScenes(Scenes):
-    """Augmented samples, without the image's size.
+    """Training samples: augmented, and without the image's size.
 
     With `two_view`, the perturbed image follows, placed alike. With `sized`, the width and height of the part
     of the canvas that is not padding follow; a shrunk image moves about inside that part.
+    `user_augment` acts before `augmentation`.
     """
 
     def __init__(
         self,
-        found: Annotations,
+        annotations: Annotations,
         canvas: Canvas,
         augmentation: Augmentation,
         two_view: bool = False,
         sized: bool = False,
         user_augment: Augment | None = None,
     ) -> None:
-        super().__init__(found, canvas)
+        super().__init__(annotations, canvas)
         self.augmentation, self.two_view, self.sized = augmentation, two_view, sized
         self.user_augment = user_augment
-        if found.crowd.all():
-            raise InputError(f"{found.source}: has no boxes to train on. Check the labels.")
+        if annotations.crowd.all():
+            raise InputError(f"{annotations.source}: has no boxes to train on. Check the labels.")
         self._warn_of_tiny_boxes()
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         result = augmented(LabelledPicture(*self._labelled(index)), self.user_augment, rng)
         assert result.boxes is not None and result.labels is not None
-        require_classes(result.labels, len(self.found.classes))
-        image, odds, canvas = result.picture, self.augmentation, self.canvas
-        across, down, shrinks = rng.random(3) < (odds.flip, odds.flip_vertical, odds.shrink)
-        size = canvas.fit(*_size(image), rng.uniform(1, odds.max_shrink) if shrinks else 1.0)
-        whole = np.array(canvas.fit(*_size(image)), np.int32)
-        left, top = rng.integers(0, whole - size, endpoint=True).tolist()
+        require_classes(result.labels, len(self.annotations.classes))
+        image, chances, canvas = result.picture, self.augmentation, self.canvas
+        flip, flip_vertical, shrinks = rng.random(3) < (chances.flip, chances.flip_vertical, chances.shrink)
+        size = canvas.fit(*_size(image), rng.uniform(1, chances.max_shrink) if shrinks else 1.0)
+        unpadded = np.array(canvas.fit(*_size(image)), np.int32)
+        left, top = rng.integers(0, unpadded - size, endpoint=True).tolist()
         boxes = _scaled(result.boxes, _size(image), size)
-        if across:
+        if flip:
             boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-        if down:
+        if flip_vertical:
             boxes[:, [1, 3]] = size[1] - boxes[:, [3, 1]]
         first, *second = (
-            canvas.paint(view[:: -1 if down else 1, :: -1 if across else 1], size, (left, top))
+            canvas.paint(view[:: -1 if flip_vertical else 1, :: -1 if flip else 1], size, (left, top))
             for view in ([image, perturb(image, rng)] if self.two_view else [image])
         )
         sample = (first, *self._slotted(boxes + (left, top) * 2, result.labels), *second)
-        return (*sample, whole) if self.sized else sample
+        return (*sample, unpadded) if self.sized else sample
 
     def _capacity(self) -> tuple[int, int]:
         if self.user_augment is None:
@@ -170,19 +172,24 @@ class TrainingScenes(Scenes):
         return self.slots + max(self.slots, SPARE_SLOTS), self.crowd_slots + SPARE_SLOTS
 
     def facts(self) -> Facts:
-        found = self.found
+        annotations = self.annotations
         aspect = self.canvas.width / self.canvas.height
-        return {"classes": list(found.classes), "class_ids": list(found.class_ids), "aspect": aspect}
+        return {
+            "classes": list(annotations.classes),
+            "class_ids": list(annotations.class_ids),
+            "aspect": aspect,
+        }
 
     def _warn_of_tiny_boxes(self) -> None:
-        found, canvas = self.found, self.canvas
-        scales = ((canvas.width, canvas.height) / np.maximum(found.sizes, 1)).min(1)[found.owners]
-        tiny = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) * scales**2 < TINY**2
+        annotations, canvas = self.annotations, self.canvas
+        scales = ((canvas.width, canvas.height) / np.maximum(annotations.sizes, 1)).min(1)[annotations.owners]
+        tiny = (annotations.boxes[:, 2:] - annotations.boxes[:, :2]).prod(1) * scales**2 < MIN_BOX_SIDE**2
         if tiny.mean() > 0.1:
+            size, tile = f"{canvas.width}x{canvas.height}", max(canvas.width, canvas.height)
             log.warning(
-                "About %.0f%% of the boxes are under %g pixels on the %dx%d canvas. Raise --image_size, or cut "
+                "About %.0f%% of the boxes are under %g pixels on the %s canvas. Raise --image_size, or cut "
                 "the images into tiles with --tile %d.",
-                *(100 * tiny.mean(), TINY, canvas.width, canvas.height, max(canvas.width, canvas.height)),
+                *(100 * tiny.mean(), MIN_BOX_SIDE, size, tile),
             )
 
 

@@ -14,11 +14,11 @@ log = logging.getLogger(__name__)
 
 Windows = NDArray[np.int64]
 OVERLAP = 0.25  # the least share of a tile that its neighbour covers too
-VISIBLE = 0.5  # a cut object is learnt from if this much of its width and of its height is in the tile
+VISIBLE = 0.5  # a clipped object is learnt from if this much of its width and of its height is in the tile
 
 
 def windows(width: int, height: int, tile: int) -> Windows:
-    """(T, 4) the corners of evenly spread tiles that cover an image, none larger than the image."""
+    """The corners (T, 4) of evenly spread tiles that cover an image, none larger than the image."""
     lefts, tops = (
         np.linspace(0, rest, math.ceil(rest / (tile * (1 - OVERLAP))) + 1).round().astype(np.int64)
         for rest in (max(width - tile, 0), max(height - tile, 0))
@@ -28,7 +28,7 @@ def windows(width: int, height: int, tile: int) -> Windows:
 
 
 def cut(boxes: NDArray[Any], window: Windows) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """Boxes (M, 4) cut to a tile and in its pixels, and which of them show enough to be recognised there.
+    """Boxes (M, 4) clipped to a tile and in its pixels, and which of them show enough to be recognised there.
 
     A piece as long as the tiles' overlap always does: no tile need hold more of a large object.
     """
@@ -50,12 +50,12 @@ class Tiles(Annotations):
         return self.whole.pixels(int(self.images[image]))[top:bottom, left:right]
 
 
-def training_tiles(found: Annotations, tile: int) -> Tiles:
-    """Slivers of objects count neither as objects nor as background. Empty tiles never outnumber the others."""
+def training_tiles(annotations: Annotations, tile: int) -> Tiles:
+    """The tiles that train. Slivers of objects become crowd regions, and empty tiles never outnumber the others."""
     images, corners, rows, boxes, crowd = [], [], [], [], []
-    for image, size in enumerate(found.sizes.tolist()):
-        own = np.arange(found.objects(image).start, found.objects(image).stop)
-        inside = found.boxes[own].clip(0, size * 2)
+    for image, size in enumerate(annotations.sizes.tolist()):
+        own = np.arange(annotations.objects(image).start, annotations.objects(image).stop)
+        inside = annotations.boxes[own].clip(0, size * 2)
         for window in windows(size[0], size[1], tile):
             pieces, enough = cut(inside, window)
             shown = (pieces[:, 2:] > pieces[:, :2]).all(1)
@@ -63,23 +63,23 @@ def training_tiles(found: Annotations, tile: int) -> Tiles:
             corners.append(window)
             rows.append(own[shown])
             boxes.append(pieces[shown])
-            crowd.append((found.crowd[own] | ~enough)[shown])
-    kept = _balanced(np.array([not regions.all() for regions in crowd]))
+            crowd.append((annotations.crowd[own] | ~enough)[shown])
+    kept = _balanced_tiles(np.array([not regions.all() for regions in crowd]))
     sources, places = np.array(images)[kept], np.array(corners)[kept]
     objects, pieces, regions = (np.concatenate([column[i] for i in kept]) for column in (rows, boxes, crowd))
-    columns: dict[str, Any] = attrs.asdict(found, recurse=False) | {
-        "files": found.files[sources],
-        "image_ids": found.image_ids[sources],
+    columns: dict[str, Any] = attrs.asdict(annotations, recurse=False) | {
+        "files": annotations.files[sources],
+        "image_ids": annotations.image_ids[sources],
         "sizes": places[:, 2:] - places[:, :2],
         "owners": np.repeat(np.arange(len(kept)), [len(rows[i]) for i in kept]),
         "boxes": pieces,
         "crowd": regions,
-        **{name: getattr(found, name)[objects] for name in ("labels", "areas", "keypoints", "scores")},
+        **{name: getattr(annotations, name)[objects] for name in ("labels", "areas", "keypoints", "scores")},
     }
-    return Tiles(**columns, whole=found, images=sources, corners=places)
+    return Tiles(**columns, whole=annotations, images=sources, corners=places)
 
 
-def _balanced(occupied: NDArray[np.bool_]) -> NDArray[np.int64]:
+def _balanced_tiles(occupied: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The indices of all occupied tiles, and of at most as many empty ones, drawn alike in every run."""
     empty, quota = np.random.default_rng(0).permutation(np.flatnonzero(~occupied)), max(occupied.sum(), 1)
     if len(empty) > quota:

@@ -1,4 +1,4 @@
-"""Telling a cut between two frames from motion."""
+"""Telling a scene cut between two frames from motion."""
 
 import cv2
 import numpy as np
@@ -19,12 +19,12 @@ def is_cut(earlier: Picture, later: Picture) -> bool:
     first, second = (image - cv2.GaussianBlur(image, (0, 0), 4) for image in (first, second))
     if min(first.std(), second.std()) < 1e-3:  # A blank frame has no correlation.
         return True
-    room = cv2.copyMakeBorder(second, *[SIDE // 4] * 4, cv2.BORDER_CONSTANT, value=(0,))
-    return bool(cv2.matchTemplate(room, first, cv2.TM_CCORR_NORMED).max() < SAME_DETAIL)
+    padded = cv2.copyMakeBorder(second, *[SIDE // 4] * 4, cv2.BORDER_CONSTANT, value=(0,))
+    return bool(cv2.matchTemplate(padded, first, cv2.TM_CCORR_NORMED).max() < SAME_DETAIL)
 
 
 def _thumbnail(picture: Picture) -> NDArray[np.float32]:
-    """Grey, and without black bars, which every frame of a film shares."""
+    """A small grey copy of a frame, without black bars, which every frame of a film shares."""
     step = max(min(picture.pixels.shape[:2]) // (4 * SIDE), 1)
     grey = Picture(picture.pixels[::step, ::step], bit_depth=picture.bit_depth).to_float(1)[..., 0]
     rows, columns = (np.flatnonzero(grey.max(axis) > 0.04) for axis in (1, 0))

@@ -1,4 +1,4 @@
-"""Making an input from its target, and the plain answers that a model must beat. Images are (C, H, W)."""
+"""Making an input from its target, and the baselines that a model must beat. Images are (C, H, W)."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ def degrade(image: NDArray[Any], scale: int, blur: float) -> NDArray[Any]:
 
 
 def random_holes(size: tuple[int, int], share: float, width: int, rng: np.random.Generator) -> Floats:
-    """(1, H, W), 1 in a hole: bent strokes up to `width` pixels wide, over about `share` of the image."""
+    """A mask (1, H, W) with 1 in a hole: bent strokes up to `width` pixels wide, over about `share` of the image."""
     canvas = np.zeros(size, np.uint8)
     stroke_area = 2.6 * width**2
     for _ in range(math.ceil(-math.log1p(-share) * canvas.size / stroke_area)):
@@ -58,7 +58,7 @@ def mean_fill(masked: Floats) -> Floats:
 
 
 def to_channels(image: Floats, channels: int) -> Floats:
-    """(..., C, H, W) with 1 or 3 channels. Colour becomes BT.601 Y, in the papers' studio range."""
+    """Images (..., C, H, W) with 1 or 3 channels. Colour becomes BT.601 Y, in the papers' studio range."""
     if image.shape[-3] == channels:
         return image
     if channels == 3:

@@ -31,58 +31,60 @@ def degraded(frames: Floats, steps: Steps, scale: int, rng: Generator) -> Floats
     height, width = frames.shape[2:]
     sizes = {"target": (height, width), "input": (height // scale, width // scale)}
     resizes = any(step.kind == "resize" for step in plain_steps(steps))
-    for step in _drawn(steps, rng):
+    for step in _chosen_steps(steps, rng):
         if step.kind == "resize":
-            factor, base = _number(step, "resize", rng), sizes[_word(step, "of", "input", rng)]
+            factor, base = _draw_number(step, "resize", rng), sizes[_draw_choice(step, "of", "input", rng)]
             size = (max(round(base[0] * factor), 1), max(round(base[1] * factor), 1))
-            frames = _resized(frames, size, _word(step, "method", "matlab", rng))
+            frames = _resized(frames, size, _draw_choice(step, "method", "matlab", rng))
         elif step.kind in _KERNELS:
             frames = _filtered(frames, _KERNELS[step.kind](step, rng))
         else:
             frames = frames if resizes else _resized(frames, sizes["input"], "matlab")
-            frames = _DAMAGES[step.kind](frames.clip(0, 1), step, rng)
+            frames = _CORRUPTIONS[step.kind](frames.clip(0, 1), step, rng)
     return _resized(frames, sizes["input"], "matlab").clip(0, 1)
 
 
 def blur_kernel(step: Step, rng: Generator) -> NDArray[np.float64]:
     """A Gaussian, a generalised one with the exponent `beta`, or a `plateau` with soft edges."""
-    sigmas, angle = [_number(step, "blur", rng)] * 2, 0.0
-    if rng.random() < _number(step, "anisotropic", rng):
-        sigmas[1], angle = _number(step, "blur", rng), rng.uniform(-math.pi, math.pi)
-    down, across = _grid(step, math.ceil(4 * max(sigmas)), rng)
-    turned = (across + 1j * down) * np.exp(1j * angle)
-    squares = (turned.real / max(sigmas[0], 1e-3)) ** 2 + (turned.imag / max(sigmas[1], 1e-3)) ** 2
+    sigmas, angle = [_draw_number(step, "blur", rng)] * 2, 0.0
+    if rng.random() < _draw_number(step, "anisotropic", rng):
+        sigmas[1], angle = _draw_number(step, "blur", rng), rng.uniform(-math.pi, math.pi)
+    down, across = _kernel_grid(step, math.ceil(4 * max(sigmas)), rng)
+    rotated = (across + 1j * down) * np.exp(1j * angle)
+    squares = (rotated.real / max(sigmas[0], 1e-3)) ** 2 + (rotated.imag / max(sigmas[1], 1e-3)) ** 2
     with np.errstate(over="ignore"):
         if "plateau" in step.settings:
-            return np.asarray(1 / (1 + squares ** _number(step, "plateau", rng)))
-        return np.asarray(np.exp(-0.5 * squares ** _number(step, "beta", rng, 1.0)))
+            return np.asarray(1 / (1 + squares ** _draw_number(step, "plateau", rng)))
+        return np.asarray(np.exp(-0.5 * squares ** _draw_number(step, "beta", rng, 1.0)))
 
 
 def sinc_kernel(step: Step, rng: Generator) -> NDArray[np.float64]:
     """A circular low-pass filter, which rings. Its cutoff is a share of the highest frequency."""
-    phases = math.pi * _number(step, "sinc", rng) * np.maximum(np.hypot(*_grid(step, 10, rng)), 1e-6)
+    phases = (
+        math.pi * _draw_number(step, "sinc", rng) * np.maximum(np.hypot(*_kernel_grid(step, 10, rng)), 1e-6)
+    )
     return np.asarray(special.j1(phases) / phases)
 
 
-def _drawn(steps: Steps, rng: Generator) -> Iterator[Step]:
+def _chosen_steps(steps: Steps, rng: Generator) -> Iterator[Step]:
     for step in steps:
         if isinstance(step, Step):
             yield step
         else:
-            yield from _drawn(step.branches[rng.choice(len(step.branches), p=step.weights)], rng)
+            yield from _chosen_steps(step.branches[rng.choice(len(step.branches), p=step.weights)], rng)
 
 
-def _number(step: Step, name: str, rng: Generator, default: float = 0.0) -> float:
+def _draw_number(step: Step, name: str, rng: Generator, default: float = 0.0) -> float:
     return float(rng.uniform(*step.settings[name])) if name in step.settings else default
 
 
-def _word(step: Step, name: str, default: str, rng: Generator) -> str:
+def _draw_choice(step: Step, name: str, default: str, rng: Generator) -> str:
     words: tuple[str, ...] = step.settings.get(name, (default,))
     return words[rng.integers(len(words))]
 
 
-def _grid(step: Step, radius: int, rng: Generator) -> NDArray[np.int64]:
-    """(2, side, side): the places of a kernel's taps, for an odd side within the step's `size`."""
+def _kernel_grid(step: Step, radius: int, rng: Generator) -> NDArray[np.int64]:
+    """The places (2, side, side) of a kernel's taps, for an odd side within the step's `size`."""
     if "size" in step.settings:
         low, high = (int(side) // 2 for side in step.settings["size"])
         radius = int(rng.integers(low, high + 1))
@@ -110,24 +112,24 @@ def _resized(frames: Floats, size: Size, method: str) -> Floats:
 
 def _noise_base(frames: Floats, step: Step, rng: Generator) -> Floats:
     """The frames, or their luma if all colours are to get the same noise."""
-    grey = rng.random() < _number(step, "grey", rng) and frames.shape[1] == 3
+    grey = rng.random() < _draw_number(step, "grey", rng) and frames.shape[1] == 3
     return (frames * _LUMA).sum(1, keepdims=True) if grey else frames
 
 
 def _gaussian(frames: Floats, step: Step, rng: Generator) -> Floats:
     noise = rng.standard_normal(_noise_base(frames, step, rng).shape, np.float32)
-    return (frames + noise * np.float32(_number(step, "noise", rng) / 255)).clip(0, 1)
+    return (frames + noise * np.float32(_draw_number(step, "noise", rng) / 255)).clip(0, 1)
 
 
 def _poisson(frames: Floats, step: Step, rng: Generator) -> Floats:
     light = _noise_base(frames, step, rng)
     noise = rng.poisson(light * _PHOTONS) / _PHOTONS - light
-    return np.asarray(frames + noise * _number(step, "poisson", rng), np.float32).clip(0, 1)
+    return np.asarray(frames + noise * _draw_number(step, "poisson", rng), np.float32).clip(0, 1)
 
 
 def _jpeg(frames: Floats, step: Step, rng: Generator) -> Floats:
-    """With the usual tables, and colour at half the size."""
-    quality, decoded = [cv2.IMWRITE_JPEG_QUALITY, round(_number(step, "jpeg", rng))], []
+    """The frames after JPEG compression, with the standard tables and 4:2:0 chroma."""
+    quality, decoded = [cv2.IMWRITE_JPEG_QUALITY, round(_draw_number(step, "jpeg", rng))], []
     for frame in np.rint(frames * 255).astype(np.uint8)[:, ::-1].transpose(0, 2, 3, 1):
         file = cv2.imencode(".jpg", np.ascontiguousarray(frame), quality)[1]
         decoded.append(np.reshape(cv2.imdecode(file, cv2.IMREAD_UNCHANGED), frame.shape))
@@ -137,4 +139,4 @@ def _jpeg(frames: Floats, step: Step, rng: Generator) -> Floats:
 
 
 _KERNELS = {"blur": blur_kernel, "sinc": sinc_kernel}
-_DAMAGES = {"noise": _gaussian, "poisson": _poisson, "jpeg": _jpeg}
+_CORRUPTIONS = {"noise": _gaussian, "poisson": _poisson, "jpeg": _jpeg}

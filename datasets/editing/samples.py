@@ -18,11 +18,12 @@ from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, file_of, find_faults
 from stepcell.datasets.imaging.picture import white_of
 from stepcell.datasets.paired.clips import Clip, mismatch, size_text
-from stepcell.runtime.pictures import FigureRow, Panel
+from stepcell.runtime.errors import counted
+from stepcell.runtime.pictures import Panel, FigureRow
 from stepcell.runtime.samples import Audit, Sample, Samples
 
 PAN_SPEED = 1.5  # the most input pixels by which a clip made from a still moves in a frame
-SLACK = 8  # input pixels that are degraded beyond a patch, so that JPEG's blocks lie anywhere in it
+JPEG_MARGIN = 8  # input pixels that are degraded beyond a patch, so that JPEG's blocks lie anywhere in it
 
 Window = tuple[int, int, int, int]  # top, left, height and width in the target
 
@@ -59,11 +60,12 @@ class Recipe:
         return f"stills moved to make clips, {made}" if self.pans(clip) else made
 
     def pans(self, clip: Clip) -> bool:
+        """Whether the clip is a still, whose frames are made by panning over it."""
         return self.frames is not None and len(clip.targets) == 1
 
 
 class ClipSamples(Samples):
-    """What both splits share: reading a window of some frames, and the report."""
+    """The base of editing's samples: it makes an input and a target from windows of a clip's frames."""
 
     def __init__(self, clips: Sequence[Clip], recipe: Recipe, cache_bytes: int = 0) -> None:
         self.clips, self.recipe = clips, recipe
@@ -71,9 +73,8 @@ class ClipSamples(Samples):
 
     def describe(self) -> str:
         stills = all(len(clip.targets) == 1 for clip in self.clips)
-        noun = ("image" if stills else "clip") + "s" * (len(self.clips) != 1)
         origins = dict.fromkeys(map(self.recipe.origin, self.clips))
-        return f"{len(self.clips):,} {noun}, {' and '.join(origins)}"
+        return f"{counted(len(self.clips), 'image' if stills else 'clip')}, {' and '.join(origins)}"
 
     def audit(self) -> Audit:
         images = list(dict.fromkeys(file for clip in self.clips for file in clip.targets + clip.inputs))
@@ -88,8 +89,8 @@ class ClipSamples(Samples):
         counts |= Counter(self.recipe.origin(clip) for clip in self.clips for _ in clip.targets)
         counts["sizes"] = " to ".join(dict.fromkeys(map(size_text, (sizes[0], sizes[-1]))))
         errors = [*find_faults(images, self.recipe.bit_depth).values(), *find_faults(masks).values()]
-        doubts = [] if errors else [doubt for clip in self.clips if (doubt := self._doubt(clip))]
-        return Audit(counts, doubts, errors, list(dict.fromkeys(map(file_of, targets))))
+        warnings = [] if errors else [warning for clip in self.clips if (warning := self._pair_warning(clip))]
+        return Audit(counts, warnings, errors, list(dict.fromkeys(map(file_of, targets))))
 
     def draw(self, sample: Sample) -> FigureRow:
         given, target = (array if self.recipe.frames else array[None] for array in sample[:2])
@@ -99,11 +100,11 @@ class ClipSamples(Samples):
             for name, frames in (("input", given), ("target", target))
         ]
 
-    def _doubt(self, clip: Clip) -> str | None:
+    def _pair_warning(self, clip: Clip) -> str | None:
         """What looks wrong with a clip's first pair, though it can be trained on."""
         if not clip.inputs and not clip.masks:
             return None
-        crops = self._crops(clip, [(0, self._whole(clip))])
+        crops = self._crops(clip, [(0, self._whole_window(clip))])
         given, target = self._frame(crops, 0, crops.holes)
         if clip.masks:
             share = float(given[-1].mean())
@@ -111,7 +112,7 @@ class ClipSamples(Samples):
         expected = degradations.degrade(target, self.recipe.scale, 0.0)
         return mismatch(given, expected, clip.inputs[0], clip.targets[0], may_equal=self.recipe.scale > 1)
 
-    def _whole(self, clip: Clip) -> Window:
+    def _whole_window(self, clip: Clip) -> Window:
         height, width = (side - side % self.recipe.scale for side in clip.size)
         return 0, 0, height, width
 
@@ -144,7 +145,7 @@ class ClipSamples(Samples):
     def _holes(self, clip: Clip, mask: Frame, window: Window) -> Floats:
         """A window of a mask file, stretched to the clip's size."""
         planes = self._cache.read(mask).to_float().transpose(2, 0, 1)
-        return _cut(degradations.holes_of(planes, clip.size), window)
+        return _window_of(degradations.holes_of(planes, clip.size), window)
 
     def _random_holes(self, clip: Clip, window: Window, rng: np.random.Generator) -> Floats:
         """For an image without a mask of its own: one of the recipe's masks, or else strokes."""
@@ -156,9 +157,11 @@ class ClipSamples(Samples):
     def _crop(self, clip: Clip, file: Frame, window: Window, scale: int = 1) -> NDArray[Any]:
         """A window of a file that is `scale` times smaller than the target."""
         # Input and target must end at the same place, or they would be mirrored about different edges.
-        bottom, right = (side // scale for side in self._whole(clip)[2:])
+        bottom, right = (side // scale for side in self._whole_window(clip)[2:])
         top, left, height, width = (value // scale for value in window)
-        return np.ascontiguousarray(_cut(self._read(file)[:, :bottom, :right], (top, left, height, width)))
+        return np.ascontiguousarray(
+            _window_of(self._read(file)[:, :bottom, :right], (top, left, height, width))
+        )
 
     def _read(self, file: Frame) -> NDArray[Any]:
         return self._cache.read(file, self.recipe.bit_depth).pixels.transpose(2, 0, 1)
@@ -187,9 +190,9 @@ class ClipSamples(Samples):
 
 
 class Patches(ClipSamples):
-    """(input, target) of `patch` input pixels a side: (C, H, W), or (T, C, H, W) for video.
+    """Training samples (input, target) of `patch` input pixels a side: (C, H, W), or (T, C, H, W) for video.
 
-    An epoch has as many patches of each image as fit into it. One flip, turn and direction of time serve
+    An epoch has as many patches of each image as fit into it. One flip, rotation and direction of time serve
     the input, the target and all frames.
     """
 
@@ -208,22 +211,21 @@ class Patches(ClipSamples):
     def audit(self) -> Audit:
         audit = super().audit()
         if small := [clip.targets[0] for clip in self.clips if min(clip.size) < self.side]:
-            note = (
-                f"{len(small)} smaller than a patch of {self.side} pixels are mirrored to fill it: {small[0]}"
-            )
-            return attrs.evolve(audit, warnings=[*audit.warnings, note + ", ..." * (len(small) > 1)])
+            names = f"{small[0]}, ..." if len(small) > 1 else small[0]
+            note = f"{len(small)} smaller than a patch of {self.side} pixels are mirrored to fill it: {names}"
+            return attrs.evolve(audit, warnings=[*audit.warnings, note])
         return audit
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         clip, scale = self._clip(index), self.recipe.scale
-        slack = SLACK if self.recipe.degrade and not clip.inputs else 0
-        side = self.side + slack * scale
+        margin = JPEG_MARGIN if self.recipe.degrade and not clip.inputs else 0
+        side = self.side + margin * scale
         path = zip(self._times(clip, rng), self._corners(clip, side, rng), strict=True)
         pair = self._frames(clip, [(t, (*at, side, side)) for t, at in path], rng)
-        if slack:
-            window = np.array([*rng.integers(slack, size=2), self.side // scale, self.side // scale])
-            pair = _cut(pair[0], tuple(window)), _cut(pair[1], tuple(window * scale))
-        return turned(pair, rng)
+        if margin:
+            window = np.array([*rng.integers(margin, size=2), self.side // scale, self.side // scale])
+            pair = _window_of(pair[0], tuple(window)), _window_of(pair[1], tuple(window * scale))
+        return flipped_at_random(pair, rng)
 
     def _augmented(self, crops: Crops, rng: np.random.Generator) -> Crops:
         recipe = self.recipe
@@ -237,20 +239,20 @@ class Patches(ClipSamples):
     def _times(self, clip: Clip, rng: np.random.Generator) -> list[int]:
         """Consecutive frames, forwards or backwards. A short clip goes on as its own reverse."""
         count, length = self.recipe.frames or 1, len(clip.targets)
-        times = _mirrored(rng.integers(max(length - count, 0) + 1) + np.arange(count), length)
+        times = _reflected_indices(rng.integers(max(length - count, 0) + 1) + np.arange(count), length)
         return list((length - 1 - times if rng.integers(2) else times).tolist())
 
     def _corners(self, clip: Clip, side: int, rng: np.random.Generator) -> list[tuple[int, int]]:
         """The patch's place in each frame. Given inputs keep it on their grid of pixels."""
         step = self.recipe.scale if clip.inputs else 1
-        room = np.maximum(np.array(self._whole(clip)[2:]) - side, 0) // step
-        drift = _drift(self.recipe, self.recipe.scale // step, room, rng, self.recipe.pans(clip))
-        corners = (drift + rng.integers(room - drift.max(0) + 1)) * step
+        room = np.maximum(np.array(self._whole_window(clip)[2:]) - side, 0) // step
+        offsets = _pan_offsets(self.recipe, self.recipe.scale // step, room, rng, self.recipe.pans(clip))
+        corners = (offsets + rng.integers(room - offsets.max(0) + 1)) * step
         return [(top, left) for top, left in corners.tolist()]
 
 
 class Wholes(ClipSamples):
-    """(input, target, grey) of each image or clip, cut to a multiple of the scale.
+    """Validation samples (input, target, grey) of each image or clip, cropped to a multiple of the scale.
 
     `grey` tells the metric that the file has one channel, which the papers score as it is.
     """
@@ -263,42 +265,43 @@ class Wholes(ClipSamples):
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         clip, scale = self.clips[index], self.recipe.scale
-        whole = self._whole(clip)
+        whole = self._whole_window(clip)
         path = [(t, whole) for t in range(len(clip.targets))]
         if self.recipe.pans(clip):
             step, size = scale if clip.inputs else 1, np.array(whole[2:])
-            drift = _drift(self.recipe, scale // step, size // 4 // step, rng, True) * step
-            height, width = ((size - drift.max(0)) // scale * scale).tolist()
-            path = [(0, (top, left, height, width)) for top, left in drift.tolist()]
+            offsets = _pan_offsets(self.recipe, scale // step, size // 4 // step, rng, True) * step
+            height, width = ((size - offsets.max(0)) // scale * scale).tolist()
+            path = [(0, (top, left, height, width)) for top, left in offsets.tolist()]
         return *self._frames(clip, path, rng), np.array(len(self._read(clip.targets[0])) == 1)
 
 
-def turned(pair: Sample, rng: np.random.Generator) -> Sample:
-    """Both arrays with one of the eight flips and turns."""
+def flipped_at_random(pair: Sample, rng: np.random.Generator) -> Sample:
+    """Both arrays with the same one of the eight flips and rotations."""
     across, down, turn = rng.integers(2, size=3)
     flipped = (array[..., :: -1 if down else 1, :: -1 if across else 1] for array in pair)
     return tuple(np.ascontiguousarray(array.swapaxes(-1, -2) if turn else array) for array in flipped)
 
 
 def shown(image: Floats) -> Floats:
-    """(C, H, W) as a panel takes it. Holes, where there is a channel for them, are white."""
+    """An image (C, H, W) as a panel takes it. Holes, where there is a channel for them, are white."""
     if len(image) in (2, 4):
         image = image[:-1] + image[-1:]
     return image.transpose(1, 2, 0)
 
 
-def _drift(
+def _pan_offsets(
     recipe: Recipe, per_pixel: int, room: NDArray[np.int64], rng: np.random.Generator, moving: bool
 ) -> NDArray[np.int64]:
-    """(T, 2) offsets from 0 to at most `room` of a steady move, in `per_pixel`ths of an input pixel."""
+    """The offsets (T, 2) of a steady pan, from 0 to at most `room`, in `per_pixel`ths of an input pixel."""
     times = np.arange(recipe.frames or 1)[:, None]
     fastest = np.minimum(PAN_SPEED * per_pixel, room / max(len(times) - 1, 1))
-    offsets = np.trunc(times * rng.uniform(-fastest, fastest) * moving).astype(np.int64)
+    velocity = rng.uniform(-fastest, fastest)  # drawn in any case, so that stored runs resume alike
+    offsets = np.trunc(times * (velocity if moving else np.zeros(2))).astype(np.int64)
     return np.asarray(offsets - offsets.min(0))
 
 
-def _cut(image: NDArray[Any], window: Window) -> NDArray[Any]:
-    """A window of (C, H, W). Where it reaches past the image, the image is mirrored."""
+def _window_of(image: NDArray[Any], window: Window) -> NDArray[Any]:
+    """A window of (C, H, W). Where it extends past the image, the image is mirrored."""
     top, left, height, width = window
     part = image[..., top : top + height, left : left + width]
     if part.shape[-2:] == (height, width):
@@ -306,5 +309,5 @@ def _cut(image: NDArray[Any], window: Window) -> NDArray[Any]:
     return np.pad(part, ((0, 0), (0, height - part.shape[1]), (0, width - part.shape[2])), "symmetric")
 
 
-def _mirrored(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+def _reflected_indices(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
     return np.minimum(indices % (2 * length), 2 * length - 1 - indices % (2 * length))

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class PairSplits(Splits[Part, list[Clip]]):
-    """With `stills`, each training image stands alone, even for video."""
+    """The splits of an editing set. With `stills`, each training image stands alone, even for video."""
 
     most_held_out = 24  # whole images are slow to score
     demo_origin = "bundled photographs"
@@ -49,7 +49,7 @@ class PairSplits(Splits[Part, list[Clip]]):
 
     @cached_property
     def val(self) -> list[Clip]:
-        """Of a hold-out, which takes whole videos however long they are, an even spread of clips."""
+        """The validation clips. A hold-out takes whole videos, however long, so only an even spread is scored."""
         clips = super().val
         if (
             self.val_name is None
@@ -78,7 +78,7 @@ class PairSplits(Splits[Part, list[Clip]]):
 
     @property
     def centre_only(self) -> bool:
-        """Vimeo90K, known by its lists, scores the middle frame of a clip."""
+        """Whether only a clip's middle frame is scored, as in Vimeo90K, which is known by its lists."""
         return (
             self.layout.video and self.val_name is not None and bool(self._val_parts[self.val_name].listing)
         )

@@ -32,6 +32,8 @@ _KINDS: Mapping[str, Mapping[str, Range | tuple[str, ...]]] = {
 
 @attrs.frozen
 class Step:
+    """One degradation, such as a blur."""
+
     kind: str
     settings: Mapping[str, Any]
     """A range for each number, and the choices for each word."""
@@ -52,7 +54,7 @@ Steps = tuple[Step | Choice, ...]
 
 
 def parse(recipe: Any) -> Steps:
-    """A step or a list of them. A `ValueError` says what is wrong."""
+    """The steps of a recipe, which is one step or a list. A `ValueError` says what is wrong."""
     return tuple(map(_step, recipe if isinstance(recipe, list | tuple) else [recipe]))
 
 
@@ -65,7 +67,7 @@ def plain_steps(steps: Steps) -> list[Step]:
 
 
 def describe(steps: Steps) -> str:
-    """A short recipe in full, and a long one by its kinds."""
+    """A recipe in words: a short one in full, and a long one by its kinds of step."""
     if len(steps) <= 4 and all(isinstance(step, Step) for step in steps):
         return " then ".join(map(str, steps))
     return "random " + "/".join(dict.fromkeys(step.kind for step in plain_steps(steps)))
@@ -120,7 +122,9 @@ def _value(name: str, given: Any, limits: Sequence[Any]) -> tuple[Any, ...]:
     return low, high
 
 
-def _round(sigma: float, sizes: Range, weights: list[float], of: str, noise: Range) -> list[dict[str, Any]]:
+def _esrgan_stage(
+    sigma: float, sizes: Range, weights: list[float], of: str, noise: Range
+) -> list[dict[str, Any]]:
     """A blur, a resize and a noise of Real-ESRGAN's."""
     blur: dict[str, Any] = {"blur": [0.2, sigma], "size": [7, 21]}
     shapes: list[dict[str, Any]] = [{"beta": [0.5, 1]}, {"beta": [1, 4]}, {"plateau": [1, 2]}]
@@ -137,10 +141,10 @@ def _round(sigma: float, sizes: Range, weights: list[float], of: str, noise: Ran
 _ANY_METHOD: dict[str, Any] = {"resize": 1, "method": ["area", "bilinear", "bicubic"]}
 _JPEG = {"jpeg": [30, 95]}
 _LAST = [_ANY_METHOD, {"sinc": [0.333, 1], "size": [7, 21], "chance": 0.8}]
-_BLUR, *_REST = _round(1.5, (0.3, 1.2), [0.3, 0.4, 0.3], "input", (25, 2.5))
+_BLUR, *_REST = _esrgan_stage(1.5, (0.3, 1.2), [0.3, 0.4, 0.3], "input", (25, 2.5))
 
 REAL_ESRGAN = [
-    *_round(3, (0.15, 1.5), [0.2, 0.7, 0.1], "target", (30, 3)),
+    *_esrgan_stage(3, (0.15, 1.5), [0.2, 0.7, 0.1], "target", (30, 3)),
     _JPEG,
     _BLUR | {"chance": 0.8},
     *_REST,

@@ -25,7 +25,7 @@ def resized(image: Pixels, size: Size) -> Pixels:
 
 
 def to_input(image: NDArray[Any], std: float = 127.5) -> NDArray[np.float32]:
-    """(H, W, 3) from 0 to 255 -> (3, H, W) as (x - 127.5) / std."""
+    """An image (H, W, 3) from 0 to 255 as the network's input (3, H, W): (x - 127.5) / std."""
     return np.ascontiguousarray(image.transpose(2, 0, 1), np.float32) / np.float32(std) - np.float32(
         127.5 / std
     )
@@ -44,25 +44,25 @@ class Augmentation:
 
     def __call__(self, image: Pixels, size: Size, rng: np.random.Generator) -> NDArray[Any]:
         if self.shift or self.zoom or self.rotation:
-            image = self._moved(image, rng)
+            image = self._warped(image, rng)
         image = resized(image, size)
         values = (cv2.flip(image, 1) if self.mirror and rng.random() < 0.5 else image).astype(np.float32)
         if self.light:
-            values = self._relit(values, rng)
+            values = self._colour_jittered(values, rng)
         if rng.random() < self.erase:
             height, width = (rng.uniform(0.2, 0.5, 2) * size).astype(int)
             top, left = rng.integers(size[0] - height + 1), rng.integers(size[1] - width + 1)
             values[top : top + height, left : left + width] = rng.uniform(0, 255)
         return values
 
-    def _moved(self, image: Pixels, rng: np.random.Generator) -> Pixels:
+    def _warped(self, image: Pixels, rng: np.random.Generator) -> Pixels:
         sides = np.array(image.shape[1::-1])
-        angle, zoom = rng.uniform(-1, 1, 2) * (self.rotation, self.zoom)
-        matrix = cv2.getRotationMatrix2D(((sides - 1) / 2).tolist(), angle, 1 + zoom)
+        angle, scale = rng.uniform(-1, 1, 2) * (self.rotation, self.zoom)
+        matrix = cv2.getRotationMatrix2D(((sides - 1) / 2).tolist(), angle, 1 + scale)
         matrix[:, 2] += rng.uniform(-self.shift, self.shift, 2) * sides
         return cv2.warpAffine(image, matrix, sides.tolist(), borderMode=cv2.BORDER_REPLICATE)
 
-    def _relit(self, values: NDArray[np.float32], rng: np.random.Generator) -> NDArray[np.float32]:
+    def _colour_jittered(self, values: NDArray[np.float32], rng: np.random.Generator) -> NDArray[np.float32]:
         brightness, contrast, saturation = (1 + rng.uniform(-self.light, self.light, 3)).tolist()
         # Saturation scales about a pixel's grey, and contrast about the image's mean.
         colours = np.full((3, 4), brightness * contrast * (1 - saturation) / 3)
@@ -73,7 +73,7 @@ class Augmentation:
 
 @attrs.frozen(eq=False)
 class TrainingFaces(Samples):
-    """Samples of (image (3, H, W), label)."""
+    """Training samples of (image (3, H, W), label)."""
 
     faces: Faces
     size: Size
@@ -109,17 +109,17 @@ class TrainingFaces(Samples):
 
     def audit(self) -> Audit:
         counts, names = self.faces.counts(), self.faces.names
-        rows: dict[str, int | str] = {
+        report: dict[str, int | str] = {
             "identities": len(names),
             "fewest images": f"{counts.min()} ({names[counts.argmin()]})",
             "median images": int(np.median(counts)),
             "most images": f"{counts.max()} ({names[counts.argmax()]})",
             "identities with one image": int((counts == 1).sum()),
         }
-        return _audit(self.faces.images, self.faces.rows, self.size, rows)
+        return _audit(self.faces.images, self.faces.rows, self.size, report)
 
     def draw(self, sample: Sample) -> FigureRow:
-        return [Panel(str(self.faces.names[sample[1]]), _shown(sample[0], self.std))]
+        return [Panel(str(self.faces.names[sample[1]]), _as_panel(sample[0], self.std))]
 
 
 @attrs.frozen(eq=False)
@@ -148,11 +148,11 @@ class TrialFaces(Samples):
     def audit(self) -> Audit:
         trial = self.trial
         others = {"distractors": trial.distractors, "mismatched pairs": int((~trial.same).sum())}
-        rows = {"identities": len(trial.names), "matched pairs": int(trial.same.sum()), **others}
-        return _audit(trial.images, trial.rows, self.size, {name: n for name, n in rows.items() if n})
+        report = {"identities": len(trial.names), "matched pairs": int(trial.same.sum()), **others}
+        return _audit(trial.images, trial.rows, self.size, {name: n for name, n in report.items() if n})
 
     def draw(self, sample: Sample) -> FigureRow:
-        return [Panel("", _shown(sample[0], self.std))]
+        return [Panel("", _as_panel(sample[0], self.std))]
 
 
 class Balanced(Sampler):
@@ -167,11 +167,11 @@ class Balanced(Sampler):
     def order(self, rng: np.random.Generator) -> Indices:
         identities = len(self.groups.counts)
         passes = -(-len(self) // (identities * self.each))
-        turns = rng.permuted(np.tile(np.arange(identities), (passes, 1)), axis=1).ravel()
-        return self.groups.draw(turns, self.each, rng).ravel()[: len(self)]
+        identities_in_order = rng.permuted(np.tile(np.arange(identities), (passes, 1)), axis=1).ravel()
+        return self.groups.draw(identities_in_order, self.each, rng).ravel()[: len(self)]
 
 
-def _shown(face: NDArray[np.float32], std: float) -> NDArray[np.float32]:
+def _as_panel(face: NDArray[np.float32], std: float) -> NDArray[np.float32]:
     return np.clip((face.transpose(1, 2, 0) * std + 127.5) / 255, 0, 1)
 
 

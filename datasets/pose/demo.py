@@ -13,7 +13,7 @@ SIDE = 128
 _LIMB_JOINTS = ("shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 JOINTS = ("head", "neck", *(f"{side}_{name}" for side in ("left", "right") for name in _LIMB_JOINTS))
 _LEFT_LIMBS = ((1, 2), (2, 3), (3, 4), (2, 5), (5, 6), (6, 7))
-LIMBS = ((0, 1), *_LEFT_LIMBS, *((a + 6 * (a > 1), b + 6) for a, b in _LEFT_LIMBS), (5, 11))
+LIMBS = ((0, 1), *_LEFT_LIMBS, *((a + 6 if a > 1 else a, b + 6) for a, b in _LEFT_LIMBS), (5, 11))
 
 
 def figures(count: int, seed: int) -> Annotations:
@@ -39,10 +39,10 @@ def _encoded(name: str) -> bytes:
 
 
 def _pose(rng: np.random.Generator) -> NDArray[np.float64]:
-    """(14, 2) joints inside the picture."""
+    """A random pose: joints (14, 2) inside the picture."""
 
     def bone(length: float, degrees: float) -> NDArray[np.float64]:
-        """0 degrees points down, and 90 to the figure's left."""
+        """A limb as a vector. 0 degrees points down, and 90 to the figure's left."""
         return np.asarray(length * np.array([np.sin(np.radians(degrees)), np.cos(np.radians(degrees))]))
 
     lean = rng.uniform(-25, 25)

@@ -32,7 +32,7 @@ def panel_picture(
     crop: NDArray[np.uint8], points: Floats, shown: NDArray[np.bool_], skeleton: Skeleton
 ) -> NDArray[np.uint8]:
     """A crop with its skeleton, enlarged first so that the lines do not hide it."""
-    zoom = -(-_PANEL_HEIGHT // len(crop))
-    picture = np.asarray(cv2.resize(crop, None, fx=zoom, fy=zoom))
-    draw_skeleton(picture, (points + 0.5) * zoom - 0.5, shown, skeleton)
+    scale = -(-_PANEL_HEIGHT // len(crop))
+    picture = np.asarray(cv2.resize(crop, None, fx=scale, fy=scale))
+    draw_skeleton(picture, (points + 0.5) * scale - 0.5, shown, skeleton)
     return picture

@@ -18,13 +18,13 @@ from stepcell.runtime.samples import Split
 
 
 class PoseSplits(LabelSplits):
-    """Keypoints in any of the formats. Whole images are held out, so that no object trains beside a validating one."""
+    """The splits of a keypoint set. Whole images are held out, so that no object trains beside a validating one."""
 
     demo_origin = "synthetic figures"
     keypoints = True
 
     def read(self, part: Reader | Path, split: Split) -> Annotations:
-        """A path stands for a COCO file."""
+        """The annotations of one split. A path stands for a COCO file."""
         return super().read(
             partial(read_coco, part, keypoints=True) if isinstance(part, Path) else part, split
         )
@@ -36,19 +36,21 @@ class PoseSplits(LabelSplits):
         return np.unique(with_joints(items).owners)
 
 
-def in_order(found: Annotations, joints: Sequence[str]) -> Annotations:
-    """`found` with its joints in a model's order. They are matched by name, where the file has names."""
+def in_order(annotations: Annotations, joints: Sequence[str]) -> Annotations:
+    """`annotations` with its joints in a model's order. They are matched by name, where the file has names."""
     joints = tuple(joints)
-    if found.joints == joints:
-        return found
-    if sorted(found.joints) == sorted(joints):
-        order = [found.joints.index(name) for name in joints]
-        return attrs.evolve(found, keypoints=found.keypoints[:, order], joints=joints, mirror=None)
-    if len(found.joints) == len(joints) and "joint_1" in (found.joints[0], joints[0]):
-        return attrs.evolve(found, joints=joints)
+    if annotations.joints == joints:
+        return annotations
+    if sorted(annotations.joints) == sorted(joints):
+        order = [annotations.joints.index(name) for name in joints]
+        return attrs.evolve(
+            annotations, keypoints=annotations.keypoints[:, order], joints=joints, mirror=None
+        )
+    if len(annotations.joints) == len(joints) and "joint_1" in (annotations.joints[0], joints[0]):
+        return attrs.evolve(annotations, joints=joints)
     raise InputError(
-        f"{found.source}: its {len(found.joints)} joints are not the model's {len(joints)}: they differ in "
-        f"{', '.join(sorted(set(found.joints) ^ set(joints))[:6])}. Use data with the skeleton of training."
+        f"{annotations.source}: its {len(annotations.joints)} joints are not the model's {len(joints)}: they differ in "
+        f"{', '.join(sorted(set(annotations.joints) ^ set(joints))[:6])}. Use data with the skeleton of training."
     )
 
 
@@ -58,36 +60,36 @@ def read_boxes(path: Path, images: Annotations, threshold: float) -> Annotations
         raise InputError(f"--boxes {path}: no such file. Check the path.")
     with path.open("rb") as stream:
         is_annotations = stream.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-    found = _annotated_boxes(path, images) if is_annotations else read_results(path, images)
-    return clipped(found.keep(~found.crowd & (found.scores >= threshold)))
+    annotations = _annotated_boxes(path, images) if is_annotations else read_results(path, images)
+    return clipped(annotations.keep(~annotations.crowd & (annotations.scores >= threshold)))
 
 
 def _annotated_boxes(path: Path, images: Annotations) -> Annotations:
-    found = read_coco(path, find_images=False)
-    if len(found.classes) == len(images.classes) == 1:
-        found = attrs.evolve(found, classes=images.classes)
-    found = found.relabel(images.classes)
+    annotations = read_coco(path, find_images=False)
+    if len(annotations.classes) == len(images.classes) == 1:
+        annotations = attrs.evolve(annotations, classes=images.classes)
+    annotations = annotations.relabel(images.classes)
     places = {Path(file).name: i for i, file in enumerate(images.files.tolist())}
-    names = [file.replace("\\", "/").rpartition("/")[2] for file in found.files.tolist()]
+    names = [file.replace("\\", "/").rpartition("/")[2] for file in annotations.files.tolist()]
     if len(places) < len(images) or len(set(names)) < len(names):
         raise InputError(
             f"--boxes {path}: images are matched by name, and some share one. Use a results file."
         )
     matches = np.array([places.get(name, -1) for name in names])
-    found = found.keep(matches[found.owners] >= 0)
-    if not len(found.owners):
+    annotations = annotations.keep(matches[annotations.owners] >= 0)
+    if not len(annotations.owners):
         raise InputError(f"--boxes {path}: it has no box of {', '.join(images.classes)} in these images.")
     ids = images.image_ids.astype(object)
-    ids[matches[matches >= 0]] = found.image_ids[matches >= 0]
+    ids[matches[matches >= 0]] = annotations.image_ids[matches >= 0]
     return collect(
         path,
         files=images.files,
         image_ids=ids,
         sizes=images.sizes,
-        owners=matches[found.owners],
-        boxes=found.boxes,
-        labels=found.labels,
-        crowd=found.crowd,
-        classes=found.classes,
-        class_ids=found.class_ids,
+        owners=matches[annotations.owners],
+        boxes=annotations.boxes,
+        labels=annotations.labels,
+        crowd=annotations.crowd,
+        classes=annotations.classes,
+        class_ids=annotations.class_ids,
     )

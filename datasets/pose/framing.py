@@ -24,7 +24,7 @@ HALF_BODY_JOINTS = 8  # an object needs more labelled joints than this to be hal
 
 @frozen
 class Framing:
-    """The input's `size` and normalisation, the room around a box, and the width of the targets."""
+    """The input's `size` and normalisation, the padding around a box, and the width of the targets."""
 
     size: Size
     padding: float
@@ -45,7 +45,7 @@ class Framing:
         return Crop.around(box, self.size, self.padding)
 
     def input(self, image: NDArray[np.uint8], crop: Crop) -> NDArray[np.float32]:
-        """(3, H, W), normalised."""
+        """The network's input (3, H, W): a crop of the image, normalised."""
         planes = np.ascontiguousarray(
             self._ordered(crop.warp(image, self.size)).transpose(2, 0, 1), np.float32
         )
@@ -66,7 +66,7 @@ class Framing:
         return heat_maps(points, keypoints[:, 2] > 0, grid, self.sigma)
 
     def keypoints(self, maps: Floats, crop: Crop) -> Floats:
-        """(K, 3) of x and y in the image, and confidence."""
+        """The keypoints (K, 3) that heat maps show: x and y in the image, and confidence."""
         points, heights = decode_by_quarters(maps) if self.classic else decode(maps, self.sigma)
         return np.column_stack([crop.to_image(points - self._shift, map_size(self.size)), heights])
 
@@ -78,7 +78,7 @@ class Framing:
 
     @property
     def _shift(self) -> float:
-        """In map pixels, from a grid that fills the crop edge to edge."""
+        """How far the heat maps lie from a grid that fills the crop edge to edge, in their own pixels."""
         return ((STRIDE - 1) / 2 - self.offset) / STRIDE
 
     def _ordered(self, pixels: NDArray[Any]) -> NDArray[Any]:

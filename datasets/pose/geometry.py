@@ -16,12 +16,12 @@ Floats = NDArray[np.floating]
 Size = tuple[int, int]  # height, width
 
 STRIDE = 4  # input pixels per heat-map pixel
-REACH = 3  # a joint trains while it lies within this many sigmas of its heat map
+MARGIN_SIGMAS = 3  # a joint trains while it lies within this many sigmas of its heat map
 
 
 @frozen
 class Crop:
-    """A window on an image: its centre and width in pixels, turned by `degrees` and perhaps mirrored."""
+    """A window on an image: its centre and width in pixels, rotated by `degrees` and perhaps mirrored."""
 
     x: float
     y: float
@@ -31,7 +31,7 @@ class Crop:
 
     @classmethod
     def around(cls, box: Floats, size: Size, padding: float) -> "Crop":
-        """The box (x1, y1, x2, y2), grown to the shape of `size` and then by `padding`."""
+        """The crop of a box (x1, y1, x2, y2), grown to the shape of `size` and then by `padding`."""
         x1, y1, x2, y2 = map(float, box)
         width = max(x2 - x1, (y2 - y1) * size[1] / size[0], 1.0)
         return cls((x1 + x2 - 1) / 2, (y1 + y2 - 1) / 2, width * padding)
@@ -43,7 +43,7 @@ class Crop:
         return self.width**2 * size[0] / size[1]
 
     def matrix(self, size: Size) -> Floats:
-        """(2, 3): the affine map from the image to a grid of `size`."""
+        """The affine map (2, 3) from the image to a grid of `size`."""
         cos, sin = math.cos(math.radians(self.degrees)), math.sin(math.radians(self.degrees))
         linear = np.array([[cos, sin], [-sin, cos]]) * size[1] / self.width
         if self.mirrored:
@@ -78,8 +78,8 @@ def map_size(size: Size) -> Size:
 
 def heat_maps(points: Floats, labelled: NDArray[np.bool_], size: Size, sigma: float) -> tuple[Floats, Floats]:
     """Gaussians (K, *size) of height 1 at the real-valued `points` (K, 2), and their loss weights (K,)."""
-    reach = REACH * sigma
-    near = ((points >= -reach) & (points <= np.array(size[::-1]) - 1 + reach)).all(axis=1)
+    margin = MARGIN_SIGMAS * sigma
+    near = ((points >= -margin) & (points <= np.array(size[::-1]) - 1 + margin)).all(axis=1)
     weights = (labelled & near).astype(np.float32)
     across = np.exp(-np.square(np.arange(size[1]) - points[:, :1]) / (2 * sigma**2))
     down = np.exp(-np.square(np.arange(size[0]) - points[:, 1:]) / (2 * sigma**2)) * weights[:, None]

@@ -36,7 +36,7 @@ def with_joints(objects: Annotations) -> Annotations:
 
 @attrs.frozen(eq=False, slots=False)
 class Poses(Samples):
-    """What the training and validation splits have in common."""
+    """The base of pose's samples: the objects that have labelled joints, and the checks on their labels."""
 
     annotations: Annotations
     skeleton: Skeleton
@@ -79,20 +79,20 @@ class Poses(Samples):
                 f"{source}: every keypoint lies within 0 to 1, like a fraction of the image. "
                 "COCO's keypoints are in pixels: convert them."
             )
-        for doubt in self._doubts():
-            log.warning("%s", doubt)
+        for warning in self._warnings():
+            log.warning("%s", warning)
         return self
 
-    def _doubts(self) -> list[str]:
+    def _warnings(self) -> list[str]:
         labelled, points = self.objects.keypoints[..., 2] > 0, self.objects.keypoints[..., :2]
         source, boxes = self.annotations.source, self.objects.boxes[:, None]
         notes = []
         if unseen := np.array(self.skeleton.joints)[~labelled.any(axis=0)].tolist():
             notes.append(f"{source}: no object has a label for {', '.join(unseen)}.")
         shape = np.array(self.framing.size[::-1])
-        zoom = ((boxes[..., 2:] - boxes[..., :2]) / shape).max(axis=2, keepdims=True) * self.framing.padding
+        scale = ((boxes[..., 2:] - boxes[..., :2]) / shape).max(axis=2, keepdims=True) * self.framing.padding
         offsets = np.abs(points - (boxes[..., :2] + boxes[..., 2:] - 1) / 2)
-        if (outside := (offsets > zoom * shape / 2).any(axis=2) & labelled).any():
+        if (outside := (offsets > scale * shape / 2).any(axis=2) & labelled).any():
             notes.append(
                 f"{source}: {outside.sum():,} of {labelled.sum():,} labelled joints lie outside the crop "
                 f"around their box, such as in {self.source(int(outside.any(axis=1).argmax()))}. The model "
@@ -101,12 +101,12 @@ class Poses(Samples):
         return notes
 
     def audit(self) -> Audit:
-        found = audit_annotations(self.objects)
+        audit = audit_annotations(self.objects)
         labels = (self.objects.keypoints[..., 2] > 0).sum(axis=0).tolist()
         counts = {f"joint {name}": count for name, count in zip(self.skeleton.joints, labels, strict=True)}
         counts |= {"crowd regions": int(self.annotations.crowd.sum()), "OKS": self.skeleton.sigma_source}
         return attrs.evolve(
-            found, counts={**found.counts, **counts}, warnings=[*found.warnings, *self._doubts()]
+            audit, counts={**audit.counts, **counts}, warnings=[*audit.warnings, *self._warnings()]
         )
 
 
@@ -138,7 +138,7 @@ class TrainingPoses(Poses):
         return image, box, keypoints
 
     def draw(self, sample: Sample) -> FigureRow:
-        """The skeleton is read back from the heat maps, so it shows what the network is really taught."""
+        """A crop with its skeleton, which is read back from the heat maps: what the network is really taught."""
         planes, maps, weights = sample
         height, width = self.framing.size
         joints = self.framing.keypoints(maps, Crop((width - 1) / 2, (height - 1) / 2, width))
@@ -159,15 +159,15 @@ class ValidationPoses(Poses):
         return len(self.objects.owners) + (0 if self.detected is None else len(self.detected.owners))
 
     def source(self, index: int) -> str:
-        objects, row = self._row(index)
-        return str(objects.files[objects.owners[row]])
+        objects, number = self._object_at(index)
+        return str(objects.files[objects.owners[number]])
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        objects, row = self._row(index)
-        image, box = self.annotations.pixels(int(objects.owners[row])), objects.boxes[row]
-        keypoints = objects.keypoints[row] if row == index else np.zeros((len(self.skeleton.joints), 3))
+        objects, number = self._object_at(index)
+        image, box = self.annotations.pixels(int(objects.owners[number])), objects.boxes[number]
+        keypoints = objects.keypoints[number] if number == index else np.zeros((len(self.skeleton.joints), 3))
         return self.framing.input(image, self.framing.crop(box)), box, keypoints
 
-    def _row(self, index: int) -> tuple[Annotations, int]:
+    def _object_at(self, index: int) -> tuple[Annotations, int]:
         beyond = index - len(self.objects.owners)
         return (self.objects, index) if beyond < 0 or self.detected is None else (self.detected, beyond)

@@ -76,7 +76,7 @@ def describe_skeleton(
     upper_joints: Sequence[Joint] | None = None,
     mirror: Sequence[int] | None = None,
 ) -> Skeleton:
-    """Each flag that is None is worked out from the names. `mirror` is the data's own `flip_idx`."""
+    """The skeleton of these joints. A flag that is None follows from their names. `mirror` is the data's `flip_idx`."""
     if upper_joints is None:
         upper = [not _LOWER_BODY.search(name.lower()) for name in joints]
     else:
@@ -100,7 +100,7 @@ def _mirror(joints: Sequence[str], given: Sequence[int] | None) -> tuple[tuple[i
     """What each joint becomes in a mirror; or None, and why. A wrong flip teaches both sides as one."""
     known = {"".join(_words(name)): i for i, name in enumerate(joints)}
     named = [
-        next((known[other] for other in _reflections(name) if known.get(other, i) != i), i)
+        next((known[other] for other in _opposite_names(name) if known.get(other, i) != i), i)
         for i, name in enumerate(joints)
     ]
     if given is not None:
@@ -125,7 +125,7 @@ def _has_side(name: str) -> bool:
     return not _SIDE_WORDS.isdisjoint(_words(name))
 
 
-def _reflections(name: str) -> Iterator[str]:
+def _opposite_names(name: str) -> Iterator[str]:
     """What the joint on the other side might be called, likeliest first, without spaces or punctuation."""
     words = _words(name)
     plain, other = "".join(words), dict(_PAIRS)
@@ -156,7 +156,7 @@ def _perhaps_sides(names: Sequence[str]) -> list[str]:
 
 
 def _mirror_by_flag(given: Sequence[Sequence[Joint] | Joint], joints: Sequence[str]) -> tuple[int, ...]:
-    """From pairs, or from a flat list of each joint's partner, as YOLO's `flip_idx` is."""
+    """Each joint's mirror partner, from pairs, or from a flat list of partners such as YOLO's `flip_idx`."""
     flat = [entry for entry in given if isinstance(entry, int | str)]
     if flat and not len(flat) == len(given) == len(joints):
         raise InputError(

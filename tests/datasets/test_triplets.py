@@ -8,7 +8,7 @@ from PIL import Image
 
 from stepcell.datasets.editing.cuts import is_cut
 from stepcell.datasets.editing.samples import Recipe
-from stepcell.datasets.editing.triplets import TripletPatches, WholeTriplets, mean_of_frames, moved
+from stepcell.datasets.editing.triplets import TripletPatches, WholeTriplets, mean_of_frames, moving_frames
 from stepcell.datasets.imaging.images import Picture, read_image
 from stepcell.datasets.imaging.photos import train_photos
 from stepcell.datasets.paired.clips import Clip
@@ -41,7 +41,7 @@ def test_the_target_lies_between_its_two_frames_in_either_direction(tmp_path):
 @given(st.integers(0, 1000))
 def test_a_still_moves_steadily(seed):
     places = np.indices((200, 200), np.float32)  # Each pixel says where it came from.
-    earlier, between, later = moved(places, (80, 80, 40, 40), 8, np.random.default_rng(seed))
+    earlier, between, later = moving_frames(places, (80, 80, 40, 40), 8, np.random.default_rng(seed))
     assert np.median(abs((earlier + later) / 2 - between)) < 0.15
     assert 0 < np.median(np.hypot(*(later - earlier))) < 9
 
