@@ -1,7 +1,6 @@
-"""Albumentations in two built-in tasks. It needs `pip install albumentations`.
+"""Albumentations in two built-in tasks: `python cli.py examples/augment.py:Pose check`.
 
-python cli.py examples/augment.py:Detection check
-python cli.py examples/augment.py:Pose check
+It needs `pip install albumentations`.
 """
 
 import os
@@ -17,9 +16,9 @@ MOVES = {"scale": (0.8, 1.2), "translate_percent": (-0.1, 0.1), "rotate": (-10, 
 
 
 def from_albumentations(*transforms):
-    """The transforms as a function for any task's `build_augmentation`."""
+    """The transforms as a function for any task. For pose, keep to plain borders: mirrored ones repeat joints."""
     pipeline = A.Compose(
-        transforms,
+        [*transforms, A.NoOp()],  # without it, colour changes alone get a warning about the boxes
         bbox_params=A.BboxParams("pascal_voc", label_fields=["kept"], min_visibility=0.25),
         keypoint_params=A.KeypointParams("xy", remove_invisible=False),
     )

@@ -423,3 +423,12 @@ def test_albumentations_keeps_inputs_and_targets_together(example, restoration, 
     augment = example["from_albumentations"](A.D4(), A.ChannelShuffle(), A.ChannelDropout(p=1))
     for given, target in draws(samples_of(task, augment, **settings)):
         assert np.abs(misfit(given, target)).max() < 0.01 and target.min() == 0
+
+
+@pytest.mark.filterwarnings("error:Got processor")
+def test_albumentations_changes_a_face_and_keeps_its_identity(example, people):
+    settings = people | {"augment.light": 0.0, "augment.erase": 0.0}
+    grey = samples_of(FaceTrainer, example["from_albumentations"](example["A"].ToGray(p=1)), **settings)
+    plain = samples_of(FaceTrainer, None, **settings)
+    for (face, label), (coloured, identity) in zip(draws(grey), draws(plain), strict=True):
+        assert label == identity and not np.ptp(face, axis=0).any() and np.ptp(coloured, axis=0).any()
