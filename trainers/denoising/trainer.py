@@ -37,7 +37,8 @@ class DenoisingTrainer(PictureTrainer):
         sigmas = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         files = self._images.train
         bits = config.bit_depth or _bits_in(files)
-        return NoisyPatches(files, config.channels, sigmas, config.patch, config.stride, bits)
+        augment = self.build_augmentation()
+        return NoisyPatches(files, config.channels, sigmas, config.patch, config.stride, bits, augment)
 
     def build_sampler(self, samples: Samples) -> Sampler:
         return PatchOrder(samples) if isinstance(samples, NoisyPatches) else super().build_sampler(samples)

@@ -64,7 +64,9 @@ class DetectionTrainer(PictureTrainer):
         found = self._packed(self._images.train, split)
         found = training_tiles(found, config.tile) if config.tile else found
         canvas, augmentation = self._canvas(usual_aspect(found)), Augmentation(**attrs.asdict(config.augment))
-        return TrainingScenes(found, canvas, augmentation, config.two_view, sized=self._is_detr)
+        return TrainingScenes(
+            found, canvas, augmentation, config.two_view, self._is_detr, self.build_augmentation()
+        )
 
     def build_network(self) -> FasterRCNN | DETR:
         net, canvas = self.config.net, self.canvas

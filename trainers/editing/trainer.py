@@ -44,6 +44,8 @@ class EditingTrainer(PictureTrainer):
 
     def build_dataset(self, split: Split) -> Samples:
         recipe = attrs.evolve(self._recipe, bit_depth=self.config.bit_depth or self._bits_in(split))
+        if split == "train":
+            recipe = attrs.evolve(recipe, user_augment=self.build_augmentation())
         return job_of(self.config).samples(self._clips, split, recipe)
 
     def build_network(self) -> nn.Cell:

@@ -114,7 +114,7 @@ class FaceTrainer(PictureTrainer):
                 "If the images are aligned crops, pass --detector null."
             )
         augment = Augmentation(**attrs.asdict(config.augment))
-        return TrainingFaces(faces, config.input_size, augment, config.input_std)
+        return TrainingFaces(faces, config.input_size, augment, config.input_std, self.build_augmentation())
 
     @cached_property
     def _validation(self) -> TrialFaces:

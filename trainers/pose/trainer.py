@@ -46,7 +46,7 @@ class PoseTrainer(PictureTrainer):
             if config.augment.flip:
                 _say_flips(skeleton)
             augment = Augmentation(**attrs.asdict(config.augment))
-            return TrainingPoses(found, skeleton, framing, augment).checked()
+            return TrainingPoses(found, skeleton, framing, augment, self.build_augmentation()).checked()
         if not (self.data or self.val_data) and list(found.joints) != self.facts["joints"]:
             # A model away from its data: the figures cannot score it, but `export` needs only an input.
             return [(framing.input(found.pixels(0), framing.crop(found.boxes[0])),)]
