@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 import docstring_parser
+from mindspore import nn
 
 import stepcell
 
@@ -17,6 +18,7 @@ HEAD = """# API reference
 
 The names in `stepcell.__all__`. `make docs` writes this page from their docstrings. A config's fields are its task's
 flags, which `--help` lists with their defaults."""
+RECEIVED = {"Boxes", "Control", "Faces", "Poses"}  # Users are handed these, and do not construct them.
 
 
 def page() -> str:
@@ -25,7 +27,7 @@ def page() -> str:
         value = getattr(stepcell, name)
         if (title := f"## {_home(value)[1]}") not in parts:
             parts.append(title)
-        parts += [f"### `{name}{_signature(value)}`", *_described(value)]
+        parts += [f"### `{name}{'' if name in RECEIVED else _signature(value)}`", *_described(value)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -33,7 +35,7 @@ def _home(value: Any) -> tuple[int, str]:
     module = value.__module__
     if module.endswith(("errors", "events")):
         return (4, "Errors") if module.endswith("errors") else (3, "Events")
-    if ".configs." in module:
+    if ".config" in module:
         return 2, "Settings"
     return (0, "Training and loading") if ".trainers." in module else (1, "Data, scores and predictions")
 
@@ -41,9 +43,10 @@ def _home(value: Any) -> tuple[int, str]:
 def _described(value: Any) -> Iterator[str]:
     doc = docstring_parser.parse(inspect.cleandoc(vars(value).get("__doc__") or value.__doc__ or ""))
     yield from (doc.short_description or "", doc.long_description or "")
-    if ".configs." not in value.__module__ or not inspect.isclass(value):
+    if ".config" not in value.__module__ or not inspect.isclass(value):
         yield "\n".join(f"- `{arg.arg_name}`: {_line(arg.description)}" for arg in doc.params)
-    if inspect.isclass(value) and (rows := list(_members(value))):
+    has_members = inspect.isclass(value) and not issubclass(value, stepcell.TrainConfig | stepcell.Stream)
+    if has_members and (rows := list(_members(value))):
         yield "\n".join(["| Member | |", "|---|---|", *rows])
 
 
@@ -51,6 +54,8 @@ def _members(cls: type) -> Iterator[str]:
     for name, member in vars(cls).items():
         is_property = isinstance(member, property | cached_property)
         public = name == "__call__" or not name.startswith("_")
+        if issubclass(cls, nn.Cell):
+            public = name == "construct"  # Its other methods are parts of the graph.
         if public and (is_property or inspect.isfunction(member)) and member.__doc__:
             summary = _line(member.__doc__.split("\n\n")[0]).replace("|", "\\|")
             yield f"| `{name}{'' if is_property else _signature(member)}` | {summary} |"
@@ -58,7 +63,7 @@ def _members(cls: type) -> Iterator[str]:
 
 def _signature(value: Any) -> str:
     if inspect.isclass(value):
-        if "__init__" not in vars(value) or (attrs.has(value) and ".configs." in value.__module__):
+        if "__init__" not in vars(value) or (attrs.has(value) and ".config" in value.__module__):
             return ""
         value = vars(value)["__init__"]
     bare = [

@@ -33,8 +33,8 @@ def detect(model: Path, photo: Path) -> list[dict[str, object]]:
     outputs = session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays, strict=False)})
     boxes, scores, *labels = (output[0] for output in outputs)
 
-    zoom = np.array([width, height]) * image.size / size
-    boxes = (boxes * np.tile(zoom, 2)).clip(0, image.size * 2)
+    scale = np.array([width, height]) * image.size / size
+    boxes = (boxes * np.tile(scale, 2)).clip(0, image.size * 2)
     if "nms" in about:  # exported with --export_nms true
         found = [row for row in zip(boxes, labels[0], scores, strict=True) if row[1] >= 0]
     else:

@@ -45,10 +45,10 @@ class BoxSampler(Fusable):
         where it is positive.
         """
         matches, positive, negative = self.match(candidates, boxes, crowds)
-        luck, total = self.uniform(matches.shape) * usable, matches.shape[1]
-        bar = self.top(positive * luck, min(self.most_positives, total))[0][:, -1:]
-        chosen = (positive * luck >= ops.maximum(bar, 1e-9)).astype(ms.float32)
-        priority, drawn = self.top(2 * chosen + negative * luck, min(self.count, total))
+        draws, total = self.uniform(matches.shape) * usable, matches.shape[1]
+        bar = self.top(positive * draws, min(self.most_positives, total))[0][:, -1:]
+        chosen = (positive * draws >= ops.maximum(bar, 1e-9)).astype(ms.float32)
+        priority, drawn = self.top(2 * chosen + negative * draws, min(self.count, total))
         filled, is_positive = (priority > 0).astype(ms.float32), (priority > 1).astype(ms.float32)
         return ops.stop_gradient((drawn, take(matches, drawn), filled, is_positive))
 

@@ -25,13 +25,15 @@ def merge(found: Sequence[Detections], windows: NDArray[np.int64]) -> Detections
         np.concatenate([getattr(part, name) for part in found]) for name in ("labels", "scores")
     )
     is_seam = frames != np.concatenate([[0, 0], extent])
-    is_cut = (is_seam & (np.abs(boxes - frames) <= MARGIN * (windows[0, 2:] - windows[0, :2]).max())).any(1)
+    is_scene_cut = (
+        is_seam & (np.abs(boxes - frames) <= MARGIN * (windows[0, 2:] - windows[0, :2]).max())
+    ).any(1)
 
     groups = _groups(_links(boxes, labels, scores, tiles, windows), tiles)
     best = np.array([group[scores[group].argmax()] for group in groups], np.int64)
     merged = np.zeros((len(groups), 4))
     for row, group in enumerate(groups):
-        whole = group[~is_cut[group]]
+        whole = group[~is_scene_cut[group]]
         around = np.concatenate([boxes[group, :2].min(0), boxes[group, 2:].max(0)])
         merged[row] = boxes[whole[scores[whole].argmax()]] if len(whole) else around
     order = np.argsort(-scores[best], kind="stable")

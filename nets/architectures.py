@@ -112,7 +112,7 @@ class Architecture:
     preset: str | None = None
     """The preset that trains it, where `quick`'s recipe would not."""
     sizes: Settings = attrs.field(factory=dict)
-    """Its sizes in its own task, where the settings give none and the published ones are too slow."""
+    """The network's sizes in its own task, where the settings give none and the published ones are too slow."""
     smallest_batch: int = 1
     stride: Callable[[Any], int] = lambda settings: 4
     """For pose, from its settings: the input pixels for each pixel of its coarsest features."""

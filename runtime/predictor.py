@@ -57,7 +57,7 @@ class Predictor:
         return _unpickled, (pack((type(self), self.__getstate__())),)
 
     def __copy__(self) -> "Predictor":
-        """It shares the network, which a copy by way of `__reduce__` would not."""
+        """The copy shares the network, which one by way of `__reduce__` would not."""
         return _made(type(self), self.__getstate__())
 
     def prepare(self, image: NDArray[Any]) -> Sample:

@@ -10,9 +10,9 @@ import attrs
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.labels.reading import LabelSplits
 from stepcell.datasets.labels.writing import write_labels, writer_of
-from stepcell.datasets.pose.files import PoseSplits, in_order
+from stepcell.datasets.pose.files import PoseSplits, in_joint_order
 from stepcell.datasets.pose.skeleton import describe_skeleton
-from stepcell.runtime.errors import InputError
+from stepcell.runtime.errors import InputError, counted
 from stepcell.runtime.events import Emitter
 from stepcell.runtime.io import folder
 from stepcell.runtime.io.remote import is_local
@@ -43,13 +43,9 @@ def convert(config: TrainConfig) -> list[Path]:
         folder.make(out)
         written = write_labels(splits, out, config.format)
         for name, found in splits.items():
-            log.info("%s: %s, %s", name, _counted(len(found), "image"), _counted(len(found.boxes), "object"))
+            log.info("%s: %s, %s", name, counted(len(found), "image"), counted(len(found.boxes), "object"))
         log.info("Wrote them to %s as %s.", out, config.format)
     return written
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _source(config: TrainConfig) -> Source:
@@ -77,6 +73,6 @@ def _one_skeleton(splits: dict[str, Annotations], config: PoseConfig) -> dict[st
     skeleton = describe_skeleton(first.joints, flip_pairs=config.flip_pairs, mirror=first.mirror)
     log.info("%s", skeleton.flip_note())
     return {
-        name: attrs.evolve(in_order(found, first.joints), mirror=skeleton.mirror)
+        name: attrs.evolve(in_joint_order(found, first.joints), mirror=skeleton.mirror)
         for name, found in splits.items()
     }

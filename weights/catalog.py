@@ -16,7 +16,7 @@ class Model:
     score: str
     terms: str
     file: str = attrs.Factory(lambda self: self.url.rpartition("/")[2], takes_self=True)
-    """Its name in the folder STEPCELL_MODELS and in the cache."""
+    """The file's name in the folder STEPCELL_MODELS and in the cache."""
     settings: Mapping[str, Any] = attrs.field(factory=dict)
     """What its tensors cannot tell."""
     facts: Mapping[str, Any] = attrs.field(factory=dict)

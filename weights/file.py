@@ -48,7 +48,7 @@ class WeightsFile:
 
     @property
     def architecture(self) -> str | None:
-        """That of a published model, or of one of ours that descends from one."""
+        """The architecture's name, for a published model and for one of ours that descends from one."""
         if self.recognised or not self.model:
             return self.recognised.name if self.recognised else None
         net = self.model.settings.get("net")
@@ -92,12 +92,15 @@ def open_weights(spec: str, flag: str = "--weights") -> WeightsFile:
     with about(flag):
         path = sources.find(spec)
         status = path.stat()
-        file = _opened(path.absolute(), status.st_size, status.st_mtime_ns)
+        try:
+            file = _opened(path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        except InputError:
+            if named:
+                require_published(spec, path, hashlib.sha256(read_content(path)).hexdigest())
+            raise
         if named:
             require_published(spec, path, file.checksum)
-    return attrs.evolve(
-        file, path=path, label=redact(spec), flag=flag, downloaded=sources.is_downloaded(spec)
-    )
+    return attrs.evolve(file, label=redact(spec), flag=flag, downloaded=sources.is_downloaded(spec))
 
 
 def close_weights() -> None:

@@ -12,7 +12,7 @@ from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, Shap
 @attrs.frozen
 class Recognised:
     name: str
-    """Its row in the table of architectures."""
+    """The architecture's key in `ARCHITECTURES`."""
     published: Published
     needs: Settings
     """The dotted settings that the weights fix."""

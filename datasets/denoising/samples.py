@@ -14,7 +14,7 @@ from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, Picture, file_of, find_faults, image_size, read_picture
 from stepcell.datasets.paired.clips import mismatch
 from stepcell.runtime.errors import counted
-from stepcell.runtime.pictures import Panel, FigureRow
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Facts, Sample, Sampler, Samples
 
 SCALES = (1.0, 0.9, 0.8, 0.7)
@@ -34,9 +34,9 @@ class _NoisySamples(Samples):
         self.pairs = [file for file in files if isinstance(file, RealPair)]
 
     def describe(self) -> str:
-        return f"{counted(len(self.files), 'pair' if self.pairs else 'image')}, {self.noise()}"
+        return f"{counted(len(self.files), 'pair' if self.pairs else 'image')}, {self.describe_noise()}"
 
-    def noise(self) -> str:
+    def describe_noise(self) -> str:
         """The kind of noise, in words."""
         low, high = self.sigmas
         gaussian = f"sigma {low:g}" if low == high else f"sigma {low:g} to {high:g}"

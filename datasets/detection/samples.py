@@ -41,7 +41,7 @@ def usual_aspect(annotations: Annotations) -> float:
     return float(width / height)
 
 
-class Scenes(Samples):
+class DetectionSamples(Samples):
     """A sample is the canvas, boxes (G, 4) on it, labels (G,) from 1, and crowd regions (C, 4).
 
     Empty slots hold zeros. In validation the image's width and height follow.
@@ -113,7 +113,7 @@ class Scenes(Samples):
         ]
 
 
-class WholeScenes(Scenes):
+class TiledValidationSamples(DetectionSamples):
     """Validation samples that the predictor splits into tiles: the image (H, W, 3) as it is, and its boxes."""
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
@@ -121,7 +121,7 @@ class WholeScenes(Scenes):
         return image, *self._slotted(boxes, labels), np.array(_size(image), np.int32)
 
 
-class TrainingScenes(Scenes):
+class DetectionTrainingSamples(DetectionSamples):
     """Training samples: augmented, and without the image's size.
 
     With `two_view`, the perturbed image follows, placed alike. With `sized`, the width and height of the part

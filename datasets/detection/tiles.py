@@ -27,7 +27,7 @@ def windows(width: int, height: int, tile: int) -> Windows:
     return np.hstack([starts, np.minimum(starts + tile, (width, height))])
 
 
-def cut(boxes: NDArray[Any], window: Windows) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+def clip_to_tile(boxes: NDArray[Any], window: Windows) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """Boxes (M, 4) clipped to a tile and in its pixels, and which of them show enough to be recognised there.
 
     A piece as long as the tiles' overlap always does: no tile need hold more of a large object.
@@ -57,7 +57,7 @@ def training_tiles(annotations: Annotations, tile: int) -> Tiles:
         own = np.arange(annotations.objects(image).start, annotations.objects(image).stop)
         inside = annotations.boxes[own].clip(0, size * 2)
         for window in windows(size[0], size[1], tile):
-            pieces, enough = cut(inside, window)
+            pieces, enough = clip_to_tile(inside, window)
             shown = (pieces[:, 2:] > pieces[:, :2]).all(1)
             images.append(image)
             corners.append(window)

@@ -11,7 +11,7 @@ SAME_LEVELS = 0.03  # a mean difference below which nothing has changed enough t
 SAME_DETAIL = 0.3  # a correlation from which one frame is the other, moved
 
 
-def is_cut(earlier: Picture, later: Picture) -> bool:
+def is_scene_cut(earlier: Picture, later: Picture) -> bool:
     """Whether the frames differ, and no shift of up to a quarter of the frame makes their detail agree."""
     first, second = _thumbnail(earlier), _thumbnail(later)
     if np.abs(first - second).mean() < SAME_LEVELS:

@@ -19,7 +19,7 @@ from stepcell.datasets.imaging.images import Frame, file_of, find_faults
 from stepcell.datasets.imaging.picture import white_of
 from stepcell.datasets.paired.clips import Clip, mismatch, size_text
 from stepcell.runtime.errors import counted
-from stepcell.runtime.pictures import Panel, FigureRow
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Audit, Sample, Samples
 
 PAN_SPEED = 1.5  # the most input pixels by which a clip made from a still moves in a frame
@@ -95,7 +95,7 @@ class ClipSamples(Samples):
     def draw(self, sample: Sample) -> FigureRow:
         given, target = (array if self.recipe.frames else array[None] for array in sample[:2])
         return [
-            Panel(f"{name}, frame {t + 1}" if self.recipe.frames else name, shown(frames[t]))
+            Panel(f"{name}, frame {t + 1}" if self.recipe.frames else name, as_panel(frames[t]))
             for t in sorted({0, len(given) - 1})
             for name, frames in (("input", given), ("target", target))
         ]
@@ -251,7 +251,7 @@ class Patches(ClipSamples):
         return [(top, left) for top, left in corners.tolist()]
 
 
-class Wholes(ClipSamples):
+class WholeImages(ClipSamples):
     """Validation samples (input, target, grey) of each image or clip, cropped to a multiple of the scale.
 
     `grey` tells the metric that the file has one channel, which the papers score as it is.
@@ -282,7 +282,7 @@ def flipped_at_random(pair: Sample, rng: np.random.Generator) -> Sample:
     return tuple(np.ascontiguousarray(array.swapaxes(-1, -2) if turn else array) for array in flipped)
 
 
-def shown(image: Floats) -> Floats:
+def as_panel(image: Floats) -> Floats:
     """An image (C, H, W) as a panel takes it. Holes, where there is a channel for them, are white."""
     if len(image) in (2, 4):
         image = image[:-1] + image[-1:]

@@ -12,12 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.editing.augmenting import Crops
-from stepcell.datasets.editing.cuts import is_cut
+from stepcell.datasets.editing.cuts import is_scene_cut
 from stepcell.datasets.editing.degradations import Floats, to_channels
-from stepcell.datasets.editing.samples import ClipSamples, Patches, Recipe, Window, flipped_at_random, shown
+from stepcell.datasets.editing.samples import (
+    ClipSamples,
+    Patches,
+    Recipe,
+    Window,
+    as_panel,
+    flipped_at_random,
+)
 from stepcell.datasets.paired.clips import Clip
 from stepcell.runtime.errors import counted
-from stepcell.runtime.pictures import Panel, FigureRow
+from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Sample
 
 MAX_SCORED = 8  # triplets of one clip, evenly spaced
@@ -29,14 +36,14 @@ class _Triplets(ClipSamples):
     def draw(self, sample: Sample) -> FigureRow:
         earlier, later = np.split(sample[0], 2)
         frames = {"earlier": earlier, "target": sample[1], "later": later}
-        return [Panel(name, shown(frame)) for name, frame in frames.items()]
+        return [Panel(name, as_panel(frame)) for name, frame in frames.items()]
 
     def _triplet(self, clip: Clip, middle: int) -> Clip:
         """The three frames about `middle`, or it alone at a scene cut. A clip of just three is taken to have none."""
         frames = clip.targets[max(middle - 1, 0) : middle + 2]
         if len(frames) == 3 < len(clip.targets):
             earlier, between, later = (self._cache.read(file, self.recipe.bit_depth) for file in frames)
-            frames = () if is_cut(earlier, between) or is_cut(between, later) else frames
+            frames = () if is_scene_cut(earlier, between) or is_scene_cut(between, later) else frames
         return attrs.evolve(clip, targets=frames if len(frames) == 3 else clip.targets[middle : middle + 1])
 
     def _pair(

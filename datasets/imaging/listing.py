@@ -35,7 +35,7 @@ class Folder:
 
     path: Path
     real: str
-    """Its path with all links resolved."""
+    """The folder's path with all links resolved."""
     depth: int
     """0 for the root of the walk."""
     files: list[str]

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from stepcell.datasets.augmentation import IGNORED
 from stepcell.datasets.imaging.images import read_picture
 from stepcell.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 
-IGNORED = -1
 _COLOUR = 1 << 24  # added to a colour's number, to tell it from a grey
 _VOID = (
     255,

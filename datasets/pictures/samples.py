@@ -7,10 +7,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.augmentation import Augment, LabelledPicture, augmented
+from stepcell.datasets.augmentation import IGNORED, Augment, LabelledPicture, augmented, require_classes
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.pictures.folders import PictureSet
-from stepcell.datasets.pictures.masks import IGNORED
 from stepcell.runtime.errors import counted
 from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Facts, Sample, Samples
@@ -32,6 +31,10 @@ class PictureSamples(Samples):
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
         found = augmented(self.pictures.read(index, self.classes), self.augment, rng)
+        if self.augment and found.labels is not None:
+            require_classes(found.labels, len(self.classes), lowest=0)
+        if self.augment and found.mask is not None:
+            require_classes(found.mask, len(self.classes))
         if found.mask is None:
             picture = self.prepare(
                 Picture(np.ascontiguousarray(found.picture)).resized(self.size, self.size).pixels
@@ -62,6 +65,5 @@ class PictureSamples(Samples):
             array[top:, left:][: self.size, : self.size] for array in (found.picture, found.mask)
         )
         missing = [(0, self.size - side) for side in mask.shape]
-        return np.pad(picture, [*missing, (0, 0)], "symmetric"), np.pad(
-            mask, missing, constant_values=IGNORED
-        )
+        picture = np.pad(picture, [*missing, (0, 0)], "symmetric")
+        return picture, np.pad(mask, missing, constant_values=IGNORED)

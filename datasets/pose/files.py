@@ -36,7 +36,7 @@ class PoseSplits(LabelSplits):
         return np.unique(with_joints(items).owners)
 
 
-def in_order(annotations: Annotations, joints: Sequence[str]) -> Annotations:
+def in_joint_order(annotations: Annotations, joints: Sequence[str]) -> Annotations:
     """`annotations` with its joints in a model's order. They are matched by name, where the file has names."""
     joints = tuple(joints)
     if annotations.joints == joints:

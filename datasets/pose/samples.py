@@ -35,7 +35,7 @@ def with_joints(objects: Annotations) -> Annotations:
 
 
 @attrs.frozen(eq=False, slots=False)
-class Poses(Samples):
+class PoseSamples(Samples):
     """The base of pose's samples: the objects that have labelled joints, and the checks on their labels."""
 
     annotations: Annotations
@@ -69,7 +69,7 @@ class Poses(Samples):
             **({"flip_idx": list(self.annotations.mirror)} if self.annotations.mirror else {}),
         }
 
-    def checked(self) -> "Poses":
+    def checked(self) -> "PoseSamples":
         """Refuse labels that cannot be right, and warn of doubtful ones."""
         source, keypoints = self.annotations.source, self.objects.keypoints
         if not len(keypoints):
@@ -111,7 +111,7 @@ class Poses(Samples):
 
 
 @attrs.frozen(eq=False, slots=False)
-class TrainingPoses(Poses):
+class TrainingPoses(PoseSamples):
     """Augmented crops (3, H, W), their heat maps (K, H/4, W/4) and the joints' weights (K,)."""
 
     augment: Augmentation
@@ -150,7 +150,7 @@ class TrainingPoses(Poses):
 
 
 @attrs.frozen(eq=False, slots=False)
-class ValidationPoses(Poses):
+class ValidationPoses(PoseSamples):
     """Crops (3, H, W), boxes (4,) and true keypoints (K, 3); then any `detected` boxes, unlabelled."""
 
     detected: Annotations | None = None

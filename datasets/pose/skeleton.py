@@ -51,12 +51,12 @@ class Skeleton:
     sigmas: tuple[float, ...]
     sigma_source: str
     upper: tuple[bool, ...]
-    doubt: str = ""  # why `mirror` is not known
+    why_no_mirror: str = ""
 
     def flip_note(self) -> str:
         """A sentence on what mirroring does to the joints."""
         if self.mirror is None:
-            cause = self.doubt or "the joints' names give no left and right"
+            cause = self.why_no_mirror or "the joints' names give no left and right"
             return (
                 f"Images are not flipped, as {cause}. To flip them, give --flip_pairs, "
                 "such as '[[1, 2], [3, 4]]', or '[]' if each joint mirrors itself."
@@ -82,11 +82,16 @@ def describe_skeleton(
     else:
         chosen = {_index(joint, joints, "--upper_joints") for joint in upper_joints}
         upper = [i in chosen for i in range(len(joints))]
-    order, doubt = (
+    order, why_no_mirror = (
         _mirror(joints, mirror) if flip_pairs is None else (_mirror_by_flag(flip_pairs, joints), "")
     )
     return Skeleton(
-        tuple(joints), tuple((a, b) for a, b in limbs), order, *_sigmas(sigmas, joints), tuple(upper), doubt
+        tuple(joints),
+        tuple((a, b) for a, b in limbs),
+        order,
+        *_sigmas(sigmas, joints),
+        tuple(upper),
+        why_no_mirror,
     )
 
 

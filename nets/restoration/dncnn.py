@@ -136,7 +136,7 @@ def _in_sequence(prefix: str) -> Layers:
 
 
 def _nested(index: int, depth: int, batch_norm: bool) -> tuple[str, str]:
-    return f"layers.{index}" + ".0" * (index < depth - 1), f"layers.{index}.1"
+    return f"layers.{index}.0" if index < depth - 1 else f"layers.{index}", f"layers.{index}.1"
 
 
 def _with_biases(arrays: Arrays, network: DnCNN) -> Arrays:

@@ -181,7 +181,7 @@ _IN_BLOCK = by_rules(
 
 
 def _name(path: str, network: NAFNet) -> str | None:
-    """Their encoders count from the finest level, and their decoders from the coarsest."""
+    """The authors' encoders count from the finest level, and their decoders from the coarsest."""
     level = path.count(".inner")
     rising = network.size_multiple.bit_length() - 2 - level
     rules = {

@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from stepcell.datasets.editing.degrading import blur_kernel, degraded, sinc_kernel
-from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
+from stepcell.datasets.editing.samples import Patches, Recipe, WholeImages
 from stepcell.datasets.editing.steps import REAL_ESRGAN, describe, parse
 from stepcell.datasets.imaging.bicubic import resize
 from stepcell.datasets.imaging.images import read_image
@@ -114,7 +114,7 @@ def test_degraded_patches_stay_aligned_with_their_targets(clips, seed, frames, p
 
 def test_the_protocol_names_the_recipe(clips):
     recipe = Recipe(degrade=parse([{"blur": [0.5, 2]}, {"jpeg": 10}]))
-    assert Wholes(clips, recipe).describe() == "1 image, inputs made by blur 0.5 to 2 then jpeg 10"
+    assert WholeImages(clips, recipe).describe() == "1 image, inputs made by blur 0.5 to 2 then jpeg 10"
     assert describe(parse(REAL_ESRGAN)) == "random blur/sinc/resize/noise/poisson/jpeg"
 
 

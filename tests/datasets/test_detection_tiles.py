@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from stepcell.datasets.detection.tiles import cut, training_tiles, windows
+from stepcell.datasets.detection.tiles import clip_to_tile, training_tiles, windows
 from stepcell.datasets.labels.annotations import collect
 from stepcell.metrics.boxes import Detections
 from stepcell.metrics.overlap import iou
@@ -33,7 +33,7 @@ def test_objects_of_any_size_come_back_whole_and_once(seed):
             boxes = np.vstack([boxes, box])
     tiles, found = windows(500, 330, 100), []
     for window in tiles:
-        pieces, enough = cut(boxes, window)
+        pieces, enough = clip_to_tile(boxes, window)
         found.append(Detections(pieces[enough], np.zeros(enough.sum(), int), rng.random(enough.sum())))
     merged = merge(found, tiles)
     assert len(merged.boxes) == len(boxes) and (np.diff(merged.scores) <= 0).all()

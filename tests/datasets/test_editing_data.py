@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from stepcell.datasets.editing import degradations
-from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
+from stepcell.datasets.editing.samples import Patches, Recipe, WholeImages
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.imaging.bicubic import resize
 from stepcell.datasets.imaging.images import read_image
@@ -70,7 +70,7 @@ def test_the_resizer_reproduces_the_inputs_of_set5(data, scale):
 @pytest.mark.parametrize(("scale", "published"), [(3, 30.39), (4, 28.42)])
 def test_bicubic_has_its_published_score_on_set5(data, scale, published, channels):
     clips = splits(Layout(scale=scale), val_data=data / "Set5").val
-    samples, metric = Wholes(clips, Recipe(scale=scale, channels=channels)), bicubic_metric(scale)
+    samples, metric = WholeImages(clips, Recipe(scale=scale, channels=channels)), bicubic_metric(scale)
     wholes = [samples.sample(index, rng(0)) for index in range(len(samples))]
     scores = metric.summarise([metric.record(0, sample, sample[1]) for sample in wholes])
     assert scores.baseline.metrics["psnr"] == pytest.approx(published, abs=0.03)
@@ -266,7 +266,7 @@ def test_all_eight_turns_occur_and_all_frames_share_one(tmp_path):
 def test_a_clip_made_from_a_still_moves_steadily(tmp_path):
     file = save(tmp_path / "ramp.png", np.add.outer(np.arange(100), np.arange(100)).astype(np.uint8))
     clips, recipe = [Clip((file,), size=(100, 100))], Recipe(scale=4, channels=1, frames=5)
-    for samples in (Patches(clips, recipe, 8), Wholes(clips, recipe)):
+    for samples in (Patches(clips, recipe, 8), WholeImages(clips, recipe)):
         moves = np.array(
             [np.diff(samples.sample(0, rng(seed))[1].mean((1, 2, 3))) * 255 for seed in range(9)]
         )
@@ -292,7 +292,9 @@ def test_a_given_mask_turns_with_its_image_and_hides_it(tmp_path, white):
 
 def test_a_grey_file_scores_the_same_for_luma_and_rgb_networks(tmp_path):
     clips = [Clip((save(tmp_path / "a.png", noise(32, 32)),), size=(32, 32))]
-    samples = [Wholes(clips, Recipe(scale=2, channels=channels)).sample(0, rng(0)) for channels in (1, 3)]
+    samples = [
+        WholeImages(clips, Recipe(scale=2, channels=channels)).sample(0, rng(0)) for channels in (1, 3)
+    ]
     luma, rgb = (bicubic_metric(2).record(0, sample, sample[1])[1] for sample in samples)
     assert rgb == pytest.approx(luma, abs=1e-3)
 
@@ -309,7 +311,7 @@ def test_the_audit_names_pairs_that_cannot_be_right(tmp_path):
     make(tmp_path, {"sharp/same.png": 16, "blur/same.png": 16, "sharp/other.png": 16, "sharp/good.png": 24})
     save(tmp_path / "blur/other.png", noise(16, 16, 3, seed=1))
     save(tmp_path / "blur/good.png", noise(24, 24, 3) // 2)
-    audit = Wholes(splits(Layout(), val_data=tmp_path).val, Recipe()).audit()
+    audit = WholeImages(splits(Layout(), val_data=tmp_path).val, Recipe()).audit()
     assert audit.counts == {"targets": 3, "given inputs": 3, "sizes": "16x16 to 24x24"}
     other, same = audit.warnings
     assert "other.png does not look like its target" in other

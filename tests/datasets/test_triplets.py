@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from stepcell.datasets.editing.cuts import is_cut
+from stepcell.datasets.editing.cuts import is_scene_cut
 from stepcell.datasets.editing.samples import Recipe
 from stepcell.datasets.editing.triplets import TripletPatches, WholeTriplets, mean_of_frames, moving_frames
 from stepcell.datasets.imaging.images import Picture, read_image
@@ -63,7 +63,7 @@ def letterboxed(pixels):
 @pytest.mark.parametrize("index", range(3))
 def test_a_cut_is_told_from_a_fast_pan_a_fade_and_noise(index, frame):
     def cut(first, second):
-        return is_cut(Picture(frame(first)), Picture(frame(second)))
+        return is_scene_cut(Picture(frame(first)), Picture(frame(second)))
 
     photo, view = PHOTOS[index], PHOTOS[index][:200, :200]
     noisy = np.uint8(np.random.default_rng(0).normal(view, 30).clip(0, 255))

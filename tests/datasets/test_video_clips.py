@@ -6,7 +6,7 @@ import pytest
 from distinct import distinct
 from video_files import save_video
 
-from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
+from stepcell.datasets.editing.samples import Patches, Recipe, WholeImages
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.imaging.images import pages, read_picture
 from stepcell.datasets.imaging.video.reading import open_video
@@ -64,7 +64,7 @@ def test_videos_pair_frame_by_frame_and_are_held_out_whole(tmp_path, forms, capl
         counting(tmp_path / forms[1].format(name), 45, 16)
     found, recipe = PairSplits(Source(data=tmp_path), VIDEO), Recipe(scale=2, frames=3)
     assert len({*found.files(found.train)}) == len({*found.files(found.val)}) == 1
-    given, target, _ = Wholes(found.val, recipe).sample(1, np.random.default_rng(0))
+    given, target, _ = WholeImages(found.val, recipe).sample(1, np.random.default_rng(0))
     assert numbers(given) == numbers(target) == list(range(22, 45))
     patches = Patches(found.train, recipe, 8)
     for seed in range(5):

@@ -17,7 +17,12 @@ from scipy import fft
 
 from stepcell.datasets.detection.canvas import Canvas
 from stepcell.datasets.detection.frequency import band_weights, perturb
-from stepcell.datasets.detection.samples import Augmentation, Scenes, TrainingScenes, usual_aspect
+from stepcell.datasets.detection.samples import (
+    Augmentation,
+    DetectionSamples,
+    DetectionTrainingSamples,
+    usual_aspect,
+)
 from stepcell.datasets.labels.annotations import collect
 from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.losses.detection import BoxSampler
@@ -217,7 +222,9 @@ def scenes(tmp_path_factory):
 
 @given(rng=seeds)
 def test_boxes_follow_their_pixels_through_augmentation_in_both_views(scenes, rng):
-    samples = TrainingScenes(scenes, Canvas(96, 128, *PLAIN), Augmentation(0.5, 0.5, 0.7, 2.5), two_view=True)
+    samples = DetectionTrainingSamples(
+        scenes, Canvas(96, 128, *PLAIN), Augmentation(0.5, 0.5, 0.7, 2.5), two_view=True
+    )
     image, boxes, labels, crowds, second = samples.sample(2, rng)
     for box, label in zip(boxes, labels, strict=True):
         rows, columns = np.nonzero(image[label - 1] > 0.6)
@@ -241,7 +248,7 @@ def test_slots_hold_the_fullest_image(scenes):
         crowd=crowd,
         classes="abc",
     )
-    samples = Scenes(full, Canvas(HEIGHT, WIDTH, *PLAIN))
+    samples = DetectionSamples(full, Canvas(HEIGHT, WIDTH, *PLAIN))
     _, kept, classes, crowds, _ = samples.sample(1, None)
     np.testing.assert_array_equal(np.vstack([crowds, kept]), boxes)
     assert (classes == labels[2:] + 1).all() and not samples.sample(0, None)[2].any()

@@ -339,7 +339,7 @@ def test_no_secret_is_stored_or_logged_and_the_run_resumes(server, photos, caplo
 
     shutil.rmtree(folder)
     trainer = Telling(resolve(Mine, {"out": "run", "resume": True, "steps": 2}), quiet=True)
-    assert trainer.fit().steps == 2 and trainer._origin is not None
+    assert trainer.fit().steps == 2 and trainer.origin is not None
     assert "Changed since the checkpoint: weights" not in caplog.text
     assert "weights: http://127.0.0.1" in Path("run/config.yaml").read_text()
 

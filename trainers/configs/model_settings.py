@@ -52,11 +52,8 @@ def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: 
         return ModelSettings(_backbone_of(backbone), source=f"--backbone.pretrained {backbone}")
     file = open_weights(spec).for_task(cls.TASK)
     if file.recognised and file.recognised.task == "backbone":
-        if (
-            "backbone.pretrained" not in flags.flags
-            or cls.TASK == "editing"
-            or verb not in ("train", "check")
-        ):
+        field = attrs.fields_dict(cls).get("backbone")
+        if not field or "of_loss" in field.metadata or verb not in ("train", "check"):
             return ModelSettings()
         final = {"weights": None, "backbone.pretrained": spec}
         return ModelSettings(dict(file.recognised.needs), final, source=str(file))

@@ -23,7 +23,7 @@ class NamedNetwork:
 
     @property
     def architecture(self) -> Architecture:
-        """It imports the network, and so MindSpore."""
+        """The named network's facts. Asking for them imports the network, and so MindSpore."""
         return architecture(self.name, "--backbone.name" if self.TASK == "backbone" else "--net.name")
 
     def __attrs_post_init__(self) -> None:

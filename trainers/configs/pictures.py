@@ -39,6 +39,14 @@ class PictureConfig(TrainConfig):
         final_size(self.resize, 1, 1)
 
 
+def untiled(config: PictureConfig, attribute: object, tile: int | None) -> None:
+    """The validator of `tile` in a task whose network sees small crops."""
+    if tile is not None:
+        raise ValueError(
+            f"'tile' does not apply to {config.TASK}, whose network sees one small crop at a time"
+        )
+
+
 def final_size(resize: str | float | None, height: int, width: int) -> tuple[int, int] | None:
     """The height and width that `--resize` asks for, from the input's. The picture keeps its shape."""
     if resize is None:

@@ -53,7 +53,7 @@ class DenoisingTrainer(PictureTrainer):
         files, origin = self._validation.files, self._images.origin
         colours = "colour" if self.config.channels == 3 else "grey"
         count = counted(len(files), "image")
-        parts = [colours, self._validation.noise(), "no border crop", count, origin]
+        parts = [colours, self._validation.describe_noise(), "no border crop", count, origin]
         return DenoisingMetric(files, ", ".join(parts))
 
     def build_predictor(self, network: nn.Cell) -> Predictor:

@@ -21,7 +21,7 @@ class Boxes(Detections, Found):
     draw_score: float = attrs.field(default=0.0, repr=False)
     """`plot` leaves out the objects that score no more than this."""
     candidates: Detections | None = attrs.field(default=None, repr=False)
-    """These objects and those below the model's threshold, for `above`."""
+    """The objects together with those below the model's threshold, for `above`."""
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepcell.datasets.detection.tiles import OVERLAP, Windows, cut, windows
+from stepcell.datasets.detection.tiles import OVERLAP, Windows, clip_to_tile, windows
 from stepcell.metrics.boxes import Detections
 from stepcell.metrics.seams import merge
 from stepcell.runtime.predictor import Outputs
@@ -37,7 +37,7 @@ class TiledPredictor(DetectionPredictor):
         image, boxes, labels, *_ = sample
         found = []
         for window in self._windows(image):
-            pieces, enough = cut(boxes[labels > 0], window)
+            pieces, enough = clip_to_tile(boxes[labels > 0], window)
             found.append(Detections(pieces[enough], labels[labels > 0][enough] - 1, np.ones(enough.sum())))
         return (_held(found),)
 

@@ -12,9 +12,9 @@ from mindspore import nn
 from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
 from stepcell.datasets.detection.samples import (
     Augmentation,
-    Scenes,
-    TrainingScenes,
-    WholeScenes,
+    DetectionSamples,
+    DetectionTrainingSamples,
+    TiledValidationSamples,
     usual_aspect,
 )
 from stepcell.datasets.detection.tiles import training_tiles, windows
@@ -51,20 +51,22 @@ class DetectionTrainer(PictureTrainer):
     name = "detection"
     config: DetectionConfig
 
-    def build_dataset(self, split: Split) -> Scenes:
+    def build_dataset(self, split: Split) -> DetectionSamples:
         config = self.config
         if split == "val":
             found = self._images.val
             # The demo's shapes cannot score a model of other classes, but `export` needs only an input.
             if self.data or self.val_data or set(found.classes) & set(self.classes):
                 found = self._validation
-            return (WholeScenes if config.tile else Scenes)(self._packed(found, split), self.canvas)
+            return (TiledValidationSamples if config.tile else DetectionSamples)(
+                self._packed(found, split), self.canvas
+            )
         if config.two_view and self._is_detr:
             raise InputError("--two_view needs Faster R-CNN's RoIs, and DETR has none.")
         found = self._packed(self._images.train, split)
         found = training_tiles(found, config.tile) if config.tile else found
         canvas, augmentation = self._canvas(usual_aspect(found)), Augmentation(**attrs.asdict(config.augment))
-        return TrainingScenes(
+        return DetectionTrainingSamples(
             found, canvas, augmentation, config.two_view, self._is_detr, self.build_augmentation()
         )
 
@@ -79,7 +81,7 @@ class DetectionTrainer(PictureTrainer):
     def build_loss(self, network: FasterRCNN | DETR) -> nn.Cell:
         config, targets = self.config, self.config.targets
         if isinstance(network, DETR):
-            scenes, queries = cast(Scenes, self.samples("train")), network.queries.shape[0]
+            scenes, queries = cast(DetectionSamples, self.samples("train")), network.queries.shape[0]
             if scenes.slots > queries:
                 message = "An image has %d objects, and DETR learns and finds at most %d. Try --tile."
                 log.warning(message, scenes.slots, queries)

@@ -32,7 +32,7 @@ _VARIABLES = (
     "OMP_NUM_THREADS",
 )
 
-Row = tuple[str, str, str]
+Finding = tuple[str, str, str]
 """The check, its verdict and what it found."""
 
 
@@ -50,26 +50,26 @@ def doctor(arguments: Sequence[str]) -> None:
     )
     failed = []
     with tempfile.TemporaryDirectory(prefix="stepcell-doctor-") as folder:
-        for name, verdict, found in _rows(parser.parse_args(arguments), Path(folder)):
+        for name, verdict, found in _findings(parser.parse_args(arguments), Path(folder)):
             print(f"{name:<21}{verdict:<8}{found}", flush=True)
-            failed += [name] * (verdict == "FAILED")
+            if verdict == "FAILED":
+                failed.append(name)
     if failed:
         raise RunError(f"Failed: {', '.join(failed)}. Give this table in a bug report.")
     print("All checks passed.")
 
 
-def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
+def _findings(options: argparse.Namespace, folder: Path) -> Iterator[Finding]:
     target, ranks = options.device_target, options.ranks or (2 if options.device_target == "CPU" else 1)
     settings = {"device_target": target, "device_id": options.device_id}
     yield "system", "", f"{platform.platform()}, Python {platform.python_version()}"
     yield "versions", "", ", ".join(map(_version, _PACKAGES))
     if variables := [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]:
         yield "variables", "", " ".join(variables)
-    for row in _run(
-        ["device", *["compiler"] * (target == "CPU"), "overflow", "save and resume"], settings, folder
-    ):
-        yield row
-        if row[:2] == ("device", "FAILED"):
+    compiler = ["compiler"] if target == "CPU" else []
+    for finding in _run(["device", *compiler, "overflow", "save and resume"], settings, folder):
+        yield finding
+        if finding[:2] == ("device", "FAILED"):
             return
     if ranks > 1:
         yield from _run(
@@ -84,7 +84,7 @@ def _rows(options: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 def _run(
     names: Sequence[str], settings: Settings, folder: Path, launcher: Sequence[str] = ()
-) -> Iterator[Row]:
+) -> Iterator[Finding]:
     """A worker that dies fails the check that it was at, and a new one takes the rest."""
     waiting, source = list(names), str(Path(environment.__file__).parents[3])
     variables = os.environ | {

@@ -71,7 +71,7 @@ def compare(title: str, settings: Settings, folder: Path) -> str:
         floor = 1e-3 * max(sizes.values())  # A bias before a norm has only rounding for a gradient.
         gaps = {name: np.linalg.norm(ours[name] - theirs[name]) / max(sizes[name], floor) for name in sizes}
         if wrong := [name for name, gap in gaps.items() if not gap <= tolerance]:
-            more = f", as do {len(wrong) - 1} more" * (len(wrong) > 1)
+            more = f", as do {len(wrong) - 1} more" if len(wrong) > 1 else ""
             raise RunError(f"the {wrong[-1]} differs from the CPU's by {gaps[wrong[-1]]:.0%}{more}")
         found.append(float(max(gaps.values())))
     return "losses within {:.0e} and gradients within {:.0e} of the CPU's".format(*found)

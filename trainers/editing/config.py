@@ -33,13 +33,13 @@ class Job(NamedTuple):
     """Which settings a job takes."""
 
     home: str
-    """Its class, below `trainers.editing`."""
+    """The job's class, below `trainers.editing`."""
     scales: tuple[int, ...]
     """The first is the default."""
     takes: str = "image"
     """As in the table of architectures."""
     settings: tuple[str, ...] = ()
-    """Those that other jobs refuse."""
+    """The settings that only this job takes."""
 
 
 JOBS = {
@@ -191,7 +191,7 @@ class EditingConfig(PictureConfig):
     scale: Literal[1, 2, 3, 4, 8] | None = None
     channels: Literal[1, 3] | None = None
     net: NetConfig = field(default=NetConfig(), metadata=TRAINING)
-    backbone: BackboneConfig = field(default=BackboneConfig(), metadata=TRAINING)
+    backbone: BackboneConfig = field(default=BackboneConfig(), metadata=TRAINING | {"of_loss": True})
     loss: LossConfig = field(default=LossConfig(), metadata=TRAINING)
     adversarial: bool = field(default=False, metadata=TRAINING)
     discriminator: DiscriminatorConfig = field(default=DiscriminatorConfig(), metadata=TRAINING)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-from stepcell.datasets.editing.cuts import is_cut
+from stepcell.datasets.editing.cuts import is_scene_cut
 from stepcell.datasets.editing.degradations import Floats
 from stepcell.datasets.editing.samples import Recipe
 from stepcell.datasets.editing.splits import PairSplits
@@ -48,7 +48,7 @@ class Interpolation(ClipJob):
         last = None
         for item in items:
             if last:
-                cut = is_cut(last.picture, item.picture)
+                cut = is_scene_cut(last.picture, item.picture)
                 if cut:
                     predictor.warn_once(
                         "cut", f"{item.name} follows a cut. At every cut the frame before it is repeated."

@@ -7,7 +7,7 @@ from pathlib import Path
 from mindspore import nn
 
 from stepcell.datasets.editing.degradations import Floats
-from stepcell.datasets.editing.samples import Patches, Recipe, Wholes
+from stepcell.datasets.editing.samples import Patches, Recipe, WholeImages
 from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.editing.steps import parse
 from stepcell.datasets.imaging.bicubic import resize
@@ -67,7 +67,7 @@ class Restoration:
                 "To apply it, give the folder of the targets alone.",
                 paired.inputs[0],
             )
-        return Patches(own, recipe, self.config.patch) if split == "train" else Wholes(own, recipe)
+        return Patches(own, recipe, self.config.patch) if split == "train" else WholeImages(own, recipe)
 
     def shapes(self) -> tuple[Shape, Shape]:
         """Of a training sample's input and target."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stepcell.datasets.editing import degradations
 from stepcell.datasets.editing.degradations import Floats
-from stepcell.datasets.editing.samples import shown
+from stepcell.datasets.editing.samples import as_panel
 from stepcell.datasets.imaging.images import Picture
 from stepcell.datasets.imaging.tiling import middle
 from stepcell.datasets.imaging.transparency import planes_of, with_planes
@@ -69,7 +69,7 @@ class EditingPredictor(PicturePredictor[Path]):
         given, target, output = (x[len(x) // 2] if x.ndim == 4 else x for x in (*sample[:2], prediction))
         name, plain = self.job.plain_answer()
         return [
-            Panel(title, shown(middle(image, SHOWN_SIDE)))
+            Panel(title, as_panel(middle(image, SHOWN_SIDE)))
             for title, image in ((name, plain(given)), ("model", output), ("target", target))
         ]
 

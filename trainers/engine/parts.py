@@ -82,7 +82,7 @@ class Parts:
     """As `hooks.samples`, but None for a split that the task does not have."""
     device: Device
     file: WeightsFile | None
-    """That of `--weights`."""
+    """The file that `--weights` names."""
     fitted: Fitted | None
 
     def loader(self) -> Loader:

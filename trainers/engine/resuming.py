@@ -53,7 +53,7 @@ class Progress:
     lr_factor: float = 1.0
     """What the `plateau` schedule has left of the learning rate."""
     callbacks: dict[str, Any] = attrs.field(factory=dict)
-    """Their own state."""
+    """The state that the callbacks keep."""
     record: str | None = None
     """The run's key in the `--logger`."""
     due: list[str] = attrs.field(factory=list)

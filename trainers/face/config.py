@@ -19,7 +19,7 @@ from stepcell.trainers.configs.base import (
     read_by,
 )
 from stepcell.trainers.configs.network import NamedNetwork
-from stepcell.trainers.configs.pictures import PictureConfig
+from stepcell.trainers.configs.pictures import PictureConfig, untiled
 
 MARGINS = {"combined": (1.0, 0.3, 0.2), "arcface": (1.0, 0.5, 0.0), "cosface": (1.0, 0.0, 0.4)}
 
@@ -186,7 +186,7 @@ class FaceConfig(PictureConfig):
     augment: AugmentConfig = field(default=AugmentConfig(), metadata=TRAINING)
     stage: Literal["base", "beta"] = field(default="base", metadata=TRAINING)
     beta_rate: float = field(default=1.0, validator=gt(0), metadata=TRAINING | RUN_ONLY)
-    tile: None = field(default=None, metadata=read_by(""))  # Its crops are small.
+    tile: int | None = field(default=None, validator=untiled, metadata=read_by(""))
     input_size: tuple[int, int] = field(default=(40, 40), converter=tuple)
     input_std: float = field(default=127.5, validator=gt(0))
     detector: str | None = field(default=None, metadata=PATH | {"stand_in": "yunet"})

@@ -55,13 +55,11 @@ def cropped(data: Data, config: FaceConfig, split: str) -> Data:
 
 
 def cropped_trial(trial: Trial, config: FaceConfig) -> Trial:
-    """Its protocol tells of the alignment, and of the pairs that are not scored."""
+    """The trial on aligned crops. Its `origin` tells of the alignment, and of the pairs that are not scored."""
     kept = cropped(trial, config, "validation")
     if not isinstance(kept.images, Photographs):
         return kept
-    lost = len(trial.pairs) - len(kept.pairs)
-    return attrs.evolve(
-        kept,
-        origin=f"{trial.origin}; aligned by YuNet"
-        + f", less {lost:,} of the pairs for want of a face" * bool(lost),
-    )
+    origin = f"{trial.origin}; aligned by YuNet"
+    if lost := len(trial.pairs) - len(kept.pairs):
+        origin += f", less {lost:,} of the pairs for want of a face"
+    return attrs.evolve(kept, origin=origin)

@@ -19,10 +19,10 @@ class Match:
     """The nearest face in a gallery."""
 
     identity: str
-    """Its person, or `unknown` if it is not near enough."""
+    """The person of the nearest gallery picture, or `unknown` if that is not near enough."""
     similarity: float
     nearest: str
-    """Its path inside the gallery."""
+    """The nearest picture's path inside the gallery."""
 
 
 @attrs.frozen(eq=False)

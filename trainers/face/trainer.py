@@ -123,7 +123,7 @@ class FaceTrainer(PictureTrainer):
         return TrialFaces(trial, config.input_size, config.input_std)
 
     def _published_threshold(self) -> float:
-        """It suits a gallery. The most accurate one on balanced pairs would let many more strangers in."""
+        """The threshold for a gallery. The most accurate one on balanced pairs would let many more strangers in."""
         if self.origin and not self.origin.trainer:
             return float(self.origin.facts.get("threshold", -1))
         return -1.0

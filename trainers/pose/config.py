@@ -19,7 +19,7 @@ from stepcell.trainers.configs.base import (
     read_by,
 )
 from stepcell.trainers.configs.network import NamedNetwork
-from stepcell.trainers.configs.pictures import PictureConfig
+from stepcell.trainers.configs.pictures import PictureConfig, untiled
 
 
 @attrs.frozen(kw_only=True)
@@ -158,7 +158,7 @@ class PoseConfig(PictureConfig):
     net: PoseNetConfig = field(default=PoseNetConfig(), metadata=TRAINING)
     backbone: BackboneConfig = field(default=BackboneConfig(), metadata=TRAINING)
     augment: AugmentConfig = field(default=AugmentConfig(), metadata=TRAINING)
-    tile: None = field(default=None, metadata=read_by(""))  # Its crops are small.
+    tile: int | None = field(default=None, validator=untiled, metadata=read_by(""))
     input_size: tuple[int, int] = field(default=_SQUARE, converter=tuple)
     padding: float = field(default=1.25, validator=gt(0))
     sigma: float = field(default=1.5, validator=ge(0.75))

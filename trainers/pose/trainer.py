@@ -10,9 +10,9 @@ import numpy as np
 from mindspore import nn
 
 from stepcell.datasets.labels.annotations import Annotations
-from stepcell.datasets.pose.files import PoseSplits, in_order, read_boxes
+from stepcell.datasets.pose.files import PoseSplits, in_joint_order, read_boxes
 from stepcell.datasets.pose.framing import Augmentation, Framing
-from stepcell.datasets.pose.samples import Poses, TrainingPoses, ValidationPoses
+from stepcell.datasets.pose.samples import PoseSamples, TrainingPoses, ValidationPoses
 from stepcell.datasets.pose.skeleton import DEFAULT_SOURCE, Skeleton, describe_skeleton
 from stepcell.losses.pose import JointMSE
 from stepcell.metrics.coco import Objects
@@ -38,7 +38,7 @@ class PoseTrainer(PictureTrainer):
     name = "pose"
     config: PoseConfig
 
-    def build_dataset(self, split: Split) -> Poses | list[Sample]:
+    def build_dataset(self, split: Split) -> PoseSamples | list[Sample]:
         config, framing = self.config, self._framing()
         found = self._annotations.train if split == "train" else self._annotations.val
         if split == "train":
@@ -50,7 +50,7 @@ class PoseTrainer(PictureTrainer):
         if not (self.data or self.val_data) and list(found.joints) != self.facts["joints"]:
             # A model away from its data: the figures cannot score it, but `export` needs only an input.
             return [(framing.input(found.pixels(0), framing.crop(found.boxes[0])),)]
-        found = in_order(found, self.facts["joints"])
+        found = in_joint_order(found, self.facts["joints"])
         return ValidationPoses(found, self._model_skeleton(), framing, self._detected(found)).checked()
 
     def build_network(self) -> nn.Cell:
@@ -170,7 +170,7 @@ class PoseTrainer(PictureTrainer):
 
 
 def _say_flips(skeleton: Skeleton) -> None:
-    log.log(logging.WARNING if skeleton.doubt else logging.INFO, "%s", skeleton.flip_note())
+    log.log(logging.WARNING if skeleton.why_no_mirror else logging.INFO, "%s", skeleton.flip_note())
 
 
 def _objects(found: Annotations, rows: slice) -> Objects:

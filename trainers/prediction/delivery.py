@@ -81,7 +81,7 @@ class Delivery:
             )
 
     def _suffix(self, given: Input) -> str:
-        """That of the file which is made from `given`."""
+        """The suffix of the file which is made from `given`."""
         own, asked = given.path.suffix.lower(), self.config.format
         wish = own if asked == "same" else f".{asked}"
         if isinstance(given.clip, Video):

@@ -26,7 +26,7 @@ class BitDepth:
     """The fewest bits that a picture is taken to have. None refuses one that may have fewer than 16."""
 
     def settled(self, items: Sequence[Item[Given]]) -> list[Item[Given]]:
-        """Those of the 16-bit pictures whose depth is not known get the one that holds them all."""
+        """The items, where the 16-bit pictures of unknown depth get the least depth that holds them all."""
         unknown = [item for item in items if item.picture.bit_depth is None]
         if not (found := bits_in_pictures(item.picture for item in unknown)):
             return list(items)

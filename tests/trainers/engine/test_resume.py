@@ -10,8 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy import Toy, fit, notices, weights, without_curves
 
 import stepcell
-from stepcell.trainers.configs import layers
-from stepcell.weights import checkpoints, model_file
+from stepcell.weights import migrations, model_file
 
 EVERYTHING = {
     "accumulate": 2,
@@ -204,8 +203,7 @@ def test_under_another_protocol_the_best_model_is_scored_again(tmp_path, score, 
 
 
 def test_every_format_version_has_a_stored_run():
-    newest = max(checkpoints.FORMAT, model_file.FORMAT, layers.FORMAT)
-    assert sorted(path.name for path in STORED.glob("v*")) == [f"v{n + 1}" for n in range(newest)]
+    assert sorted(path.name for path in STORED.glob("v*")) == [f"v{n + 1}" for n in range(migrations.FORMAT)]
 
 
 @pytest.mark.parametrize("stored", sorted(STORED.glob("v*")), ids=lambda path: path.name)

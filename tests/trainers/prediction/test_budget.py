@@ -92,12 +92,10 @@ def test_what_cannot_fit_is_refused_before_any_picture_is_written(tmp_path, limi
     Image.new("RGB", (2400, 1600)).save(tmp_path / "in/b.jpg")
     predictor = EditingPredictor(Bicubic(3, 4), stepcell.EditingConfig(channels=3))
     limit(1.8e9)
-    with pytest.raises(
-        InputError, match=r"b.jpg: restoring 2400x1600 to 9600x6400 .* 1.8 GB. Tile or shrink"
-    ):
+    with pytest.raises(InputError, match=r"b.jpg: restoring 2400x1600 to 9600x6400 .* 1.8 GB. Cut or shrink"):
         predictor.predict(tmp_path / "in", tmp_path / "out")
     assert not list(tmp_path.glob("out/*.png"))
-    with pytest.raises(InputError, match="Tile or shrink"):
+    with pytest.raises(InputError, match="Cut or shrink"):
         predictor(tmp_path / "in/b.jpg")
 
 

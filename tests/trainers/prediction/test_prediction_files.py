@@ -105,7 +105,7 @@ def test_a_job_that_failed_resumes_to_the_same_files(task, tmp_path, monkeypatch
 
     def failing(path, *more):
         write(path, *more)
-        if "a.png" not in path.name and "b.png" not in path.name:
+        if not any(stem in path.name for stem in ("a.", "b.")):
             raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(stepcell.RunError, match="No space"):

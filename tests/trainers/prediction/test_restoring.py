@@ -136,7 +136,7 @@ def test_a_video_comes_out_upright_and_whole(tmp_path, job):
 class Thrice(DenoisingPredictor):
     factor = 3
 
-    def answers(self, items):
+    def results(self, items):
         return ((item, Picture(item.pixels + 2 * part)) for item in items for part in range(3))
 
 

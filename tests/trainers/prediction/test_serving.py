@@ -82,7 +82,7 @@ def test_two_threads_are_never_in_the_hooks_of_users_predictors_at_once(hook):
 
 
 def test_faces_are_searched_for_by_one_thread_at_a_time(monkeypatch):
-    from stepcell.datasets.face.yunet import Detections
+    from stepcell.datasets.face.yunet import DetectedFaces
 
     door, met = threading.Barrier(2), []
 
@@ -90,7 +90,7 @@ def test_faces_are_searched_for_by_one_thread_at_a_time(monkeypatch):
         with suppress(threading.BrokenBarrierError):
             door.wait(0.2)
             met.append(image)
-        return Detections(np.zeros((0, 4)), np.zeros((0, 5, 2)), np.zeros(0))
+        return DetectedFaces(np.zeros((0, 4)), np.zeros((0, 5, 2)), np.zeros(0))
 
     monkeypatch.setattr("stepcell.trainers.face.predictor.open_detector", lambda _: search)
     model = stepcell.load(STORED / "face/model.safetensors", detector="yunet")

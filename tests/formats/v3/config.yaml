@@ -1,0 +1,81 @@
+format_version: 3
+data: null
+val_data: null
+train_split: null
+val_split: null
+data_format: null
+bit_depth: null
+skip_bad: false
+out: null
+weights: null
+input: null
+format: mindir
+dynamic: false
+preset: quick
+epochs: null
+accumulate: 2
+optimizer:
+  name: adam
+  momentum: 0.9
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  decay_all: false
+  frozen: []
+  rates: {}
+  thaw: {}
+schedule:
+  name: cosine
+  warmup: 0.0
+  warmup_from: 0.0
+  milestones:
+  - 0.6
+  - 0.85
+  gamma: 0.1
+  power: 2.0
+  floor: 0.0
+  patience: 2
+clip_norm: 1.0
+ema: 0.9
+amp: O0
+amp_dtype: float16
+loss_scale:
+  name: dynamic
+  value: 65536.0
+  factor: 2.0
+  window: 3
+  floor: 1.0
+seed: 0
+deterministic: false
+mode: pynative
+jit_level: O0
+resume: false
+save_every: 3
+keep: 3
+val_every: 4
+patience: null
+max_time: null
+max_skips: 30
+ranks: 1
+workers: 1
+threads: null
+fast_kernels: true
+profile: false
+device_target: CPU
+device_id: null
+sink: false
+data_url: null
+train_url: null
+logger: null
+width: 2
+norm: true
+dropout: 0.25
+count: 22
+spoilt: null
+fault: ''
+pause: 0.0
+steps: 8
+batch_size: 4
+lr: 0.05
+log_every: 1
