@@ -48,9 +48,18 @@ def test_the_readmes_task_learns(tmp_path, capsys):
 
 def test_every_link_in_the_manual_leads_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text())]
     assert len(links) > 20
-    assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+    def leads_somewhere(page, link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not (anchor and target.exists()):
+            return target.exists()
+        titles = re.findall(r"^#+ (.+)", target.read_text(), re.M)
+        return anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+    assert not [(page.name, link) for page, link in links if not leads_somewhere(page, link)]
 
 
 def test_the_api_reference_is_current():

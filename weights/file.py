@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -95,8 +96,8 @@ def open_weights(spec: str, flag: str = "--weights") -> WeightsFile:
         try:
             file = _opened(path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
         except InputError:
-            if named:
-                require_published(spec, path, hashlib.sha256(read_content(path)).hexdigest())
+            if named and os.access(path, os.R_OK):
+                require_published(spec, path, None)
             raise
         if named:
             require_published(spec, path, file.checksum)

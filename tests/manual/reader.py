@@ -23,10 +23,9 @@ from pages import KINDS, Call, steps_of
 from s3_server import s3_on_loopback
 
 from stepcell import resolve
-from stepcell.runtime.locate import locate
 from stepcell.trainers.configs.flags import Flags
-from stepcell.trainers.tasks import TASKS, config_spec
-from stepcell.weights.catalog import DEFAULTS, MODELS
+from stepcell.trainers.tasks import TASKS, config_class
+from stepcell.weights.catalog import MODELS
 
 CHECKOUT = ("cli.py", "benchmarks", "docs", "examples")
 INPUTS = ("--data", "--val_data", "--input", "--config", "--gallery", "--weights", "--discriminator_weights")
@@ -111,8 +110,8 @@ class Reader(ExitStack):
                 self._provide(name := word.partition(":")[0])
                 if (flag in INPUTS or name.endswith(".py")) and name not in MODELS:
                     assert Path(name).exists(), f"No earlier step makes {name}. {NO_STAND_IN}"
-        if call.verb == "predict" and call.task in DEFAULTS and not call.flag("--weights"):
-            self._provide(DEFAULTS[call.task])
+        if call.verb == "predict" and call.task in TASKS and not call.flag("--weights"):
+            self._provide(next(iter(config_class(call.task).DEFAULT_MODELS)))
 
     def _provide(self, name):
         stand_ins.provide(self.page, name)
@@ -142,7 +141,7 @@ class Reader(ExitStack):
 def _require_known_flags(text):
     """All that can be tested of a command that cannot run here."""
     if (found := re.search(r'cli\.py (\w+) (--[^"]*)', text)) and found[1] in TASKS:
-        settings = locate(config_spec(found[1]))
+        settings = config_class(found[1])
         resolve(settings, Flags(settings).parse(shlex.split(found[2])))
 
 

@@ -120,6 +120,12 @@ def class_folders(path):
             photos(path / split / name, 8 if split == "train" else 2)
 
 
+def pictures_with_masks(path):
+    for number in range(4):
+        _save(path / f"images/{number}.png", pixels := portrait(path / str(number)))
+        _save(path / f"masks/{number}.png", np.uint8(255 * (pixels[..., 0] > 128)))
+
+
 def voc(path, enlarged=1):
     """Drawn shapes, with BCCD's three lists."""
     shapes, splits = drawn_shapes(7, 0), {"train": range(4), "val": [4], "test": [5, 6]}

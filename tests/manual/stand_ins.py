@@ -48,6 +48,8 @@ STAND_INS = {
     **dict.fromkeys(["scans", "Train400", "Set12"], data.grey_photos),
     **dict.fromkeys(["clip.mp4", "street.mp4"], data.clip),
     "new": partial(data.photos, count=1),
+    "my_photos": partial(data.photos, count=3),
+    "cells": data.pictures_with_masks,
     "panoramas": data.panoramas,
     "photos.zip": data.zipped_photos,
     "videos": data.clips,

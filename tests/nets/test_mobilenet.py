@@ -46,7 +46,7 @@ def test_the_first_stages_load_alone_and_can_be_frozen(tmp_path):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("timm_mobilenetv3_large", "not the weights of a mobilenetv3_small"),
+        ("timm_mobilenetv3_large", "needs --backbone.name mobilenetv3_large"),
         ("torchvision_mobilenetv3_small", "needs --backbone.options eps 0.001, not 1e-05"),
     ],
 )

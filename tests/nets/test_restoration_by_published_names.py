@@ -20,6 +20,7 @@ from numpy_layers import (
 from scipy import ndimage
 
 import stepcell
+from stepcell import EditingConfig, resolve
 from stepcell.losses.editing import L1, Frequency, RestorationLoss
 from stepcell.nets.architectures import architecture
 from stepcell.nets.restoration.discriminator import SpectralConv, UNetDiscriminator, unet_names
@@ -163,7 +164,9 @@ def test_the_unet_discriminator_from_real_esrgans_file(tmp_path):
         arrays[f"conv{n}.weight_u"], normalised[f"conv{n}.weight"] = vectors[:, 0].copy(), weight / values[0]
     file = str(write_pytorch(tmp_path / "netD.pth", arrays))
     network = UNetDiscriminator(3, 2)
-    load_state(network, discriminator_weights(file, network))
+    settings = {"adversarial": True, "discriminator": {"name": "unet", "width": 2}}
+    config = resolve(EditingConfig, settings | {"discriminator_weights": file})
+    load_state(network, discriminator_weights(config, network))
 
     def layer(n, x, *stride):
         return leaky_relu(Weights(normalised)[f"conv{n}"].conv(x, *stride), 0.2)

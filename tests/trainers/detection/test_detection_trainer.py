@@ -155,7 +155,7 @@ def test_predict_carries_a_files_own_ids(run, coco, tmp_path):
     results = json.loads(file.read_text())
     assert {(r["image_id"], r["file_name"]) for r in results} == {(41, "d.png"), (42, "e.png")}
     assert all(CLASSES[r["category_id"] - 41] == r["category_name"] for r in results)
-    assert [picture.name for picture in pictures if picture.is_file()] == ["d.png.jpg", "e.png.jpg"]
+    assert [picture.name for picture in pictures if picture.is_file()] == ["d.jpg", "e.jpg"]
     assert len(read_results(file, read_coco(listed)).boxes) == len(results)
 
 

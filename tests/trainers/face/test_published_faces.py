@@ -226,7 +226,7 @@ class Linear(nn.Cell):
 def test_a_class_of_the_users_must_give_embeddings_of_the_stated_length():
     own = {"net.name": f"{__file__}:Linear", "net.options": {"length": 5}}
     assert trainer("train", **own, **{"net.embedding": 5}).build_network().dense.weight.shape == (5, 3072)
-    with pytest.raises(InputError, match=r"gives \(2, 5\).*--net.embedding"):
+    with pytest.raises(InputError, match=r"into \(2, 5\).*--net.embedding"):
         trainer("train", **own).build_network()
 
 
