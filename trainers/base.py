@@ -71,8 +71,9 @@ class Trainer(ABC):
         self._facts: Facts | None = None
         self._fitted: Fitted | None = None
 
-    def __init_subclass__(cls) -> None:
-        cls.name = getattr(cls, "name", cls.__name__.lower())
+    def __init_subclass__(cls, is_task: bool = True) -> None:
+        if is_task:  # A mere base of tasks must not hand its name down to them.
+            cls.name = getattr(cls, "name", cls.__name__.lower())
 
     # Required hooks
 

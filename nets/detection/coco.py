@@ -13,6 +13,7 @@ _NAMES = """
     toaster, sink, refrigerator, -, book, clock, vase, scissors, teddy bear, hair drier, toothbrush
 """
 COCO_SLOTS = [name.strip() for name in _NAMES.split(",")]
+UNUSED = {i: f"unused {i}" for i, name in enumerate(COCO_SLOTS) if name == "-"}
 
 
 def class_facts(count: int, first_id: int) -> dict[str, Any]:
@@ -20,5 +21,5 @@ def class_facts(count: int, first_id: int) -> dict[str, Any]:
     ids = list(range(first_id, first_id + count))
     if ids[-1:] != [len(COCO_SLOTS) - 1]:
         return {}
-    names = [f"unused {i}" if COCO_SLOTS[i] == "-" else COCO_SLOTS[i] for i in ids]
+    names = [UNUSED.get(i, COCO_SLOTS[i]) for i in ids]
     return {"classes": names, "class_ids": ids}

@@ -1,5 +1,6 @@
 """Networks without a reference that can be installed, against their papers in NumPy, by the authors' names."""
 
+import attrs
 import mindspore as ms
 import numpy as np
 import pytest
@@ -179,8 +180,9 @@ def test_the_unet_discriminator_from_real_esrgans_file(tmp_path):
     for n in (4, 5, 6):
         x = layer(n, bilinear(x, skips[-1].shape[2:])) + skips.pop()
     assert_close(network(Tensor(image)), Weights(arrays)["conv9"].conv(layer(8, layer(7, x))))
+    wider = attrs.evolve(config.discriminator, width=4)
     with pytest.raises(InputError, match=r"discriminator\.width"):
-        discriminator_weights(file, UNetDiscriminator(3, 4))
+        discriminator_weights(attrs.evolve(config, discriminator=wider), UNetDiscriminator(3, 4))
 
 
 def test_training_follows_the_largest_singular_value():

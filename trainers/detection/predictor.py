@@ -13,6 +13,7 @@ from stepcell.datasets.detection.drawing import panel_picture
 from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.labels.inspection import verified
 from stepcell.metrics.boxes import Detections, suppress
+from stepcell.nets.detection.coco import UNUSED
 from stepcell.nets.detection.detr import DETR
 from stepcell.runtime.export.nms import Nms
 from stepcell.runtime.io.written import OutputFolder
@@ -138,7 +139,7 @@ class DetectionPredictor(PicturePredictor[Sequence[int | str]]):
         )
 
     def labelling(self) -> Labelling:
-        return Labelling(self.classes, self.class_ids, self.config.draw_score)
+        return Labelling(self.classes, self.class_ids, self.config.draw_score, placeholders=UNUSED.values())
 
     def inputs(self, source: Path) -> list[Input[Sequence[int | str]]]:
         """Also the images of a COCO file. They are given its category ids, which the results then carry."""

@@ -33,7 +33,7 @@ from stepcell.trainers.prediction.journal import fingerprint
 from stepcell.trainers.prediction.listing import list_inputs
 from stepcell.trainers.prediction.results import Found, Mask, write_records
 from stepcell.trainers.prediction.tiling import Tiling
-from stepcell.trainers.vision.backbones import normalised
+from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, normalised
 
 log = logging.getLogger(__name__)
 
@@ -165,6 +165,15 @@ class PicturePredictor(Predictor, Generic[Given]):
         image = cv2.normalize(sample[0].transpose(1, 2, 0), None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
         masks = {"predicted": prediction.argmax(0), "labelled": sample[1]}
         return [Panel(title, Mask(labels, (), image).plot()) for title, labels in masks.items()]
+
+    def describe(self) -> dict[str, Any]:
+        """The stock preprocessing. A subclass that prepares pictures in its own way describes that."""
+        own = type(self)
+        if (own.prepare, own.samples) != (PicturePredictor.prepare, PicturePredictor.samples):
+            return {}
+        mean, std = ((0, 0, 0), (1, 1, 1)) if self.returns is Picture else (IMAGENET_MEAN, IMAGENET_STD)
+        colour = "RGB from 0 to 1, less `mean`, over `std`"
+        return {"layout": "NCHW", "preprocessing": {"colour": colour, "mean": list(mean), "std": list(std)}}
 
     def tiled(self, batch: Array) -> Array:
         """The network's output for (N, ..., H, W), whole if `--tile` and the memory allow, and otherwise in tiles."""

@@ -1,7 +1,7 @@
 """Predictions as a labelled data set, for a person to correct in a labelling tool."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import attrs
@@ -28,6 +28,8 @@ class Labelling:
     skeleton: Skeleton | None = None
     joint_threshold: float = 0.0
     """Only the joints of more confidence are labelled."""
+    placeholders: Collection[str] = ()
+    """The classes that only fill rows of the network's head. A labelling tool is not offered them."""
 
     def write(
         self, results: Iterable[Done], source: Path, out: Path, form: str, keep_gps: bool = False
@@ -66,7 +68,7 @@ class Labelling:
             class_ids=self.class_ids,
         )
         if self.skeleton is None:
-            return found
+            return found.relabel([name for name in self.classes if name not in self.placeholders])
         return attrs.evolve(found, joints=joints, skeleton=self.skeleton.limbs, mirror=self.skeleton.mirror)
 
 

@@ -15,7 +15,7 @@ from stepcell.trainers.configs.pictures import PictureConfig
 from stepcell.trainers.vision.backbones import normalised
 
 
-class PictureTrainer(Trainer):
+class PictureTrainer(Trainer, is_task=False):
     """A `Trainer` of a task on pictures, as the five built-in ones are."""
 
     config: PictureConfig

@@ -40,8 +40,10 @@ def test_sure_boxes_are_labelled_in_the_upright_picture(tmp_path, form):
         Done(Input(tmp_path / "turned.jpg", "turned.jpg", 1), (20, 40), records),
         Done(Input(tmp_path / "without.png", "without.png", 2), (8, 8), []),
     ]
-    Labelling(["cat", "dog"], [1, 2], 0.5).write(results, tmp_path, tmp_path / "out", form)
+    labelling = Labelling(["unused 0", "dog", "cat"], [0, 1, 2], 0.5, placeholders=["unused 0"])
+    labelling.write(results, tmp_path, tmp_path / "out", form)
     found = read(tmp_path / "out" / form)
+    assert "unused 0" not in found.classes
     assert (len(found), found.pixels(0).shape) == (2, (40, 20, 3))
     assert [found.classes[label] for label in found.labels] == ["dog"]
     np.testing.assert_allclose(found.boxes, [[2, 4, 18, 36]], atol=0.01)

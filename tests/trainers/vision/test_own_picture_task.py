@@ -78,7 +78,9 @@ def test_the_example_trains_writes_masks_and_an_overlay_and_exports(tmp_path):
     exported = segment(
         "export", weights=tmp_path / "run/best.safetensors", format="onnx", out=tmp_path / "x"
     ).export()
-    assert json.loads(exported[-1].read_text())["classes"] == ["0", "128", "255"]
+    about = json.loads(exported[-1].read_text())
+    assert (about["task"], about["classes"]) == ("segment", ["0", "128", "255"])
+    assert about["preprocessing"]["mean"] == [0.485, 0.456, 0.406]
 
 
 @pytest.mark.parametrize(
