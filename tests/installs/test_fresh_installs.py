@@ -34,9 +34,9 @@ LIBRARY_TESTS = (
     "datasets/test_video_clips.py",
     "datasets/test_video_files.py",
     "datasets/test_video_headers.py",
-    "runtime/test_foreign.py",
+    "weights/test_foreign.py",
     "trainers/test_settings.py",
-    "trainers/weights/test_weight_sources.py",
+    "weights/test_weight_sources.py",
 )
 IMPORT_EVERY_MODULE = """
 import importlib, importlib.metadata
@@ -74,8 +74,8 @@ def served_photos(tmp_path):
 
 def train(installed, task, out, *flags):
     """Three steps of the task's smallest network. Returns the model's file."""
-    settings = [f"--{name}={value}" for name, value in MINIATURES[task][1].items()]
-    installed.stepcell(task, *settings, "--steps", 3, "--out", out, *flags)
+    (settings := out.with_suffix(".yaml")).write_text(json.dumps(MINIATURES[task][1]))
+    installed.stepcell(task, "--config", settings, "--steps", 3, "--out", out, *flags)
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == 3 and np.isfinite(last["loss"])
     assert read_model(out / "best.safetensors")[0].task == task
@@ -106,7 +106,7 @@ def test_a_task_trains_and_predicts_on_pictures_and_video(installed, task, tmp_p
     if records := list(out.glob("*.json")):
         assert "photo.png" in records[0].read_text() and "scan.tif" in records[0].read_text()
     else:
-        np.testing.assert_array_equal(Image.open(out / "scan.png"), Image.open(out / "photo.png"))
+        np.testing.assert_array_equal(Image.open(out / "scan.tif"), Image.open(out / "photo.png"))
     [clip] = out.rglob("clip.mp4")
     assert timing(clip)[1:] == timing(inputs / "clip.mp4")[1:]
 
