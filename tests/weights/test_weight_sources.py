@@ -91,6 +91,8 @@ def test_a_wrong_file_from_the_hub_does_not_stay_in_its_cache(named, tmp_path, m
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    # Its oldest versions keep a copy of that constant.
+    monkeypatch.setattr("huggingface_hub.file_download.HF_HUB_CACHE", str(tmp_path / "hub"), raising=False)
     on_hub = attrs.evolve(catalog.MODELS["tiny"], url=f"hf://owner/tiny@{commit}/t.pth")
     monkeypatch.setitem(catalog.MODELS, "tiny", on_hub)
     with pytest.raises(InputError, match=r"huggingface\.co/owner/tiny/.* \(its SHA-256"):
