@@ -11,7 +11,6 @@ from stepcell.nets.detection.detr import DETR
 from stepcell.runtime.gather import take
 
 L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0  # in the matching and in the loss, where the class has 1
-NO_OBJECT_WEIGHT = 0.1
 UNWANTED = 100.0  # a cost above that of any real pair
 
 
@@ -49,17 +48,23 @@ class SetLoss(nn.Cell):
             would make the loss depend on how the batch is split among ranks.
         auxiliary: Whether the earlier layers are trained to detect too.
         class_weight: The weight of the class term. The matching does not follow it.
+        idle_weight: In that term, the weight of a query without an object, over that of one with.
     """
 
     def __init__(
-        self, network: DETR, objects: float, auxiliary: bool = True, class_weight: float = 1.0
+        self,
+        network: DETR,
+        objects: float,
+        auxiliary: bool = True,
+        class_weight: float = 1.0,
+        idle_weight: float = 0.1,
     ) -> None:
         super().__init__()
         self.network, self.hungarian = network, Hungarian()
         self.layers = len(network.decoder) if auxiliary else 1
         queries = network.queries.shape[0]
-        self.objects = float(min(objects, queries))
-        self.class_share = class_weight / (self.objects + NO_OBJECT_WEIGHT * (queries - self.objects))
+        self.objects, self.idle_weight = float(min(objects, queries)), idle_weight
+        self.class_share = class_weight / (self.objects + idle_weight * (queries - self.objects))
         self.product = ops.BatchMatMul(transpose_b=True)
 
     def construct(
@@ -89,7 +94,7 @@ class SetLoss(nn.Cell):
         taken = (ops.one_hot(queries, logits.shape[1]).astype(ms.float32) * real.expand_dims(2)).sum(1)
         idle = ops.stop_gradient((1 - taken) * outside(corners(predicted), crowds))
         right = ((take(log_probabilities, queries) * take(truth, slots)).sum(2) * real).sum(1)
-        right += NO_OBJECT_WEIGHT * (log_probabilities[:, :, -1] * idle).sum(1)
+        right += self.idle_weight * (log_probabilities[:, :, -1] * idle).sum(1)
         shares = real / self.objects
         return ops.stack((-right * self.class_share, (l1 * shares).sum(1), (giou * shares).sum(1)), 1)
 

@@ -41,6 +41,7 @@ ARCHITECTURES = {
     "ifrnet": Entry("editing", "video.ifrnet", takes="pair"),
     "poseresnet": Entry("pose", "pose.pose_resnet"),
     "omnipose": Entry("pose", "pose.omnipose"),
+    "light_head": Entry("pose", "pose.light_head"),
     "hrnet": Entry("pose", "pose.hrnet"),
     **{f"r{depth}": Entry("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
     **{f"ir{depth}": Entry("face", "face.resnet") for depth in (9, 18, 34, 50, 100, 152)},
@@ -50,6 +51,8 @@ ARCHITECTURES = {
     "resnet": Entry("backbone", "backbones.resnet"),
     "mobilenetv3_large": Entry("backbone", "backbones.mobilenet"),
     "mobilenetv3_small": Entry("backbone", "backbones.mobilenet"),
+    "dinov2": Entry("backbone", "backbones.vit"),
+    "vit": Entry("backbone", "backbones.vit"),
 }
 
 
@@ -109,6 +112,8 @@ class Architecture:
     """The settings under which a run from published weights does them no harm."""
     pretrained: Callable[[Any], str] | None = None
     """From a backbone's settings, the name of its ImageNet weights on the Hugging Face hub, or a `ValueError`."""
+    pretrained_rate: float = 1.0
+    """The multiple of the learning rate that a pretrained backbone bears, unless `--optimizer.rates` gives one."""
     preset: str | None = None
     """The preset that trains it, where `quick`'s recipe would not."""
     sizes: Settings = attrs.field(factory=dict)

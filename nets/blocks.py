@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindspore import nn
+from mindspore import Tensor, nn, ops
 
 
 def conv(
@@ -22,3 +22,8 @@ def conv_bn(
     """Convolution, BatchNorm and an optional activation, as the sequence that the CPU fast path fuses."""
     layers = [conv(cin, cout, kernel, stride, **options), nn.BatchNorm2d(cout)]
     return nn.SequentialCell(layers if act is None else [*layers, act])
+
+
+def resized(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """(N, C, H, W) at another height and width, by bilinear interpolation."""
+    return x if x.shape[2:] == size else ops.interpolate(x, size, mode="bilinear")

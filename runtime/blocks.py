@@ -81,6 +81,20 @@ def first_shape(settings: Any, first: Shape, *_: Shape) -> Shape:
     return first
 
 
+class Gelu(Fusable):
+    """GELU by the error function, as PyTorch has it. MindSpore's default is the approximation by tanh."""
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x * 0.5 * (1.0 + ops.erf(x * 0.5**0.5))
+
+    def kernel(self) -> Kernel:
+        return Kernel("Gelu", first_shape, self.fits, gradients=1)
+
+    @staticmethod
+    def fits(settings: Any, x: Shape) -> bool:
+        return True
+
+
 class AddEnlarged(Fusable):
     """`fine` (N, C, H, W) plus `coarse` (N, C, h, w), enlarged by nearest neighbours."""
 

@@ -84,7 +84,7 @@ class Stepped(Event):
 
 @attrs.frozen
 class Progressed(Event):
-    """`predict` has done one more of its images or frames."""
+    """`predict` has done one more of its images or frames, or training has cached the features of more views."""
 
     done: int
     total: int

@@ -132,6 +132,13 @@ def stop_sinking(dataset: Any) -> None:
     dataset.__transfer_dataset__.release()
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those among an operator's arguments or results, as a dispatch mode gets them, at any depth."""
+    if isinstance(value, tuple | list):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def set_note(tensor: Tensor, note: Any) -> None:
     """Attach a value to a tensor. An attribute would be lost: a dispatch mode gets new Python objects."""
     tensor._set_user_data("stepcell", note)

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
@@ -36,6 +36,8 @@ class Loader:
     most_unread: float = math.inf
     """The most steps that may pass before `forget` is called."""
 
+    _ready: Callable[[int, int], Sample] | None = None
+
     def __init__(
         self,
         samples: Samples,
@@ -50,6 +52,7 @@ class Loader:
         self.stride = batch_size * ranks.size
         self._order = lru_cache(maxsize=2)(self._draw_order)
         self.first = self.batcher.alone(samples.sample(0, np.random.default_rng(seed)), samples.source(0))
+        self._shapes = shapes(self.first)
 
     def steps_per_epoch(self, accumulate: int, total: int) -> int:
         """The steps in an epoch. A stream of unknown length is one epoch, of the run's `total` steps."""
@@ -64,11 +67,17 @@ class Loader:
 
     def batch(self, consumed: int) -> Sample:
         picks = self.picks(consumed)
-        items = [
-            self.samples.sample(index, np.random.default_rng([_SAMPLE, self.seed, epoch, index]))
-            for epoch, index in picks
-        ]
-        return self._joined(items, [index for _, index in picks])
+        if self._ready is not None:
+            return stack([self._ready(epoch, index) for epoch, index in picks])
+        return self.joined([self.item(epoch, index) for epoch, index in picks], [index for _, index in picks])
+
+    def item(self, epoch: int, index: int) -> Any:
+        """A sample as the data set gives it in this epoch."""
+        return self.samples.sample(index, np.random.default_rng([_SAMPLE, self.seed, epoch, index]))
+
+    def draw_from(self, ready: Callable[[int, int], Sample], first: Sample) -> None:
+        """Make the batches of `ready(epoch, index)`, which is shaped like `first`, and not of the data set's items."""
+        self._ready, self.first = ready, first
 
     def sources(self, consumed: int) -> list[str]:
         return [self.samples.source(index) for _, index in self.picks(consumed)]
@@ -120,7 +129,7 @@ class Loader:
     def _draw_order(self, epoch: int) -> NDArray[np.int64]:
         return self.sampler.order(np.random.default_rng([_ORDER, self.seed, epoch]))
 
-    def _joined(self, items: list[Any], indices: Sequence[int]) -> Sample:
+    def joined(self, items: list[Any], indices: Sequence[int]) -> Sample:
         source = self.samples.source
         if self.batcher.collate is not None:
             return tuple(self.batcher.collated(items, source(indices[0])))
@@ -129,10 +138,10 @@ class Loader:
             for item, index in zip(items, indices, strict=True)
         ]
         for sample, index in zip(samples, indices, strict=True):
-            if shapes(sample) != shapes(self.first):
+            if shapes(sample) != self._shapes:
                 raise InputError(
                     f"build_dataset: {source(index)} has the shapes {shapes(sample)}, but {source(0)} has "
-                    f"{shapes(self.first)}. Crop or resize training samples to one shape, or pad them in collate."
+                    f"{self._shapes}. Crop or resize training samples to one shape, or pad them in collate."
                 )
         return tuple(map(narrowed, stack(samples)))
 

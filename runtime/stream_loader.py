@@ -65,7 +65,7 @@ class StreamLoader(Loader):
 
     def _next(self, items: Iterator[Any], consumed: int, rank: int) -> Sample:
         places = [place % len(self.samples) for place in self._places(consumed, rank)]
-        return self._joined(list(islice(items, self.batch_size)), places)
+        return self.joined(list(islice(items, self.batch_size)), places)
 
     def _places(self, consumed: int, rank: int) -> range:
         """Where a rank's batch lies in the stream that it comes from."""

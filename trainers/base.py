@@ -1,5 +1,6 @@
 """The abstract trainer. A task overrides hooks, which only return objects; the verbs below them are final."""
 
+import logging
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,7 +27,9 @@ from stepcell.runtime.sources.batching import Arguments, Collate
 from stepcell.runtime.sources.inputs import ManyInputs
 from stepcell.runtime.state import Weights
 from stepcell.trainers import verbs
-from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.configs.base import Settings, TrainConfig
+from stepcell.trainers.configs.layers import with_recipe
+from stepcell.trainers.configs.recipes import AUTO, Recipe, given_settings
 from stepcell.trainers.engine.assembly import Objective
 from stepcell.trainers.engine.callbacks import Callback
 from stepcell.trainers.engine.optimizers import make_optimizer
@@ -36,6 +39,8 @@ from stepcell.trainers.engine.session import Session, open_session
 from stepcell.weights.file import WeightsFile, close_weights, open_weights
 from stepcell.weights.model_file import ModelFile
 from stepcell.weights.placing import pretrained_parts
+
+log = logging.getLogger(__name__)
 
 __all__ = ["Objective", "Trainer"]
 
@@ -70,6 +75,7 @@ class Trainer(ABC):
         self._splits: dict[Split, Samples | None] = {}
         self._facts: Facts | None = None
         self._fitted: Fitted | None = None
+        self._recipe: Recipe | None = None
 
     def __init_subclass__(cls, is_task: bool = True) -> None:
         if is_task:  # A mere base of tasks must not hand its name down to them.
@@ -96,6 +102,13 @@ class Trainer(ABC):
 
     collate: Collate | None = None
     """Define `collate(self, samples)` to make a batch, a tuple or a dict, of samples that differ in size."""
+
+    def choose_recipe(self, given: Settings) -> Recipe:
+        """What the preset `auto` stands for on this data. `given` holds the user's own settings, by dotted name.
+
+        A subclass that inherits this hook trains with `quick`, unless `--preset auto` is given.
+        """
+        return Recipe("quick", "the task chooses no other")
 
     def build_lr(self, steps_per_epoch: int) -> NDArray[np.float32]:
         """A rate for each of the `total_steps` steps."""
@@ -241,6 +254,8 @@ class Trainer(ABC):
     @contextmanager
     def _open(self, verb: str, training: bool = False) -> Iterator[tuple[Parts, Session]]:
         self.training, self._facts = training, None
+        if self.config.preset == AUTO and self._recipe and not training:
+            self.config = with_recipe(self.config, self._recipe)
         if self._fitted and self._fitted.config.weights != self.config.weights:
             self._fitted = None
         config, fitted = self.config, self._fitted
@@ -250,11 +265,25 @@ class Trainer(ABC):
             config = attrs.evolve(config, out=str(fitted.folder / verb), train_url=None)
         vars(self).pop("_weights_file", None)  # The flag or the file may have changed since the last verb.
         with open_session(self.name, verb, config, self._listeners, self._quiet) as session:
-            file = None if fitted and not training else self._weights_file
             try:
+                if config.preset == AUTO and training:
+                    self._take_recipe()
+                file = None if fitted and not training else self._weights_file
                 yield Parts(self.name, self, self._split, session.device, file, fitted), session
             finally:
                 close_weights()
+
+    def _take_recipe(self) -> None:
+        """A subclass's hooks may count on the network of `quick`, so it has to ask for an inherited choice."""
+        given, own = given_settings(self.config), type(self)
+        if "preset" in given or ("choose_recipe" in vars(own) and type(self.config) is own.config_class()):
+            self._recipe = self.choose_recipe(given)
+            log.info("Preset %s, since %s.", self._recipe.preset, self._recipe.reason)
+        else:
+            self._recipe = Recipe("quick", "")
+        self.config = with_recipe(self.config, self._recipe)
+        self._splits, self._facts = {}, None
+        vars(self).pop("_weights_file", None)
 
     @cached_property
     def _weights_file(self) -> WeightsFile | None:

@@ -60,7 +60,7 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
     progress = Progress(**checkpoint.notes["progress"]) if checkpoint else Progress()
     progress.fine_tuned |= checkpoint is None and bool(config.TASK and parts.file and parts.file.architecture)
     assembly, loss = parts.assemble(loader, progress, fresh=checkpoint is None)
-    validator = None if val is None else parts.validator(parts.network(), loss)
+    validator = None if val is None else parts.validator(parts.network(), loss, assembly.cache)
     steering = as_callbacks([*hooks.build_callbacks(), *callbacks], output.stack)
     model = sharing.describe(parts.task, type(hooks), config, hooks.facts, progress.fine_tuned)
     run = Run(config, output, emit, assembly, validator, type(hooks), model, progress, len(loader.sampler))
@@ -72,6 +72,8 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
         run.validate()  # The start is the score to beat.
     elif validator is not None and progress.step < hooks.total_steps:
         rehearse(parts, validator, assembly.weights(), loader)
+    if progress.step < hooks.total_steps:
+        assembly.fill_cache(emit)
     box = blackbox.BlackBox(assembly, loader, output, run.keep_apart, run.command)
     monitor = Monitor(config, loader, hooks.total_steps, emit, box)
     epoch = loader.steps_per_epoch(config.accumulate, hooks.total_steps)
@@ -164,13 +166,15 @@ def check(parts: Parts, session: Session) -> Result:
     loader, metric = parts.loader(), parts.metric() if "val" in splits else None
     predictor = parts.hooks.build_predictor(parts.network())
     scores, errors = checks.ideal_scores(predictor, metric, parts.singly(splits["val"]) if metric else None)
+    pictures = checks.augmented(loader)
     assembly, loss = parts.assemble(loader, Progress(), fresh=True)
     if "val" in splits:
         session.emit(Busy("Trying the validation"))
         rehearse(parts, parts.validator(parts.network(), loss), assembly.weights(), loader, seconds=math.inf)
+    assembly.fill_cache(session.emit, [index for _, index in loader.picks(0)])
     session.emit(Busy("Taking gradients"))
     errors += check_gradients(assembly, loader.batch(0), parts.hooks.config, session.emit)
-    scores = attrs.evolve(scores, pictures=checks.augmented(loader))
+    scores = attrs.evolve(scores, pictures=pictures)
     return session.output.report(scores, 0, "training samples, as the network gets them", errors)
 
 
@@ -179,6 +183,7 @@ def find_lr(parts: Parts, session: Session) -> Result:
     output.reserve([RESULT, lr_search.PLOT, lr_search.TABLE])
     assembly, _ = parts.assemble(loader, Progress(), fresh=True, rates=lr_search.RATES)
     output.ranks.broadcast(assembly.state)
+    assembly.fill_cache(session.emit)
     session.emit(Busy("Raising the learning rate"))
     losses = lr_search.sweep(assembly, loader, parts.hooks.config, session.emit)
     lr, rates = lr_search.suggest(losses), lr_search.RATES[: len(losses)].tolist()

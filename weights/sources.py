@@ -20,6 +20,17 @@ from stepcell.weights.catalog import MODELS, Model
 from stepcell.weights.formats.reading import read_foreign
 
 _HUB_URL = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+# A run repeats only if its backbone does. Other names follow the hub's main branch.
+_REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-with-registers-small": "0d9846e56b43a21fa46d7f3f5070f0506a5795a9",
+    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+}
+_HUB_NAME = re.compile(
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.ckpt)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.safetensors)"
+)
 _ONNX = b"\x08"  # the tag of its first field, the version
 
 
@@ -49,6 +60,14 @@ def find(spec: str) -> Path:
         fix = f"Did you mean {near[0]}?" if near else "Check the path; `models` lists the names."
         raise InputError(f"{spec}: is not a file, nor a published model's name. {fix}")
     return path
+
+
+def backbone_file(source: str) -> str:
+    """A hub's name and a folder stand for the `model.safetensors` in them."""
+    path = Path(source).expanduser()
+    if not path.exists() and _HUB_NAME.fullmatch(source):
+        return f"hf://{source}@{_REVISIONS.get(source, 'main')}/model.safetensors"
+    return str(path / "model.safetensors") if path.is_dir() else source
 
 
 def address(url: str) -> str:

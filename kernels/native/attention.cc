@@ -1,4 +1,4 @@
-// `Attention` in nets/detection/transformer.py, on one query a lane.
+// `Attention` in nets/attention.py, on one query a lane.
 #include <cmath>
 
 #include "frame.h"
@@ -6,15 +6,6 @@
 #include "stage.h"
 
 namespace {
-
-// e to the power of x, for x up to 0, as 2^n e^r with r within half of log 2.
-INLINE Vec exponential(Vec x) {
-  x = x < -87 ? splat(-87) : x;
-  IntVec n = __builtin_convertvector(x * 1.44269504f - 0.5f, IntVec);
-  Vec whole = __builtin_convertvector(n, Vec), r = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = splat(1);
-  UNROLL for (int term = 7; term > 0; term--) series = 1 + series * r * (1.f / term);
-  return series * Vec((n + 127) << 23);
-}
 
 struct AttentionSettings {
   float heads, scale, width;  // the scale is the logits'

@@ -49,6 +49,15 @@ INLINE Vec activate(Vec z, Vec slope) {
 }
 INLINE Vec activate(Vec z, float slope) { return activate(z, splat(slope)); }
 
+// e to the power of x, for x up to 0, as 2^n e^r with r within half of log 2.
+INLINE Vec exponential(Vec x) {
+  x = x < -87 ? splat(-87) : x;
+  IntVec n = __builtin_convertvector(x * 1.44269504f - 0.5f, IntVec);
+  Vec whole = __builtin_convertvector(n, Vec), r = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = splat(1);
+  UNROLL for (int term = 7; term > 0; term--) series = 1 + series * r * (1.f / term);
+  return series * Vec((n + 127) << 23);
+}
+
 // The first `count` lanes from memory, and `rest` in the others.
 INLINE Vec load(const float *from, Index count = LANES, float rest = 0) {
   Vec v = splat(rest);

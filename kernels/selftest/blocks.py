@@ -1,4 +1,4 @@
-"""Pooling, the kernels that move values about, random numbers, attention and IMDN's block."""
+"""Pooling, the kernels that move values about, GELU, random numbers, attention and IMDN's block."""
 
 import math
 
@@ -42,6 +42,12 @@ def channels(trial: Trial) -> None:
 
 def _contrast(x: Array) -> Array:
     return x.mean((2, 3), keepdims=True) + np.sqrt(x.var((2, 3), keepdims=True) + 0.1)
+
+
+def gelu(trial: Trial) -> None:
+    erf = np.vectorize(math.erf)
+    x = trial.noise(*trial.shape, spread=3)
+    trial.differentiable("Gelu", lambda x: x * (1 + erf(x / math.sqrt(2))) / 2, [x], [[0]])
 
 
 def uniform(trial: Trial) -> None:
@@ -105,4 +111,4 @@ def distillation(trial: Trial) -> None:
     trial.expect(trial.call("Distil", [x, *weights, [kept, 0.1, *rows]], x.shape)[0], expected)
 
 
-CHECKS = max_pool, pixel_shuffle, channels, uniform, attention, distillation
+CHECKS = max_pool, pixel_shuffle, channels, gelu, uniform, attention, distillation

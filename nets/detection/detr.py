@@ -5,10 +5,11 @@ from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal, initializer
 
 from stepcell.nets.architectures import Architecture
+from stepcell.nets.attention import layer_norm
 from stepcell.nets.blocks import conv
 from stepcell.nets.detection.boxes import corners
 from stepcell.nets.detection.detr_names import AUTHORS, HUB, TRANSFORMERS_5
-from stepcell.nets.detection.transformer import DecoderLayer, EncoderLayer, SinePositions, layer_norm
+from stepcell.nets.detection.transformer import DecoderLayer, EncoderLayer, SinePositions
 from stepcell.runtime.errors import InputError
 
 
@@ -92,12 +93,8 @@ class DETR(nn.Cell):
 
     def states(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         """The queries' states (N, Q, width) after each decoder layer."""
-        features = self.project(self.backbone(images)[-1])
-        batch, width = features.shape[:2]
-        positions, bias = self.positions(sizes, images.shape[2:], features.shape[2:])
-        memory = features.reshape(batch, width, -1).transpose(0, 2, 1)
-        for layer in self.encoder:
-            memory = layer(memory, positions, bias)
+        memory, positions, bias = self.encoded(images, sizes)
+        batch, _, width = memory.shape
         keys, queries = memory + positions, ops.tile(self.queries.reshape(1, -1, width), (batch, 1, 1))
         x = ops.zeros(queries.shape, ms.float32)
         states: tuple[Tensor, ...] = ()
@@ -105,6 +102,16 @@ class DETR(nn.Cell):
             x = layer(x, queries, keys, memory, bias)
             states += (x,)
         return states
+
+    def encoded(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The encoder's tokens (N, L, width), their position codes, and the bias that hides the padding."""
+        features = self.project(self.backbone(images)[-1])
+        batch, width = features.shape[:2]
+        positions, bias = self.positions(sizes, images.shape[2:], features.shape[2:])
+        memory = features.reshape(batch, width, -1).transpose(0, 2, 1)
+        for layer in self.encoder:
+            memory = layer(memory, positions, bias)
+        return memory, positions, bias
 
 
 ARCHITECTURE = Architecture(

@@ -12,9 +12,10 @@ from .runtime.sources.batching import padded
 from .runtime.sources.streams import Stream
 from .trainers.base import Objective, Trainer
 from .trainers.configs.backbone import BackboneConfig
-from .trainers.configs.base import LossScaleConfig, OptimizerConfig, ScheduleConfig, TrainConfig
+from .trainers.configs.base import CacheConfig, LossScaleConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 from .trainers.configs.layers import resolve
 from .trainers.configs.pictures import PictureConfig
+from .trainers.configs.recipes import Recipe
 from .trainers.denoising.config import DenoisingConfig
 from .trainers.denoising.trainer import DenoisingTrainer
 from .trainers.detection.config import DetectionConfig
@@ -44,6 +45,7 @@ __all__ = [
     "Baseline",
     "Boxes",
     "Breakdown",
+    "CacheConfig",
     "Callback",
     "Control",
     "DenoisingConfig",
@@ -83,6 +85,7 @@ __all__ = [
     "Poses",
     "Predictor",
     "Progressed",
+    "Recipe",
     "Result",
     "RunError",
     "Sampler",

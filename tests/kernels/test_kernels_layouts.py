@@ -12,8 +12,8 @@ from stepcell.kernels import build, layouts, operators
 from stepcell.kernels.build import BuildError, build_library
 from stepcell.kernels.fastpath import accelerate
 from stepcell.kernels.stages import Chain, Stage
+from stepcell.nets.attention import Attention
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
-from stepcell.nets.detection.transformer import Attention
 
 HEADER = (build.SOURCES / "layouts.h").read_text()
 IMAGE = Tensor(np.ones((1, 3, 5, 5), np.float32))

@@ -10,10 +10,10 @@ from mindspore import Tensor, nn
 
 from stepcell.kernels.fastpath import accelerate, without_and_with
 from stepcell.losses.detection import BoxSampler
+from stepcell.nets.attention import Attention
 from stepcell.nets.detection.boxes import grid_anchors
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
 from stepcell.nets.detection.rpn import Proposals
-from stepcell.nets.detection.transformer import Attention
 from stepcell.nets.restoration.imdn import Contrast, DistillationBlock
 from stepcell.runtime.blocks import AddEnlarged, Join
 from stepcell.runtime.randomness import Uniform

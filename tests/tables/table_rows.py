@@ -22,6 +22,7 @@ def presets():
         f"{task}-{preset}": Row(task, {"preset": preset})
         for task in TASKS
         for preset in config_class(task).PRESETS
+        if preset != "auto"  # whose demo is quick's
     }
 
 
@@ -33,7 +34,9 @@ def architectures():
     for name in [name for name in ARCHITECTURES if name not in run]:
         task = ARCHITECTURES[name].task
         row = Row("pose", {"backbone.name": name}) if task == "backbone" else Row(task, {"net.name": name})
-        rows[name] = Row(row.task, row.settings | {"batch_size": 4} | SMALL.get(row.task, {}))
+        rows[name] = Row(
+            row.task, row.settings | {"batch_size": 4} | SMALL.get(name, SMALL.get(row.task, {}))
+        )
     return rows
 
 
@@ -42,4 +45,8 @@ def models():
     return {name: Row(model.task, {"weights": name}) for name, model in MODELS.items() if model.task in TASKS}
 
 
-SMALL = {"editing": {"net.width": 8, "net.depth": 2}, "face": {"net.width": 4, "batch_size": 16}}
+SMALL = {
+    "editing": {"net.width": 8, "net.depth": 2},
+    "face": {"net.width": 4, "batch_size": 16},
+    "vit": {"backbone.options": {"dim": 64, "blocks": 4}},
+}

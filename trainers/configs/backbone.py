@@ -16,14 +16,15 @@ class BackboneConfig(NamedNetwork):
     """The backbone.
 
     Args:
-        name: resnet, mobilenetv3_large, mobilenetv3_small, or your own `module:Class`, which returns feature
-            maps and reports their `strides` and `channels`.
+        name: resnet, mobilenetv3_large, mobilenetv3_small, dinov2, vit, or your own `module:Class`, which returns
+            feature maps and reports their `strides` and `channels`.
         depth: Layers of the ResNet.
         width: Channels of its stem. Published weights have 64.
-        pretrained: Where its first weights come from: `imagenet` (timm's, from the Hugging Face hub),
+        pretrained: Where its first weights come from: `imagenet` (the published ones, from the Hugging Face hub),
             a hub name, a file of any format that `--weights` takes, or `none` to train from scratch.
         frozen_norm: Keep BatchNorm's statistics, scale and shift as they were loaded. For small batches.
-        frozen_stages: How many parts, of the stem and the four stages in order, do not train.
+        frozen_stages: How many parts, of the stem and the four stages in order, do not train. A transformer's
+            stages are the quarters of its blocks.
     """
 
     TASK: ClassVar[str] = "backbone"

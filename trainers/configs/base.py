@@ -130,6 +130,22 @@ class LossScaleConfig:
 
 
 @attrs.frozen(kw_only=True)
+class CacheConfig:
+    """Frozen features, computed once.
+
+    Args:
+        cut: The part of the network whose results are cached, by attribute path: a cell, such as `backbone`, or a
+            method. The weights that it reads are frozen.
+        views: How many augmented versions of each training sample are kept. The epochs take them in turn.
+        memory: The gigabytes that each rank keeps in memory. The rest goes to a temporary file in STEPCELL_CACHE.
+    """
+
+    cut: str | None = None
+    views: int = field(default=4, validator=ge(1))
+    memory: float = field(default=2.0, validator=ge(0))
+
+
+@attrs.frozen(kw_only=True)
 class TrainConfig:
     """Settings of every task.
 
@@ -148,7 +164,8 @@ class TrainConfig:
         format: For `export`: mindir, onnx, ckpt or pth. For labels from `predict` and `convert`: coco, yolo or voc.
             For the pictures of `predict`: png, jpg, webp, tif, or the same as the input.
         dynamic: For `export` as ONNX: leave the batch size free, and the image's size where the network allows.
-        preset: `quick` takes minutes on a CPU; `paper` is the published recipe.
+        preset: `quick` takes minutes on a CPU; `paper` is the published recipe. Where a task has `auto`, that picks
+            one from the data, and is the default with `--data`.
         steps: The run's length in updates.
         epochs: The run's length in passes over the data, in place of `--steps`.
         batch_size: Samples in a batch, on each rank.
@@ -225,6 +242,7 @@ class TrainConfig:
     lr: float = 1e-3
     optimizer: OptimizerConfig = field(default=OptimizerConfig(), metadata=_STEP)
     schedule: ScheduleConfig = ScheduleConfig()
+    cache: CacheConfig = field(default=CacheConfig(), metadata=read_by("train check find_lr"))
     clip_norm: float | None = field(default=None, metadata=_STEP)
     ema: float | None = field(default=None, validator=optional([gt(0), lt(1)]))
     amp: Literal["O0", "O2", "O3"] = field(default="O0", metadata=read_by("train check find_lr"))

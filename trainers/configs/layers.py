@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
+import attrs
+
 from stepcell.nets.architectures import ARCHITECTURES, architecture, names_for
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.folder import CONFIG
@@ -11,6 +13,7 @@ from stepcell.runtime.io.storage import fetch
 from stepcell.trainers.configs.base import Settings, TrainConfig
 from stepcell.trainers.configs.flags import Flags, build, from_file
 from stepcell.trainers.configs.model_settings import model_settings
+from stepcell.trainers.configs.recipes import AUTO, Recipe, Undecided, given_settings
 from stepcell.trainers.configs.storing import read_settings, with_copies
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -32,15 +35,32 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
         given[:0] = [stored, *(_preset(cls, flags, own, verb) if changed else [])]
         return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
 
-    model = model_settings(cls, flags, own, verb)
+    weights = None if own.get("weights") or "preset" not in own else _preset_weights(cls, flags, own, verb)
+    model = model_settings(cls, flags, own | ({"weights": weights} if weights else {}), verb)
     preset, *demo = _preset(cls, flags, model.defaults | own, verb)
-    if model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
+    if preset["preset"] == AUTO:
+        given.append(
+            {"preset": Undecided.with_given(own.keys() | model.defaults.keys() | model.final.keys())}
+        )
+    if weights:  # The preset was written for this model, and so overrides what the model brings.
+        below = [model.defaults, preset, *demo]
+    elif model.published:  # The demo's sizes are not for it, and it is too large for the demo's length.
         limits = DEMO_LIMITS | flags.check(cls.DEMOS.get("published", {}))
         below = [preset, model.defaults, limits if _is_demo(own, verb) else {}]
     else:
         below = [preset, *demo, model.defaults]
+    if own.get("preset") == AUTO != preset["preset"]:
+        given.append({"preset": preset["preset"]})
     with from_file(model.source, model.defaults.keys() - own.keys()):
         return build(cls, _merge([*below, *given, model.final]))
+
+
+def with_recipe(config: Config, recipe: Recipe) -> Config:
+    """The config that the recipe's preset and settings make, below those that the user gave for `config`."""
+    given = given_settings(config)
+    if recipe.preset == "quick" and not recipe.settings:
+        return attrs.evolve(config, preset="quick")
+    return resolve(type(config), _merge([dict(recipe.settings), given, {"preset": recipe.preset}]))
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -66,9 +86,9 @@ def _read(flags: Flags, path: Path) -> dict[str, Any]:
 
 def _preset(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> list[dict[str, Any]]:
     """The preset's settings, and then the demo's, if this is one."""
-    name = (
-        given.get("preset") or _preset_of_network(cls, given.get("net.name")) or flags.flags["preset"].default
-    )
+    name = given.get("preset") or _preset_of_network(cls, given.get("net.name")) or _usual(cls, flags, given)
+    if name == AUTO and name in cls.PRESETS and (verb not in ("train", "check") or _is_demo(given, verb)):
+        name = "quick"
     if name not in cls.PRESETS:
         raise InputError(f"--preset {name}: is not one of {', '.join(cls.PRESETS)}.")
     layers = [flags.check({**cls.PRESETS[name], "preset": name}, f"{cls.__name__}'s presets")]
@@ -81,6 +101,16 @@ def _preset(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) ->
             )
             layers.append(DEMO_LIMITS | {"batch_size": batch, "val_every": None})
     return layers
+
+
+def _usual(cls: type[TrainConfig], flags: Flags, given: Settings) -> str:
+    default = flags.flags["preset"].default
+    return AUTO if AUTO in cls.PRESETS and default == "quick" and not given.get("weights") else default
+
+
+def _preset_weights(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> str | None:
+    """The model that the given preset starts from."""
+    return _merge(_preset(cls, flags, given, verb)).get("weights") if verb in ("train", "check") else None
 
 
 def _preset_of_network(cls: type[TrainConfig], name: str | None) -> str | None:

@@ -22,6 +22,7 @@ from stepcell.trainers.configs.flags import Flags, from_file
 from stepcell.trainers.configs.storing import read_settings, with_copies
 from stepcell.weights import trust
 from stepcell.weights.file import WeightsFile, open_weights
+from stepcell.weights.sources import backbone_file
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +102,13 @@ def _fine_tuning(cls: type[TrainConfig], flags: Flags, file: WeightsFile) -> Set
 
 def _backbone_of(source: str | None) -> dict[str, Any]:
     """A backbone's file says which one it holds."""
-    if not source or not Path(source).expanduser().is_file():
+    file = backbone_file(source or "")
+    if not source or not (file.startswith("hf://") or Path(file).expanduser().is_file()):
         return {}
-    found = open_weights(source, "--backbone.pretrained").recognised
+    try:
+        found = open_weights(file, "--backbone.pretrained").recognised
+    except InputError:
+        return {}  # Loading the backbone says what is wrong, and what to do.
     return (
         {name: value for name, value in found.needs.items() if name.startswith("backbone.")} if found else {}
     )

@@ -25,6 +25,43 @@ from stepcell.trainers.configs.pictures import PictureConfig
 _SHARE = attrs.validators.and_(ge(0.0), le(1.0))
 _SCORING_FLOOR = 0.05  # AP gains from detections that no person would count
 _WITHOUT_NMS = {"net.name": "detr", "nms_iou": 1.0, "min_score": 0.0}
+_TRANSFER: Settings = {
+    "weights": "detr-r50",
+    "net.name": "detr",
+    "cache": {"cut": "states", "views": 2},
+    "targets": {"auxiliary": False, "idle_weight": 1.0},
+    "augment.shrink": 0.0,  # Frozen, DETR sees the border of a shrunk picture as a part of its objects.
+    "image_size": 720,
+    "short_side": 720,
+    "nms_iou": 0.7,
+    "min_score": 0.0,
+    "steps": 400,
+    "batch_size": 8,
+    "lr": 3e-3,
+    "optimizer": {"weight_decay": 1e-4, "rates": {"head.norm": 0.005, "head.boxes": 0.005}},
+    "schedule.warmup": 0.05,
+    "clip_norm": None,
+    "val_every": 100,
+    "patience": 4,
+}
+_SMALL_DETR: Settings = {
+    "backbone": {"depth": 18, "width": 16, "pretrained": "none", "options": {"stages": 3}},
+    "net.options": {
+        **{"width": 64, "heads": 2, "hidden": 128, "encoders": 1, "decoders": 2, "queries": 8},
+        **{"dropout": 0.0, "temperature": 0.25},
+    },
+    "targets.class_weight": 6.0,
+    "image_size": 64,
+    "short_side": None,
+    "augment": {"shrink": 0.7, "max_shrink": 1.25},
+    "steps": 2000,
+    "batch_size": 16,
+    "lr": 2e-3,
+    "optimizer": {"weight_decay": 0.01, "decay_all": False, "rates": {}},
+    "schedule": {"name": "cosine", "warmup": 0.05},
+    "clip_norm": 1.0,
+}
+_SMALL_TRANSFER: Settings = {**_SMALL_DETR, "weights": None, "cache.views": 1, "steps": 200}
 
 
 @attrs.frozen(kw_only=True)
@@ -62,7 +99,7 @@ class DetectorConfig(NamedNetwork):
 
 @attrs.frozen(kw_only=True)
 class TargetConfig:
-    """What the detector trains on, in each image. All but the last two are Faster R-CNN's.
+    """What the detector trains on, in each image. All but the last three are Faster R-CNN's.
 
     Args:
         anchors: Anchors drawn, of which up to half are positive.
@@ -74,6 +111,7 @@ class TargetConfig:
         beta: Where the box head's smooth L1 loss turns from square to linear.
         auxiliary: Train every decoder layer of DETR to detect, and not only the last.
         class_weight: The weight of DETR's class term.
+        idle_weight: In that term, the weight of a query without an object.
     """
 
     anchors: int = field(default=256, validator=ge(2))
@@ -85,6 +123,7 @@ class TargetConfig:
     beta: float = field(default=0.1, validator=gt(0))
     auxiliary: bool = True
     class_weight: float = field(default=1.0, validator=gt(0))
+    idle_weight: float = field(default=0.1, validator=gt(0))
 
 
 @attrs.frozen(kw_only=True)
@@ -129,7 +168,18 @@ class DetectionConfig(PictureConfig):
 
     TASK: ClassVar[str | None] = "detection"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
+        "auto": {},
         "quick": {},
+        "transfer": _TRANSFER,
+        "thaw": {
+            **_TRANSFER,
+            "cache.cut": "encoded",
+            "steps": 150,
+            "batch_size": 4,
+            "lr": 2e-5,
+            "optimizer": {"weight_decay": 1e-4, "rates": {"head.logits": 20.0}},
+            "clip_norm": 0.1,
+        },
         "paper": {
             "backbone.depth": 50,
             "net": {"pyramid": 256, "head": 1024, "anchor_scale": 8.0, "bin_samples": 2},
@@ -193,23 +243,9 @@ class DetectionConfig(PictureConfig):
             "aspect": None,
             "steps": 20,
         },
-        "detr": {
-            "backbone": {"depth": 18, "width": 16, "pretrained": "none", "options": {"stages": 3}},
-            "net.options": {
-                **{"width": 64, "heads": 2, "hidden": 128, "encoders": 1, "decoders": 2, "queries": 8},
-                **{"dropout": 0.0, "temperature": 0.25},
-            },
-            "targets.class_weight": 6.0,
-            "image_size": 64,
-            "short_side": None,
-            "augment": {"shrink": 0.7, "max_shrink": 1.25},
-            "steps": 2000,
-            "batch_size": 16,
-            "lr": 2e-3,
-            "optimizer": {"weight_decay": 0.01, "decay_all": False, "rates": {}},
-            "schedule": {"name": "cosine", "warmup": 0.05},
-            "clip_norm": 1.0,
-        },
+        "detr": _SMALL_DETR,
+        "transfer": _SMALL_TRANSFER,
+        "thaw": _SMALL_TRANSFER,
     }
 
     steps: int | None = 800

@@ -24,19 +24,23 @@ from stepcell.losses.set_prediction import SetLoss
 from stepcell.losses.two_view import TwoViewLoss
 from stepcell.metrics.boxes import BoxAP
 from stepcell.metrics.coco import Objects
+from stepcell.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
 from stepcell.nets.detection.detr import DETR
 from stepcell.nets.detection.faster_rcnn import FasterRCNN
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Facts, Split
 from stepcell.runtime.state import Weights
 from stepcell.trainers.configs.backbone import BackboneConfig
+from stepcell.trainers.configs.base import Settings
+from stepcell.trainers.configs.recipes import Recipe
+from stepcell.trainers.detection import recipes
 from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.data import DetectionSplits
 from stepcell.trainers.detection.predictor import DetectionPredictor
 from stepcell.trainers.detection.records import pack
 from stepcell.trainers.detection.tiled import TiledPredictor
 from stepcell.trainers.detection.weights import fitted
-from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, build_backbone
+from stepcell.trainers.vision.backbones import build_backbone
 from stepcell.trainers.vision.networks import build_named, is_backbone
 from stepcell.trainers.vision.trainer import PictureTrainer
 
@@ -50,6 +54,9 @@ class DetectionTrainer(PictureTrainer):
 
     name = "detection"
     config: DetectionConfig
+
+    def choose_recipe(self, given: Settings) -> Recipe:
+        return recipes.choose(self._images.train, given, self.ranks)
 
     def build_dataset(self, split: Split) -> DetectionSamples:
         config = self.config
@@ -85,7 +92,13 @@ class DetectionTrainer(PictureTrainer):
             if scenes.slots > queries:
                 message = "An image has %d objects, and DETR learns and finds at most %d. Try --tile."
                 log.warning(message, scenes.slots, queries)
-            return SetLoss(network, scenes.objects_per_sample, targets.auxiliary, targets.class_weight)
+            return SetLoss(
+                network,
+                scenes.objects_per_sample,
+                targets.auxiliary,
+                targets.class_weight,
+                targets.idle_weight,
+            )
         if not isinstance(network, FasterRCNN):
             raise InputError(
                 f"--net.name {config.net.name}: is neither a FasterRCNN, a DETR, nor a backbone with `strides` "

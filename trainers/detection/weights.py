@@ -27,7 +27,7 @@ def for_classes(
     """Keep the class and box layers' rows for the background and for each `wanted` class that is `known`.
 
     Other classes take their rows from `fresh`, an untrained network's tensors. Without those, or if no class
-    matches, the layers are dropped. Where the weights name no classes, their count has to decide.
+    matches, Faster R-CNN's layers are dropped. Where the weights name no classes, their count has to decide.
     """
     if "head.logits.bias" not in weights or known == wanted:
         return weights
@@ -36,17 +36,21 @@ def for_classes(
         return weights
     outputs = [path for path in weights if path.startswith(OUTPUT_LAYERS)]
     pairs = _pairs(known or [], wanted)
+    if is_detr := "queries" in weights:  # A new class starts as "some object", beside the learnt "no object".
+        fresh = {path: np.stack([weights[path][:-1].mean(0)] * (1 + len(wanted))) for path in outputs}
     fillable = fresh is not None and all(
         path in fresh and weights[path].shape[1:] == fresh[path].shape[1:] for path in outputs
     )
-    if not pairs or (len(pairs) < len(wanted) and not fillable):
+    if not (pairs or is_detr) or (len(pairs) < len(wanted) and not fillable):
         log.info("The weights are for other classes, so the class and box layers start afresh.")
         return {path: value for path, value in weights.items() if path not in outputs}
     if new := [name for place, name in enumerate(wanted) if place not in pairs]:
         log.info("The weights know %d of the %d classes. New: %s.", len(pairs), len(wanted), listed(new))
     adapted = dict(weights)
     for path in outputs:
-        ours, theirs = (_rows(path, np.array(list(places)), weights) for places in (pairs, pairs.values()))
+        ours, theirs = (
+            _rows(path, np.array(list(places), int), weights) for places in (pairs, pairs.values())
+        )
         adapted[path] = np.array(fresh[path] if fresh and new else weights[path][theirs])
         adapted[path][ours] = weights[path][theirs]
     return adapted

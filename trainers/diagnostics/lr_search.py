@@ -31,7 +31,7 @@ def sweep(assembly: Assembly, loader: Loader, config: TrainConfig, emit: Listene
         while len(losses) < len(RATES) and not _has_exploded(losses):
             own = 0.0
             for _ in range(config.accumulate):
-                with explained(assembly, batch := next(batches)):
+                with explained(list(assembly.steps.values()), batch := next(batches)):
                     own += sum(Report.read(assembly(batch)[0]).terms.values())
             loader.forget(())
             losses.append(loader.ranks.sum(own).asnumpy().item() / (loader.ranks.size * config.accumulate))

@@ -10,6 +10,7 @@ from stepcell.datasets.editing.splits import PairSplits
 from stepcell.datasets.imaging.depth import bits_in_files
 from stepcell.losses.editing import PIXEL_LOSSES, Adversarial, DiscriminatorLoss, Perceptual, RestorationLoss
 from stepcell.metrics.restoration import RestorationMetric
+from stepcell.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
 from stepcell.nets.restoration.discriminator import DISCRIMINATORS
 from stepcell.runtime.metric import Metric
 from stepcell.runtime.predictor import Predictor
@@ -28,7 +29,7 @@ from stepcell.trainers.editing.weights import (
 )
 from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.trainers.prediction.depth import depth_to_read, least_bits_after_training, least_bits_of
-from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, build_backbone, pretrained_weights
+from stepcell.trainers.vision.backbones import build_backbone, pretrained_weights
 from stepcell.trainers.vision.trainer import PictureTrainer
 
 

@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from stepcell.kernels.fastpath import accelerate, available, decelerate, multiply_in_bfloat16, report_fallback
 from stepcell.kernels.operators import has_bfloat16
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.events import Listener
 from stepcell.runtime.internals import failed_to_compile
 from stepcell.runtime.process.device import Device
 from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, snapshot, state_of
 from stepcell.runtime.state import running_statistics as statistics_of
 from stepcell.trainers.configs.base import TrainConfig
+from stepcell.trainers.engine.cache import FeatureCache
 from stepcell.trainers.engine.naming import assign_parts, holder
 from stepcell.trainers.engine.optimizers import fuse
 from stepcell.trainers.step import TrainStep
@@ -91,11 +93,12 @@ class Assembly:
         config: TrainConfig,
         device: Device,
         stride: int = 1,
+        cache: FeatureCache | None = None,
     ) -> None:
         if len({objective.name for objective in objectives} - {"network"}) != max(1, len(objectives)):
             raise InputError("build_objectives: return at least one Objective, each under a name of its own.")
         _refuse_unavailable(config, device)
-        self.network, self._stride = network, stride
+        self.network, self.cache, self._stride = network, cache, stride
         self.model = _joined({"network": network, **{o.name: o.loss for o in objectives}})
         """The tensors of the network and the losses."""
         _rename(self.model)
@@ -137,6 +140,11 @@ class Assembly:
         report_fallback(f"the train step does not compile with the fast kernels ({cause}).")
         return result
 
+    def fill_cache(self, emit: Listener, indices: Sequence[int] | None = None) -> None:
+        """Before the loader's first batch, and after the weights are loaded. By default for all samples."""
+        if self.cache:
+            self.cache.fill(emit, indices)
+
     def scale_rates(self, factor: float) -> None:
         """From the next step on. `set_data` would not reach a compiled graph."""
         for step in self.steps.values():
@@ -165,7 +173,7 @@ class Assembly:
         if fast := self._fast and all(tensor.dtype == ms.float32 for tensor in tensors):
             fuse(objective.optimizer)
         return TrainStep(
-            objective.loss,
+            self.cache.wrap(objective.loss) if self.cache else objective.loss,
             objective.optimizer,
             rates,
             scaling=scaling,

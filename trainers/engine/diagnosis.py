@@ -11,7 +11,7 @@ from stepcell.kernels.operators import NO_SECOND_DERIVATIVES
 from stepcell.runtime.errors import InputError, RunError, StepcellError
 from stepcell.runtime.internals import abandon_gradient
 from stepcell.runtime.process.device import uncompiled
-from stepcell.trainers.engine.assembly import Assembly
+from stepcell.trainers.step import TrainStep
 
 _NO_MEMORY = re.compile(
     r"out of memory|memory (is ?n.t|not) enough|bad_alloc|alloc\w* (\w+ )?memory failed", re.I
@@ -19,7 +19,7 @@ _NO_MEMORY = re.compile(
 
 
 @contextmanager
-def explained(assembly: Assembly, batch: Sequence[ms.Tensor]) -> Iterator[None]:
+def explained(steps: Sequence[TrainStep], batch: Sequence[ms.Tensor]) -> Iterator[None]:
     """After a failure, run the losses uncompiled: there a mistake in them shows as what it is."""
     try:
         yield
@@ -34,7 +34,6 @@ def explained(assembly: Assembly, batch: Sequence[ms.Tensor]) -> Iterator[None]:
                 f"A batch of {len(batch[0]):,} samples does not fit into memory. "
                 "Lower --batch_size, and raise --accumulate to keep the samples in a step."
             ) from error
-        steps = list(assembly.steps.values())
         if steps[0].world == 1 or not any(step.steps.asnumpy() for step in steps):  # Else a peer may be gone.
             with uncompiled():
                 for step in steps:

@@ -85,7 +85,7 @@ class Loop:
         waited, outputs = time.perf_counter() - began, []
         with self._rescue.in_step(batches):
             for batch in batches:
-                with turn(), explained(self.assembly, batch):
+                with turn(), explained(list(self.assembly.steps.values()), batch):
                     outputs.append(self.assembly(batch))
         progress.step += 1
         progress.due, self._unsaved = [AFTER_STEP, VALIDATION, AFTER_EPOCH, VALIDATION], True

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from stepcell.runtime.errors import InputError
-from stepcell.runtime.internals import note_of, set_note
+from stepcell.runtime.internals import note_of, set_note, tensors_in
 from stepcell.runtime.process import environment
 from stepcell.runtime.process.device import Device, uncompiled
 from stepcell.runtime.samples import Sample, narrowed
@@ -101,7 +101,7 @@ class _Peak(ms.MsDispatchMode):
 
     def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
         result = func(*args)
-        for tensor in _tensors(result):
+        for tensor in tensors_in(result):
             self.now += tensor.nbytes
             weakref.finalize(tensor, self._release, tensor.nbytes)
         self.most = max(self.most, self.now)
@@ -122,11 +122,11 @@ class _Tally(ms.MsDispatchMode):
 
     def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
         result = func(*args)
-        size = sum(tensor.nbytes for tensor in _tensors(result)) * (1 if func.name in _LEAN else 2)
-        floats = [tensor for tensor in _tensors(args) if tensor.is_floating_point()]
+        size = sum(tensor.nbytes for tensor in tensors_in(result)) * (1 if func.name in _LEAN else 2)
+        floats = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
         if all(tensor.param_info is not None or note_of(tensor) is self for tensor in floats):
             self.shared += size
-            for tensor in _tensors(result):
+            for tensor in tensors_in(result):
                 set_note(tensor, self)
         else:
             self.each += size
@@ -145,9 +145,3 @@ def _measured(loss: ms.nn.Cell, arrays: list[Any], most: int) -> _Tally:
         loss.construct(*tensors)  # A call of a step's own cell would record a gradient.
     restore(state, before)
     return tally
-
-
-def _tensors(value: Any) -> list[ms.Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for part in value for tensor in _tensors(part)]
-    return [value] if isinstance(value, ms.Tensor) else []

@@ -31,7 +31,11 @@ class _Grouped(nn.Optimizer):
     def __init__(self, config: OptimizerConfig, params: list[Parameter], lr: float, steps: int) -> None:
         super().__init__(float(lr), params)
         kinds = [
-            (_lookup(config.rates, p, 1.0), math.ceil(_lookup(config.thaw, p, 0.0) * steps)) for p in params
+            (
+                _lookup(config.rates, p, getattr(p, "usual_rate", 1.0)),
+                math.ceil(_lookup(config.thaw, p, 0.0) * steps),
+            )
+            for p in params
         ]
         groups = sorted(set(kinds))
         self.multiples = tuple(Tensor(multiple, ms.float32) for multiple, _ in groups)

@@ -28,6 +28,7 @@ from stepcell.runtime.turns import in_turn
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine import assembly, memory
 from stepcell.trainers.engine.assembly import Assembly, Objective
+from stepcell.trainers.engine.cache import FeatureCache, KeptFeatures
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.schedules import table_steps
 from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
@@ -160,6 +161,10 @@ class Parts:
             load_state(network, hooks.initial_weights(network))
         loss = assembly.built("build_loss", hooks.build_loss(network))
         assembly.prepare(network, loss, config)
+        cache = None
+        if config.cache.cut:
+            fast = assembly.speed_up(loss, config, self.device)
+            cache = FeatureCache.open(config.cache, network, fast, loader, total * per_step)
         if rates is None:
             rates = np.asarray(hooks.build_lr(loader.steps_per_epoch(config.accumulate, total)), np.float32)
         if (
@@ -171,11 +176,13 @@ class Parts:
         objectives = hooks.build_objectives(network, loss, float(rates.max()))
         _require_one_order(objectives, loss, loader.batcher.names)
         stride = rate_stride(total) if len(rates) < total else 1
-        assembled = Assembly(network, objectives, rates, config, self.device, stride)
+        assembled = Assembly(network, objectives, rates, config, self.device, stride, cache)
         memory.require_fit(list(assembled.steps.values()), loader.first, config.batch_size, self.device)
         return assembled, loss
 
-    def validator(self, network: nn.Cell, trained_loss: nn.Cell | None = None) -> Validator:
+    def validator(
+        self, network: nn.Cell, trained_loss: nn.Cell | None = None, cache: FeatureCache | None = None
+    ) -> Validator:
         """`network` is not the one in training: it stays in eval mode and float32, and gets the averaged weights."""
         hooks, config = self.hooks, self.hooks.config
         if trained_loss is not None and any(cell is network for _, cell in cells_of(trained_loss)):
@@ -187,7 +194,10 @@ class Parts:
         else:
             predictor = LossPredictor(hooks.build_loss(network), config.batch_size)
         assembly.speed_up(predictor.network, config, self.device)
-        return Validator(network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss)
+        kept = KeptFeatures(network, cache) if cache else None
+        return Validator(
+            network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss, kept
+        )
 
     def _load_weights(self, network: nn.Cell, whole: bool) -> None:
         config = self.hooks.config
@@ -196,7 +206,9 @@ class Parts:
         load_state(
             network, place(file, network, whole=whole, config=settings, adapt=self.hooks.adapt_weights)
         )
-        if not whole and config.lr > 2 * (safe := file.fine_tuning.get("lr", config.lr)):
+        if not (whole or config.cache.cut) and config.lr > 2 * (
+            safe := file.fine_tuning.get("lr", config.lr)
+        ):
             message = "--lr %g may ruin what %s has learnt. Its fine-tuning rate is %g."
             log.warning(message, config.lr, file.label, safe)
 

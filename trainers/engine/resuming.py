@@ -28,8 +28,9 @@ _HARMLESS = {
     "profile",
     "device_id",
     "sink",
+    "cache.memory",
 }
-_PER_HOST = {"threads", "workers", "device_id", "ranks", "fast_kernels"}
+_PER_HOST = {"threads", "workers", "device_id", "ranks", "fast_kernels", "cache.memory"}
 AFTER_STEP, VALIDATION, AFTER_EPOCH = "after_step", "validation", "after_epoch"
 
 

@@ -71,6 +71,7 @@ def header(
         "val": "none" if val is None else val.describe(),
         "network": f"{type(assembly.network).__name__}, {own:,} trainable parameters"
         + (f", and {extra:,} for training only" if extra else ""),
+        **({"cache": assembly.cache.describe()} if assembly.cache else {}),
         "run": f"{counted(total, 'step')} of {loader.stride * config.accumulate} samples",
     }
 

@@ -20,6 +20,7 @@ from stepcell.runtime.predictor import Outputs, Predictor
 from stepcell.runtime.process.ranks import Ranks
 from stepcell.runtime.samples import Sample, Samples, narrowed
 from stepcell.runtime.state import Weights, load_state, snapshot, state_of
+from stepcell.trainers.engine.cache import KeptFeatures
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Validator:
     ranks: Ranks
     trained_loss: nn.Cell | None = None
     """Where the predictor runs a loss: the one in training, which may have weights of its own."""
+    kept: KeptFeatures | None = None
     digest: int = attrs.field(default=0, init=False)
     """A checksum of the samples that were scored last."""
 
@@ -49,6 +51,8 @@ class Validator:
         if self.trained_loss is not None:
             load_state(self.predictor.network, snapshot(state_of(self.trained_loss)))
         load_state(self.network, weights)
+        if self.kept:
+            self.kept.follow(weights)
 
     def score(self, weights: Weights) -> Scores:
         self.load(weights)

@@ -24,14 +24,14 @@ from stepcell.trainers.configs.pictures import PictureConfig, untiled
 
 @attrs.frozen(kw_only=True)
 class PoseNetConfig(NamedNetwork):
-    """The network. PoseResNet's backbone is set under `--backbone`.
+    """The network. The backbone of PoseResNet and the light head is set under `--backbone`.
 
     Args:
-        name: poseresnet (Simple Baselines), hrnet, omnipose, or your own network or backbone as `module:Class`
-            or `file.py:Class`.
-        width: Channels of the transposed convolutions after a backbone (by default 128), or of the finest
-            branch of HRNet (32) or OmniPose (48).
-        stages: PoseResNet: how many of the backbone's stages it uses.
+        name: poseresnet (Simple Baselines), light_head, hrnet, omnipose, or your own network or backbone as
+            `module:Class` or `file.py:Class`.
+        width: Channels of the transposed convolutions after a backbone (by default 128), of the light head (96),
+            or of the finest branch of HRNet (32) or OmniPose (48).
+        stages: PoseResNet and the light head: how many of the backbone's stages it uses.
         stem_width: HRNet and OmniPose: channels of the stem.
         modules: HRNet and OmniPose: modules in each stage. Each stage adds a branch.
         blocks: HRNet and OmniPose: residual blocks in the stem, and on each branch of a module.
@@ -83,6 +83,31 @@ _BRANCHED: Settings = {
     "epochs": 210,
     "schedule.milestones": [170 / 210, 200 / 210],
 }
+_TRANSFER: Settings = {
+    "net": {"name": "light_head", "stages": 3},
+    "backbone.name": "dinov2",
+    "cache.cut": "features",
+    "input_size": [280, 196],
+    "padding": 1.15,
+    "sigma": 2.5,
+    "augment": {"scale": 0.12, "rotation": 15.0, "rotation_chance": 0.8},
+    "steps": 400,
+    "lr": 3e-3,
+    "optimizer": {"name": "adamw", "weight_decay": 0.05},
+    "schedule.warmup": 0.1,
+    "val_every": 100,
+    "patience": 4,
+}
+_SMALL_TRANSFER: Settings = {
+    "backbone": {"pretrained": "none", "options": {"dim": 64, "blocks": 4, "patch": 8, "grid": 8}},
+    "net.width": 32,
+    "cache.views": 1,
+    "input_size": [64, 64],
+    "sigma": 1.0,
+    "steps": 200,
+    "batch_size": 16,
+    "lr": 4e-3,
+}
 _SMALL: Settings = {"input_size": [64, 64], "sigma": 1.0, "batch_size": 16, "steps": 200, "lr": 4e-3}
 _SMALL_BRANCHED: Settings = {**_SMALL, "net": {"width": 16, "stem_width": 8, "modules": [1, 1], "blocks": 1}}
 _FINDING = RUN_ONLY | read_by("train eval predict")
@@ -120,7 +145,10 @@ class PoseConfig(PictureConfig):
 
     TASK: ClassVar[str | None] = "pose"
     PRESETS: ClassVar[Mapping[str, Settings]] = {
+        "auto": {},
         "quick": {},
+        "transfer": _TRANSFER,
+        "thaw": {**_TRANSFER, "cache.cut": "backbone.early", "steps": 150, "batch_size": 8, "lr": 5e-4},
         "paper": {**_BRANCHED, "net.name": "omnipose", "sigma": 3.0},
         "hrnet": {**_BRANCHED, "net.name": "hrnet", "sigma": 2.0},
         "simple_baseline": {
@@ -142,6 +170,8 @@ class PoseConfig(PictureConfig):
         "lr": 4e-3,
     }
     DEMOS: ClassVar[Mapping[str, Settings]] = {
+        "transfer": _SMALL_TRANSFER,
+        "thaw": _SMALL_TRANSFER,
         "paper": _SMALL_BRANCHED,
         "hrnet": _SMALL_BRANCHED,
         "simple_baseline": {**DEMO, **_SMALL, "backbone": {"width": 8, "pretrained": "none"}},

@@ -31,7 +31,9 @@ def make_network(config: PoseConfig, joints: int) -> nn.Cell:
     net = config.net
     width = {"width": net.width} if net.width else {}  # A backbone need not take it, since its head does.
     backbone = partial(build_backbone, config.backbone, net.stages)
-    network = built = build_named(net, "--net", joints=joints, build_backbone=backbone, **width)
+    network = built = build_named(
+        net, "--net", joints=joints, build_backbone=backbone, target_sigma=config.sigma, **width
+    )
     if is_backbone(built):
         own = attrs.evolve(config.backbone, name=net.name, options=net.options)
         built.pretrained_weights = partial(pretrained_weights, own)

@@ -1,4 +1,4 @@
-"""Top-down pose estimation: Simple Baselines, HRNet or OmniPose, for any skeleton."""
+"""Top-down pose estimation: a light head on DINOv2, Simple Baselines, HRNet or OmniPose, for any skeleton."""
 
 import logging
 from collections.abc import Sequence
@@ -12,21 +12,25 @@ from mindspore import nn
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.datasets.pose.files import PoseSplits, in_joint_order, read_boxes
 from stepcell.datasets.pose.framing import Augmentation, Framing
-from stepcell.datasets.pose.samples import PoseSamples, TrainingPoses, ValidationPoses
+from stepcell.datasets.pose.samples import PoseSamples, TrainingPoses, ValidationPoses, with_joints
 from stepcell.datasets.pose.skeleton import DEFAULT_SOURCE, Skeleton, describe_skeleton
-from stepcell.losses.pose import JointMSE
+from stepcell.losses.pose import JointCrossEntropy, JointMSE
 from stepcell.metrics.coco import Objects
 from stepcell.metrics.pose import PCK_SHARE, PoseMetric, Ranking
+from stepcell.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
+from stepcell.nets.pose.light_head import LightHead
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.redaction import redact
 from stepcell.runtime.samples import Facts, Sample, Split
 from stepcell.runtime.state import Weights
 from stepcell.runtime.turns import turn
+from stepcell.trainers.configs.base import Settings
+from stepcell.trainers.configs.recipes import Recipe
 from stepcell.trainers.pipelines.objects import ObjectFinder, open_finder
+from stepcell.trainers.pose import recipes
 from stepcell.trainers.pose.config import PoseConfig
 from stepcell.trainers.pose.networks import make_network, with_new_joints
 from stepcell.trainers.pose.predictor import PosePredictor, candidates
-from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD
 from stepcell.trainers.vision.trainer import PictureTrainer
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,9 @@ class PoseTrainer(PictureTrainer):
 
     name = "pose"
     config: PoseConfig
+
+    def choose_recipe(self, given: Settings) -> Recipe:
+        return recipes.choose(with_joints(self._annotations.train), given)
 
     def build_dataset(self, split: Split) -> PoseSamples | list[Sample]:
         config, framing = self.config, self._framing()
@@ -62,7 +69,7 @@ class PoseTrainer(PictureTrainer):
                 f"--batch_size {self.config.batch_size}: {type(network).__name__} normalises over the batch, "
                 f"and needs {least} or more. Raise it."
             )
-        return JointMSE(network)
+        return JointCrossEntropy(network) if isinstance(network, LightHead) else JointMSE(network)
 
     def initial_weights(self, network: nn.Cell) -> Weights:
         weights, backbone = dict(super().initial_weights(network)), self.config.backbone

@@ -18,6 +18,7 @@ from stepcell.datasets.imaging.inputs import ImageLike, as_picture, in_form_of
 from stepcell.datasets.imaging.picture import require_known_white
 from stepcell.datasets.imaging.tiling import Array
 from stepcell.datasets.imaging.transparency import planes_of, with_planes
+from stepcell.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
 from stepcell.runtime.io.folder import writing_alone
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import FigureRow, Panel
@@ -33,7 +34,7 @@ from stepcell.trainers.prediction.journal import fingerprint
 from stepcell.trainers.prediction.listing import list_inputs
 from stepcell.trainers.prediction.results import Found, Mask, write_records
 from stepcell.trainers.prediction.tiling import Tiling
-from stepcell.trainers.vision.backbones import IMAGENET_MEAN, IMAGENET_STD, normalised
+from stepcell.trainers.vision.backbones import normalised
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,71 @@
+"""Which preset suits a set of poses, and its sizes for them."""
+
+import numpy as np
+
+from stepcell.datasets.labels.annotations import Annotations
+from stepcell.runtime.errors import InputError, counted
+from stepcell.trainers.configs.backbone import BackboneConfig
+from stepcell.trainers.configs.base import Settings
+from stepcell.trainers.configs.recipes import Recipe, first_of
+from stepcell.trainers.vision.backbones import pretrained_file
+
+TRANSFORMERS = ("dinov2", "vit")
+_NETWORK = (
+    "net",
+    "backbone",
+    "optimizer.frozen",
+    "optimizer.rates",
+    "optimizer.thaw",
+    "weights",
+    "cache.cut",
+)
+_SIDE_STEP = 28  # whole patches, and whole pixels of the heat maps
+_VIEWS = 300  # of all objects together. More gain less than a larger crop does.
+_MOST_VIEWS, _FEW = 16, 300
+
+
+def choose(objects: Annotations, given: Settings) -> Recipe:
+    """`objects` are those that train, and `given` the user's settings."""
+    on_transformer = given.get("backbone.name") in TRANSFORMERS and "net.name" not in given
+    if (own := first_of(given, _NETWORK)) and not on_transformer:
+        return Recipe("quick", f"--{own} is given")
+    if not (count := len(objects.owners)):
+        return Recipe("quick", "no object has a labelled joint")
+    if not on_transformer:
+        _require_backbone()
+    size = _crop_size(objects, pixels=280 * 196 if count <= _FEW else 252 * 196)
+    views = int(np.clip(round(_VIEWS / count), 1, _MOST_VIEWS))
+    settings = {
+        "input_size": size,
+        "padding": _padding(objects, size),
+        "cache.views": views,
+        "steps": int(np.clip(round(count * 0.6, -2), 300, 6000)),
+    }
+    reason = f"a head on a frozen {given.get('backbone.name', 'dinov2')} learns most from {counted(count, 'object')}"
+    return Recipe("transfer", reason, settings)
+
+
+def _crop_size(objects: Annotations, pixels: int) -> list[int]:
+    """The height and width, of about this area, that most boxes fill."""
+    sides = np.maximum(objects.boxes[:, 2:] - objects.boxes[:, :2], 1)
+    aspect = np.clip(np.exp(np.log(sides[:, 0] / sides[:, 1]).mean()), 0.7, 1 / 0.7)
+    return [_SIDE_STEP * round(np.sqrt(pixels * ratio) / _SIDE_STEP) for ratio in (1 / aspect, aspect)]
+
+
+def _padding(objects: Annotations, size: list[int]) -> float:
+    """The crop's size over the box's that leaves some room round nearly all joints."""
+    boxes, shape = objects.boxes[:, None], np.array(size[::-1])
+    scale = np.maximum((boxes[..., 2:] - boxes[..., :2]) / shape, 1e-6).max(axis=2, keepdims=True)
+    offsets = np.abs(objects.keypoints[..., :2] - (boxes[..., :2] + boxes[..., 2:]) / 2)
+    reach = (2 * offsets / (scale * shape)).max(axis=2)[objects.keypoints[..., 2] > 0]
+    return float(np.clip(np.quantile(reach, 0.99) * 1.15, 1, 1.5).round(2))
+
+
+def _require_backbone() -> None:
+    try:
+        pretrained_file(BackboneConfig(name="dinov2"))
+    except InputError as error:
+        raise InputError(
+            f"The default recipe needs DINOv2, and {error} Or give that file as --backbone.pretrained. "
+            "`--preset quick --backbone.pretrained none` needs no file."
+        ) from None
