@@ -11,7 +11,8 @@ import stepcell
 class Config(stepcell.PictureConfig):
     """Give each pixel a class. `--data` holds images/ and masks/."""
 
-    backbone: stepcell.BackboneConfig = stepcell.BackboneConfig()
+    backbone: stepcell.BackboneConfig = stepcell.BackboneConfig(name="dinov2")
+    cache: stepcell.CacheConfig = stepcell.CacheConfig(cut="backbone")
     crop: int = 96
     steps: int | None = 200
     batch_size: int = 8
@@ -22,9 +23,10 @@ class Network(nn.Cell):
         super().__init__()
         self.backbone = backbone
         self.heads = nn.CellList([nn.Conv2d(width, classes, 3, has_bias=True) for width in backbone.channels])
+        self.detail = nn.SequentialCell(nn.Conv2d(3, 16, 5), nn.ReLU(), nn.Conv2d(16, classes, 5))
 
     def construct(self, image):
-        scores = 0
+        scores = self.detail(image)
         for head, features in zip(self.heads, self.backbone(image)):  # noqa: B905
             scores += ops.interpolate(head(features), image.shape[2:], mode="bilinear")
         return scores
@@ -52,7 +54,8 @@ class Segment(stepcell.PictureTrainer):
         return augment
 
     def build_network(self):
-        return Network(stepcell.build_backbone(self.config.backbone, stages=3), len(self.facts["classes"]))
+        backbone = stepcell.build_backbone(self.config.backbone, stages=3, pyramid=False)
+        return Network(backbone, len(self.facts["classes"]))
 
     def build_loss(self, network):
         return nn.WithLossCell(network, nn.CrossEntropyLoss(ignore_index=-1))

@@ -33,8 +33,21 @@ def small_references() -> dict[str, Any]:
     import timm
     import transformers
 
-    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 20, "patch_size": 4}
-    timms = {"embed_dim": 128, "depth": 2, "num_heads": 2, "img_size": 20, "patch_size": 4, "dynamic_img_size": True}
+    sizes = {
+        "hidden_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 20,
+        "patch_size": 4,
+    }
+    timms = {
+        "embed_dim": 128,
+        "depth": 2,
+        "num_heads": 2,
+        "img_size": 20,
+        "patch_size": 4,
+        "dynamic_img_size": True,
+    }
     configs = {
         "dinov2": transformers.Dinov2Config(**sizes),
         "dinov2_gated": transformers.Dinov2Config(**sizes, use_swiglu_ffn=True),
@@ -42,9 +55,9 @@ def small_references() -> dict[str, Any]:
         "vit": transformers.ViTConfig(**sizes, intermediate_size=96),
     }
     names = ("vit_tiny_patch16_224", "vit_small_patch14_reg4_dinov2", "vit_giant_patch14_dinov2")
-    return {f"transformers_{case}": transformers.AutoModel.from_config(own) for case, own in configs.items()} | {
-        f"timm_{name}": timm.create_model(name, **timms) for name in names
-    }
+    return {
+        f"transformers_{case}": transformers.AutoModel.from_config(own) for case, own in configs.items()
+    } | {f"timm_{name}": timm.create_model(name, **timms) for name in names}
 
 
 def _tokens(network: Any, grid: tuple[int, int]) -> Any:
@@ -60,7 +73,9 @@ def _tokens(network: Any, grid: tuple[int, int]) -> Any:
         x = (x * std + mean) * 2 - 1
     with torch.no_grad():
         more = {} if is_dino else {"interpolate_pos_encoding": True}
-        tokens = network.eval().forward_features(x) if is_timms else network.eval()(x, **more).last_hidden_state
+        tokens = (
+            network.eval().forward_features(x) if is_timms else network.eval()(x, **more).last_hidden_state
+        )
     return tokens[0, -grid[0] * grid[1] :].T.reshape(1, -1, *grid).numpy()
 
 

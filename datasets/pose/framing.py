@@ -35,6 +35,8 @@ class Framing:
     """Whether blue comes first. `mean` and `std` apply by position all the same."""
     classic: bool = False
     """Whether map pixel x is input pixel 4x, as in Simple Baselines, and not the middle of its 4x4 square."""
+    chances: bool = False
+    """Whether a heat map is a distribution over the joint's places."""
 
     @property
     def offset(self) -> float:
@@ -67,7 +69,7 @@ class Framing:
 
     def keypoints(self, maps: Floats, crop: Crop) -> Floats:
         """The keypoints (K, 3) that heat maps show: x and y in the image, and confidence."""
-        points, heights = decode_by_quarters(maps) if self.classic else decode(maps, self.sigma)
+        points, heights = decode_by_quarters(maps) if self.classic else decode(maps, self.sigma, self.chances)
         return np.column_stack([crop.to_image(points - self._shift, map_size(self.size)), heights])
 
     def mirrored_back(self, maps: Floats, skeleton: Skeleton) -> Floats:

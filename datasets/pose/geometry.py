@@ -88,10 +88,13 @@ def heat_maps(points: Floats, labelled: NDArray[np.bool_], size: Size, sigma: fl
     return maps.astype(np.float32), weights
 
 
-def decode(maps: Floats, sigma: float) -> tuple[Floats, Floats]:
-    """The sub-pixel peaks (K, 2) and heights (K,) of heat maps (K, h, w), by DARK (Zhang et al. 2020)."""
+def decode(maps: Floats, sigma: float, chances: bool = False) -> tuple[Floats, Floats]:
+    """The sub-pixel peaks (K, 2) and heights (K,) of heat maps (K, h, w), by DARK (Zhang et al. 2020).
+
+    Of maps that hold `chances`, the peak is the one with the most weight around it, and not the highest.
+    """
     maps = np.nan_to_num(np.asarray(maps, np.float32), posinf=0, neginf=0)
-    return np.array([_peak(one, sigma) for one in maps]), maps.max(axis=(1, 2))
+    return np.array([_peak(one, sigma, chances) for one in maps]), maps.max(axis=(1, 2))
 
 
 def decode_by_quarters(maps: Floats) -> tuple[Floats, Floats]:
@@ -105,14 +108,23 @@ def decode_by_quarters(maps: Floats) -> tuple[Floats, Floats]:
     return peaks + inside * np.sign(slopes) / 4, maps[joints, y, x]
 
 
-def _peak(heat: Floats, sigma: float) -> Floats:
+def _highest(heat: Floats) -> NDArray[np.int64]:
+    """The x and y of a map's largest value."""
+    return np.array(np.unravel_index(heat.argmax(), heat.shape)[::-1])
+
+
+def _peak(heat: Floats, sigma: float, chances: bool) -> Floats:
     """One Newton step on the logarithm of the smoothed map: exact for a Gaussian."""
     last = np.array(heat.shape[::-1]) - 1
-    peak = np.array(np.unravel_index(heat.argmax(), heat.shape)[::-1])
     radius = math.ceil(2.5 * sigma)
+    smooth = np.asarray(cv2.GaussianBlur(heat, (2 * radius + 1, 2 * radius + 1), sigma))
+    peak = _highest(smooth if chances else heat)
     # Near an edge the blur would pull the peak inwards, so there the map is fitted as it is.
     if (np.minimum(peak, last - peak) > radius).all():
-        heat = np.asarray(cv2.GaussianBlur(heat, (2 * radius + 1, 2 * radius + 1), sigma))
+        heat = smooth
+    elif chances:
+        low = np.maximum(peak - radius, 0)
+        peak = low + _highest(heat[low[1] : peak[1] + radius + 1, low[0] : peak[0] + radius + 1])
     x, y = centre = np.clip(peak, 1, last - 1)
     log = np.log(np.maximum(heat[y - 1 : y + 2, x - 1 : x + 2], 1e-10, dtype=np.float64))
     gradient = np.array([log[1, 2] - log[1, 0], log[2, 1] - log[0, 1]]) / 2

@@ -1,4 +1,4 @@
-"""The published vision transformers: their sizes, their names on the hub, and their tensors in transformers and timm."""
+"""The published vision transformers: sizes, names on the hub, and their tensors in transformers and timm."""
 
 import math
 import re

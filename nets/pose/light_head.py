@@ -8,9 +8,11 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture
 from stepcell.nets.blocks import conv, conv_bn, resized
-from stepcell.runtime.blocks import Paths, Shortcut
+from stepcell.runtime.blocks import Channelwise, Paths, Shortcut
+from stepcell.runtime.randomness import Uniform
 
 _DETAIL = 16  # channels
+_DROPPED = 0.3  # the share of the backbone's channels that a training sample lacks
 
 
 class _Residual(Shortcut):
@@ -34,11 +36,12 @@ class LightHead(nn.Cell):
     """
 
     def __init__(
-        self, backbone: nn.Cell, joints: int, target_sigma: float, width: int = 96, detail: bool = False
+        self, backbone: nn.Cell, joints: int, target_sigma: float, width: int = 96, detail: bool = True
     ) -> None:
         super().__init__()
         self.backbone, self.gaussian_area = backbone, 2 * math.pi * target_sigma**2
         first, half = conv_bn(sum(backbone.channels), width, 1, act=nn.ReLU()), max(width // 2, 1)
+        self.uniform, self.scaled = Uniform(), Channelwise()
         self.coarse = nn.SequentialCell(first, *(_Residual(width) for _ in range(3)))
         self.fine = conv_bn(width, half, 3, act=nn.ReLU())
         self.detail = _Detail(half) if detail else None
@@ -56,7 +59,11 @@ class LightHead(nn.Cell):
 
     def logits(self, images: Tensor) -> Tensor:
         """(N, joints, h, w), on a grid that fills the picture."""
-        x = self.coarse(self.features(images))
+        x = self.features(images)
+        if self.training:
+            kept = self.uniform((x.shape[0], x.shape[1], 1, 1)) >= _DROPPED
+            x = self.scaled(x, kept.astype(x.dtype) / (1 - _DROPPED))
+        x = self.coarse(x)
         x = self.fine(resized(x, (2 * x.shape[2], 2 * x.shape[3])))
         return self.maps(x if self.detail is None else self.detail(x, images)).astype(ms.float32)
 
@@ -81,7 +88,7 @@ def build(
     joints: int,
     target_sigma: float,
     width: int = 96,
-    detail: bool = False,
+    detail: bool = True,
 ) -> LightHead:
     return LightHead(build_backbone(pyramid=False), joints, target_sigma, width, detail)
 

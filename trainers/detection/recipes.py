@@ -26,6 +26,7 @@ _SMALL = 0.06  # the median object's side, over its image's longer one
 _TRIED, _TRIAL_SIZE = 8, 480
 _SEEN = 0.7  # the share of the objects that DETR must find
 _FEW = 60  # images, whose mirror images are worth their time
+_MANY = 1600  # images. Of more, the run sees that many once, so that its time has a limit.
 
 
 def choose(images: Annotations, given: Settings, ranks: Ranks) -> Recipe:
@@ -49,10 +50,8 @@ def choose(images: Annotations, given: Settings, ranks: Ranks) -> Recipe:
     if found < _SEEN * tried:
         return Recipe("quick", f"{trial}, so Faster R-CNN learns them afresh")
     count = len(images)
-    settings = {
-        "cache.views": 2 if count <= _FEW else 1,
-        "steps": int(np.clip(round(3 * count, -2), 200, 6000)),
-    }
+    steps = max(int(round(3 * count, -2)), 200) if count <= _MANY else _MANY // 8
+    settings = {"cache.views": 2 if count <= _FEW else 1, "steps": steps, "val_every": max(steps // 10, 100)}
     return Recipe("transfer", f"{trial}, so only its heads need to learn", settings)
 
 

@@ -92,10 +92,11 @@ _TRANSFER: Settings = {
     "sigma": 2.5,
     "augment": {"scale": 0.12, "rotation": 15.0, "rotation_chance": 0.8},
     "steps": 400,
-    "lr": 3e-3,
+    "batch_size": 8,
+    "lr": 5e-3,
     "optimizer": {"name": "adamw", "weight_decay": 0.05},
     "schedule.warmup": 0.1,
-    "val_every": 100,
+    "val_every": 200,
     "patience": 4,
 }
 _SMALL_TRANSFER: Settings = {
@@ -148,7 +149,7 @@ class PoseConfig(PictureConfig):
         "auto": {},
         "quick": {},
         "transfer": _TRANSFER,
-        "thaw": {**_TRANSFER, "cache.cut": "backbone.early", "steps": 150, "batch_size": 8, "lr": 5e-4},
+        "thaw": {**_TRANSFER, "cache.cut": "backbone.early", "steps": 150, "lr": 5e-4},
         "paper": {**_BRANCHED, "net.name": "omnipose", "sigma": 3.0},
         "hrnet": {**_BRANCHED, "net.name": "hrnet", "sigma": 2.0},
         "simple_baseline": {

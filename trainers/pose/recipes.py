@@ -20,8 +20,10 @@ _NETWORK = (
     "cache.cut",
 )
 _SIDE_STEP = 28  # whole patches, and whole pixels of the heat maps
-_VIEWS = 300  # of all objects together. More gain less than a larger crop does.
-_MOST_VIEWS, _FEW = 16, 300
+_VIEWS = 400  # of all objects together. More gain less than a larger crop does.
+_MOST_VIEWS = 16
+_FEW = 300  # objects, which get a larger crop
+_MANY = 4800  # objects. Of more, the run sees that many once, so that its time has a limit.
 
 
 def choose(objects: Annotations, given: Settings) -> Recipe:
@@ -33,23 +35,25 @@ def choose(objects: Annotations, given: Settings) -> Recipe:
         return Recipe("quick", "no object has a labelled joint")
     if not on_transformer:
         _require_backbone()
-    size = _crop_size(objects, pixels=280 * 196 if count <= _FEW else 252 * 196)
-    views = int(np.clip(round(_VIEWS / count), 1, _MOST_VIEWS))
+    size = list(given.get("input_size") or _crop_size(objects, 280 * 196 if count <= _FEW else 252 * 196))
+    steps = max(int(round(count * 1.2, -2)), 400) if count <= _MANY else _MANY // 8
     settings = {
         "input_size": size,
         "padding": _padding(objects, size),
-        "cache.views": views,
-        "steps": int(np.clip(round(count * 0.6, -2), 300, 6000)),
+        "cache.views": int(np.clip(round(_VIEWS / count), 1, _MOST_VIEWS)),
+        "steps": steps,
+        "val_every": max(steps // 10, 200),
     }
     reason = f"a head on a frozen {given.get('backbone.name', 'dinov2')} learns most from {counted(count, 'object')}"
     return Recipe("transfer", reason, settings)
 
 
 def _crop_size(objects: Annotations, pixels: int) -> list[int]:
-    """The height and width, of about this area, that most boxes fill."""
+    """The height and width, of about this area, in which the boxes come out largest."""
     sides = np.maximum(objects.boxes[:, 2:] - objects.boxes[:, :2], 1)
-    aspect = np.clip(np.exp(np.log(sides[:, 0] / sides[:, 1]).mean()), 0.7, 1 / 0.7)
-    return [_SIDE_STEP * round(np.sqrt(pixels * ratio) / _SIDE_STEP) for ratio in (1 / aspect, aspect)]
+    widths = np.sqrt([0.7, 0.85, 1, 1 / 0.85, 1 / 0.7])  # of crops of area 1
+    width = min(widths, key=lambda width: np.log((sides / (width, 1 / width)).max(axis=1)).mean())
+    return [_SIDE_STEP * round(side * np.sqrt(pixels) / _SIDE_STEP) for side in (1 / width, width)]
 
 
 def _padding(objects: Annotations, size: list[int]) -> float:

@@ -142,9 +142,8 @@ class PoseTrainer(PictureTrainer):
     def _framing(self) -> Framing:
         config = self.config
         colours = IMAGENET_MEAN, IMAGENET_STD, config.bgr
-        return Framing(
-            config.input_size, config.padding, config.sigma, *colours, config.convention == "classic"
-        )
+        classic, chances = config.convention == "classic", issubclass(config.net.architecture.cell, LightHead)
+        return Framing(config.input_size, config.padding, config.sigma, *colours, classic, chances)
 
     def _model_skeleton(self) -> Skeleton:
         return self._skeleton(self.facts["joints"], self.facts["limbs"], self.facts.get("flip_idx"))
