@@ -75,7 +75,7 @@ class Trainer(ABC):
         self._splits: dict[Split, Samples | None] = {}
         self._facts: Facts | None = None
         self._fitted: Fitted | None = None
-        self._recipe: Recipe | None = None
+        self._chosen_recipe: Recipe | None = None
 
     def __init_subclass__(cls, is_task: bool = True) -> None:
         if is_task:  # A mere base of tasks must not hand its name down to them.
@@ -254,8 +254,8 @@ class Trainer(ABC):
     @contextmanager
     def _open(self, verb: str, training: bool = False) -> Iterator[tuple[Parts, Session]]:
         self.training, self._facts = training, None
-        if self.config.preset == AUTO and self._recipe and not training:
-            self.config = with_recipe(self.config, self._recipe)
+        if self.config.preset == AUTO and self._chosen_recipe and not training:
+            self.config = with_recipe(self.config, self._chosen_recipe)
         if self._fitted and self._fitted.config.weights != self.config.weights:
             self._fitted = None
         config, fitted = self.config, self._fitted
@@ -277,11 +277,11 @@ class Trainer(ABC):
         """A subclass's hooks may count on the network of `quick`, so it has to ask for an inherited choice."""
         given, own = given_settings(self.config), type(self)
         if "preset" in given or ("choose_recipe" in vars(own) and type(self.config) is own.config_class()):
-            self._recipe = self.choose_recipe(given)
-            log.info("Preset %s, since %s.", self._recipe.preset, self._recipe.reason)
+            self._chosen_recipe = self.choose_recipe(given)
+            log.info("Preset %s, since %s.", self._chosen_recipe.preset, self._chosen_recipe.reason)
         else:
-            self._recipe = Recipe("quick", "")
-        self.config = with_recipe(self.config, self._recipe)
+            self._chosen_recipe = Recipe("quick", "")
+        self.config = with_recipe(self.config, self._chosen_recipe)
         self._splits, self._facts = {}, None
         vars(self).pop("_weights_file", None)
 

@@ -96,7 +96,7 @@ def replay(assembly: Assembly, box: Path, ranks: Ranks) -> dict[str, str]:
     non_finite: list[str] = []
     with about(f"--input {box}: its batch.npz"):
         arrays = read_npz((box / "batch.npz").read_bytes())
-    with uncompiled(), _watching(step.network, non_finite):
+    with uncompiled(), assembly.using_cache(), _watching(step.network, non_finite):
         prefixes = [f"{ranks.rank}/{number}/" for number in range(step.accumulate)]
         batches = [[ms.Tensor(arrays[key].copy()) for key in arrays if key.startswith(p)] for p in prefixes]
         reports = [Report.read(step(*batch)) for batch in batches]

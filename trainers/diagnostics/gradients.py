@@ -150,6 +150,7 @@ class _Probe:
     def _at(self, point: Weights, plain: bool) -> tuple[float, Gradients]:
         restore(self._assembly.model, point)
         restore(self._keys, {path: np.array(number << 32) for number, path in enumerate(self._keys)})
-        with uncompiled(plain), stock_operators(self._step.network) if plain else nullcontext():
+        operators = stock_operators(self._step.network) if plain else nullcontext()
+        with uncompiled(plain), operators, self._assembly.using_cache():
             loss, grads = self._assembly.with_fallback(lambda: self._gradient(*self._batch))
         return float(loss.asnumpy()), [grad.asnumpy().astype(np.float64) for grad in grads]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -122,7 +123,12 @@ class Assembly:
 
     def __call__(self, batch: Sequence[ms.Tensor]) -> list[tuple[Any, ...]]:
         """Run each objective on a batch."""
-        return [self.with_fallback(partial(step.__call__, *batch)) for step in self.steps.values()]
+        with self.using_cache():
+            return [self.with_fallback(partial(step.__call__, *batch)) for step in self.steps.values()]
+
+    def using_cache(self) -> AbstractContextManager[None]:
+        """Within the block, a step takes the cut's features from its batch."""
+        return self.cache.standing_in() if self.cache else nullcontext()
 
     def with_fallback(self, call: Callable[[], T]) -> T:
         """Make a compiled call. If it compiles only without the fast path, the steps go on without that."""

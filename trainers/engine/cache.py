@@ -4,11 +4,10 @@ import hashlib
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-import attrs
 import numpy as np
 from mindspore import Tensor, nn
 
@@ -40,38 +39,37 @@ _DRAWS = 8  # for a view that differs from the sample's earlier ones
 Key = tuple[int, int]  # a sample's index, and the view's number
 
 
-@attrs.define
 class FeatureCache:
-    """Hands the loader each sample with its features, and makes a loss take them in place of the cut's."""
+    """Freezes the cut. Switched on, it gives the loader each sample with its features, for the steps to use."""
 
-    config: CacheConfig
-    frozen: Frozen
-    loader: Loader
-    store: ArrayStore
-    slots: Slots | None = None
-    """None where the steps run the cut as usual."""
+    def __init__(self, config: CacheConfig, network: nn.Cell, loss: nn.Cell, loader: Loader) -> None:
+        self.config, self.loader = config, loader
+        self.frozen = Frozen(Cut.of(network, str(config.cut)), loss)
+        self.store = ArrayStore(config.memory * 1e9, cache_folder("features"))
+        self.slots: Slots | None = None
+        self._trial = self._tried()
 
-    @classmethod
-    def open(
-        cls, config: CacheConfig, network: nn.Cell, loss: nn.Cell, loader: Loader, drawn: int
-    ) -> "FeatureCache":
-        """Freeze the cut. If that pays in a run of `drawn` samples, the loader's batches end with its features."""
-        frozen = Frozen(Cut.of(network, str(config.cut)), loss)
-        cache = cls(config, frozen, loader, ArrayStore(config.memory * 1e9, cache_folder("features")))
-        batch, found = cache._tried()
-        reason = None
+    def switch_on(self, losses: Sequence[nn.Cell], drawn: int) -> None:
+        """If it pays in a run of `drawn` samples with these objectives' losses, and changes no result."""
+        loader, (batch, found), reason = self.loader, self._trial, None
         try:
-            cache._require_gain(drawn, batch, found[0])
-            frozen.require_constant(batch, found)
+            if any(loss is not self.frozen.loss for loss in losses):
+                raise NotCacheableError("an objective has a loss of its own, which may give it other inputs")
+            self._require_gain(drawn, batch, found[0])
+            self.frozen.require_constant(batch, found)
         except NotCacheableError as error:
             reason = str(error)
         if reason := next(filter(None, loader.ranks.gather(reason)), None):
-            log.info("--cache.cut %s: runs at every step, without a cache, since %s.", config.cut, reason)
-            return cache
-        cache.slots = Slots(found[0], loader.batch_size)
-        cache.slots.stand_in(frozen.cut)
-        loader.draw_from(cache.sample, (*loader.first, *(rows[0] for rows in arrays_of(found[0]))))
-        return cache
+            log.info(
+                "--cache.cut %s: runs at every step, without a cache, since %s.", self.config.cut, reason
+            )
+            return
+        self.slots = Slots(found[0], loader.batch_size)
+        loader.draw_from(self.sample, (*loader.first, *(rows[0] for rows in arrays_of(found[0]))))
+
+    def standing_in(self) -> AbstractContextManager[None]:
+        """For a step's call. Any other caller of the network, such as a callback, gets the cut itself."""
+        return nullcontext() if self.slots is None else self.slots.standing_in(self.frozen.cut)
 
     def wrap(self, loss: nn.Cell) -> nn.Cell:
         """A loss as the step runs it."""
@@ -122,7 +120,7 @@ class FeatureCache:
         for start in range(0, len(keys), size):
             whole = (keys[start : start + size] * size)[:size]  # A network may be built for one batch size.
             batch = self.loader.joined([views[key] for key in whole], [index for index, _ in whole])
-            with turn():
+            with turn(), self.frozen.leaving_no_trace():
                 columns = (*batch, *self.frozen.features(batch))
             views |= {key: tuple(column[row, ...] for column in columns) for row, key in enumerate(whole)}
         return views, aliases

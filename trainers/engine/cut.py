@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import attrs
@@ -20,7 +20,7 @@ from stepcell.runtime.randomness import Uniform
 from stepcell.runtime.state import BATCH_NORMS, cells_of, restore, snapshot, state_of
 from stepcell.trainers.engine.diagnosis import check_terms
 
-Features = Tensor | Sequence[Tensor]
+Features: TypeAlias = Tensor | Sequence[Tensor]
 
 
 class NotCacheableError(Exception):
@@ -93,7 +93,7 @@ class Frozen:
                 found.append(self._evaluated(*inputs, **named))
             return found[-1]
 
-        with self._on_trial(), self.cut.replaced(traced):
+        with self.leaving_no_trace(), self.cut.replaced(traced):
             check_terms(self.loss, _tensors(batch))
         if not found:
             raise InputError(
@@ -121,7 +121,7 @@ class Frozen:
                 "it does not return a tensor, or a tuple of them, with a row for each sample"
             )
         rng, trained = np.random.default_rng(0), self.loss.trainable_params()
-        with self._on_trial():
+        with self.leaving_no_trace():
             for weight in trained:
                 ops.assign(weight, weight + Tensor(rng.normal(0, 0.1, weight.shape), weight.dtype))
             for _, cell in cells_of(self.loss):
@@ -157,7 +157,7 @@ class Frozen:
             return self._function(*inputs, **named)
 
     @contextmanager
-    def _on_trial(self) -> Iterator[None]:
+    def leaving_no_trace(self) -> Iterator[None]:
         """The loss runs as in training, and is as before afterwards."""
         kept = {id(weight) for weight in self.weights}
         state = {path: tensor for path, tensor in state_of(self.loss).items() if id(tensor) not in kept}
@@ -189,10 +189,10 @@ class Slots:
         values = [slot.value() for slot in self.values]
         return values if self.listed else tuple(values)
 
-    def stand_in(self, cut: Cut) -> None:
-        """From now on the cut returns what the slots hold."""
+    def standing_in(self, cut: Cut) -> AbstractContextManager[None]:
+        """Within the block, and in a graph that is compiled there, the cut returns what the slots hold."""
         vars(cut.cell)["_stepcell_slots"] = self
-        cut.replace(MethodType(_from_slots, cut.cell))
+        return cut.replaced(MethodType(_from_slots, cut.cell))
 
 
 def _from_slots(self: Any, *inputs: Any, **named: Any) -> Features:

@@ -164,7 +164,7 @@ class Parts:
         cache = None
         if config.cache.cut:
             fast = assembly.speed_up(loss, config, self.device)
-            cache = FeatureCache.open(config.cache, network, fast, loader, total * per_step)
+            cache = FeatureCache(config.cache, network, fast, loader)
         if rates is None:
             rates = np.asarray(hooks.build_lr(loader.steps_per_epoch(config.accumulate, total)), np.float32)
         if (
@@ -175,6 +175,8 @@ class Parts:
             raise InputError(f"build_lr: return a rate for each of the {total} steps, some above 0.")
         objectives = hooks.build_objectives(network, loss, float(rates.max()))
         _require_one_order(objectives, loss, loader.batcher.names)
+        if cache:
+            cache.switch_on([objective.loss for objective in objectives], total * per_step)
         stride = rate_stride(total) if len(rates) < total else 1
         assembled = Assembly(network, objectives, rates, config, self.device, stride, cache)
         memory.require_fit(list(assembled.steps.values()), loader.first, config.batch_size, self.device)

@@ -20,7 +20,10 @@ from stepcell.weights.formats.pytorch import write_pytorch
 from stepcell.weights.published import their_names
 
 EXAMPLE = Path(__file__).parents[3] / "examples/segment.py"
-SMALL = {"backbone.width": 8, "backbone.pretrained": "none", "crop": 32}
+SMALL = {
+    "backbone": {"pretrained": "none", "options": {"dim": 64, "blocks": 2, "patch": 4, "grid": 8}},
+    "crop": 32,
+}
 
 
 def segment(verb="train", **settings):
