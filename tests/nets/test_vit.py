@@ -45,7 +45,7 @@ def test_tokens_equal_the_recorded_ones(parity, case, tmp_path):
 def test_registers_are_never_dropped_in_silence(parity, tmp_path):
     options = {"dim": 128, "blocks": 2, "patch": 4, "grid": 5}
     file = saved(parity, "transformers_dinov2_registers", tmp_path)
-    with pytest.raises(stepcell.InputError, match="needs --backbone.options registers 4, not 0"):
+    with pytest.raises(stepcell.InputError, match="options registers 4, not 0"):
         pretrained_parts(
             stepcell.build_backbone(stepcell.BackboneConfig(name="dinov2", options=options, pretrained=file))
         )

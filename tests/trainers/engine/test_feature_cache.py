@@ -1,10 +1,13 @@
 """Cached features give the run that the frozen network would, for a fraction of its work."""
 
+import subprocess
+import time
+
 import mindspore as ms
 import numpy as np
 import pytest
 from cached import Cached, Network, WithoutBatchEffects
-from commands import ROOT
+from commands import ROOT, command
 from commands import stepcell as cli
 from mindspore import nn
 from toy import Loss, fit, notices, weights, without_curves
@@ -255,3 +258,19 @@ def test_two_ranks_share_the_filling_and_equal_one(tmp_path):
     assert "cache: 2 views of each sample" in done.stdout
     for name, array in weights(tmp_path / "one").items():
         np.testing.assert_allclose(weights(tmp_path / "two")[name], array, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+def test_sigkill_while_the_cache_fills_and_in_training_changes_no_bit(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support"))
+    flags = "--steps 24 --save_every 4 --cache.cut features --cache.views 2 --cache.memory 0 --deterministic --resume"
+    task = f"{ROOT}/tests/support/cached.py:Cached", *flags.split()
+    cli(*task, "--out", tmp_path / "whole")
+    for moment in ("Computing the frozen", "step 10/24", "Computing the frozen"):
+        killed = command(*task, "--pause", 0.02, "--out", tmp_path / "killed")
+        with subprocess.Popen(killed, stdout=subprocess.PIPE, text=True) as process:
+            assert any(moment in line for line in process.stdout)
+            time.sleep(0.3 if "frozen" in moment else 0)
+            process.kill()
+    assert "Resuming from" in cli(*task, "--out", tmp_path / "killed").stdout
+    np.testing.assert_equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
