@@ -78,6 +78,13 @@ def test_any_map_decodes_to_a_point_near_its_peak(seed, gain):
     assert np.abs(points - peaks).max() <= 1
 
 
+def test_of_chances_the_likelier_place_wins_and_not_the_higher_spike():
+    maps, _ = heat_maps(np.float32([[20.3, 11.6]]), np.array([True]), (32, 32), 2.0)
+    maps[0, 25, 8] = 1.5
+    np.testing.assert_allclose(decode(maps, 2.0, chances=True)[0], [[20.3, 11.6]], atol=0.05)
+    np.testing.assert_allclose(decode(maps, 2.0)[0], [[8, 25]], atol=0.05)
+
+
 def test_augmentation_keeps_its_limits_and_chances():
     augment = Augmentation(scale=0.3, rotation=40, rotation_chance=0.6, flip=True)
     rng, keypoints = np.random.default_rng(0), np.ones((3, 3))

@@ -6,10 +6,11 @@ import pytest
 from mindspore import Tensor, nn
 from numpy_layers import log_softmax, noise, seeded
 
+from stepcell.datasets.pose.geometry import heat_maps
 from stepcell.losses.denoising import DenoisingLoss
 from stepcell.losses.editing import Charbonnier, DiscriminatorLoss, NegativePSNR
 from stepcell.losses.margin import IdentityLoss, Margin, MarginSoftmax
-from stepcell.losses.pose import JointMSE
+from stepcell.losses.pose import JointCrossEntropy, JointMSE
 
 GIVEN, TARGET = noise(2, 2, 3, 4, 5)
 
@@ -32,6 +33,23 @@ def test_pose_weighs_each_joints_error_before_squaring_it():
     loss, weights = JointMSE(mixing()), np.float32([[1, 0, 1.5], [0.5, 1, 0]])
     errors = weights[..., None, None] * (seeded(loss)["network"].conv(GIVEN) - TARGET)
     assert terms(loss, GIVEN, TARGET, weights) == pytest.approx({"heat_maps": np.mean(errors**2) / 2}, 1e-5)
+
+
+class OwnLogits(nn.Cell):
+    gaussian_area = 2 * np.pi * 1.5**2
+
+    def logits(self, images):
+        return images
+
+
+def test_a_flat_map_costs_the_log_of_its_pixels_and_the_target_itself_a_gaussians_entropy():
+    points, loss = np.float32([[11.3, 8.6], [5, 5]]), JointCrossEntropy(OwnLogits())
+    targets, weights = (x[None] for x in heat_maps(points, np.array([True, False]), (20, 24), 1.5))
+    for logits, expected in [
+        (np.zeros_like(targets), np.log(20 * 24)),
+        (np.log(targets + 1e-30), np.log(2 * np.pi * np.e * 1.5**2)),
+    ]:  # The unlabelled joint halves the mean.
+        assert terms(loss, logits, targets, weights) == pytest.approx({"heat_maps": expected / 2}, 1e-3)
 
 
 def test_identity_is_the_margin_softmax_of_the_networks_embeddings():

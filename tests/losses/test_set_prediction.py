@@ -65,7 +65,7 @@ def pair_terms(guess, box):
     return np.array([5 * l1, 2 * (1 - shared / union + (hull - union) / hull)])
 
 
-def papers_terms(logits, guesses, boxes, labels):
+def papers_terms(logits, guesses, boxes, labels, idle_weight):
     entropies, weights, distances = [], [], []
     for log_chances, guessed, truth, names in zip(
         log_softmax(logits, -1), guesses, boxes, labels, strict=True
@@ -76,13 +76,13 @@ def papers_terms(logits, guesses, boxes, labels):
         wanted = np.full(4, 3)
         wanted[queries] = names[objects]
         entropies += list(-log_chances[np.arange(4), wanted])
-        weights += list(np.where(wanted == 3, 0.1, 1))
+        weights += list(np.where(wanted == 3, idle_weight, 1))
         distances += list(pairs[queries, objects])
     return np.array([np.average(entropies, weights=weights), *np.mean(distances, 0)])
 
 
-@pytest.mark.parametrize("counts", [(3, 1), (2, 0), (6, 4)])
-def test_the_loss_is_the_papers(network, counts):
+@pytest.mark.parametrize(("counts", "idle_weight"), [((3, 1), 0.1), ((2, 0), 1.0), ((6, 4), 0.1)])
+def test_the_loss_is_the_papers(network, counts, idle_weight):
     rng, slots = np.random.default_rng(sum(counts)), max(counts)
     images = Tensor(rng.standard_normal((2, 3, 24, 32), np.float32))
     labels = (rng.integers(1, 4, (2, slots)) * (np.arange(slots) < np.array(counts)[:, None])).astype(
@@ -90,10 +90,10 @@ def test_the_loss_is_the_papers(network, counts):
     )
     shares = np.sort(rng.random((2, slots, 2, 2)), 2).reshape(2, slots, 4) * (labels > 0)[..., None]
     boxes = Tensor(shares * np.tile(SIZES, 2)[:, None], ms.float32)
-    loss = SetLoss(network, objects=np.minimum(counts, 4).mean())
+    loss = SetLoss(network, objects=np.minimum(counts, 4).mean(), idle_weight=idle_weight)
     terms = loss(images, boxes, Tensor(labels), Tensor(np.zeros((2, 1, 4), np.float32)), Tensor(SIZES))
     earlier, last = (
-        papers_terms(*(x.asnumpy() for x in network.head(states)), shares, labels)
+        papers_terms(*(x.asnumpy() for x in network.head(states)), shares, labels, idle_weight)
         for states in network.states(images, Tensor(SIZES))
     )
     assert [float(term) for term in terms.values()] == pytest.approx([*last, earlier.sum()], rel=1e-4)

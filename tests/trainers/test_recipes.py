@@ -28,7 +28,9 @@ class Choosing(Toy):
     config: ChoosingConfig
 
     def choose_recipe(self, given):
-        return stepcell.Recipe("wide", f"there are {len(self.samples('train'))} points", {"steps": 3, "count": 9})
+        return stepcell.Recipe(
+            "wide", f"there are {len(self.samples('train'))} points", {"steps": 3, "count": 9}
+        )
 
 
 class Inheriting(Choosing):
@@ -101,7 +103,10 @@ def with_dinov2(monkeypatch):
 def test_a_setting_of_another_network_keeps_pose_on_quick(with_dinov2, given, preset):
     recipe = for_poses.choose(figures(20, 0), given)
     config = with_recipe(stepcell.resolve(stepcell.PoseConfig, {"data": "d", **given}), recipe)
-    assert (config.preset, config.net.name) == (preset, "light_head" if preset == "transfer" else "poseresnet")
+    assert (config.preset, config.net.name) == (
+        preset,
+        "light_head" if preset == "transfer" else "poseresnet",
+    )
     assert config.backbone.name == given.get("backbone.name", "dinov2" if preset == "transfer" else "resnet")
 
 
@@ -118,7 +123,9 @@ def test_the_crop_follows_the_boxes_and_holds_the_joints(with_dinov2, stretch):
 def test_detr_is_taken_if_it_finds_the_objects(monkeypatch, shift, preset):
     shapes = drawn_shapes(20, 0)
     boxes = {shapes.pixels(i).tobytes(): shapes.boxes[shapes.objects(i)] + shift for i in range(20)}
-    monkeypatch.setattr(for_boxes, "_detector", lambda _: lambda image: SimpleNamespace(boxes=boxes[image.tobytes()]))
+    monkeypatch.setattr(
+        for_boxes, "_detector", lambda _: lambda image: SimpleNamespace(boxes=boxes[image.tobytes()])
+    )
     recipe = for_boxes.choose(shapes, {}, Ranks())
     assert recipe.preset == preset and ("finds 0 of" in recipe.reason) == bool(shift)
 
@@ -141,7 +148,12 @@ def test_crowds_small_objects_and_faster_rcnns_flags_need_no_trial(monkeypatch):
 def test_offline_it_names_the_file_and_a_way_without(tmp_path, task, file):
     joints = ("nose", "tail") if task == "pose" else ()
     label_sets.coco(tmp_path / "data", label_sets.random_set(0, joints), joints)
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "STEPCELL_MODELS": ""}
+    offline = {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path),
+        "STEPCELL_MODELS": "",
+    }
     error = cli(task, "--data", tmp_path / "data", "--out", tmp_path / "run", env=offline, code=2).stderr
     assert f"https://huggingface.co/{file}/resolve/" in error and len(error.splitlines()) == 1
     way = "--preset quick --backbone.pretrained none"

@@ -20,6 +20,7 @@ from stepcell.trainers.configs.base import (
 )
 from stepcell.trainers.configs.network import NamedNetwork
 from stepcell.trainers.configs.pictures import PictureConfig, untiled
+from stepcell.trainers.configs.recipes import AUTO
 
 
 @attrs.frozen(kw_only=True)
@@ -218,12 +219,9 @@ class PoseConfig(PictureConfig):
             raise ValueError("'detector' and 'boxes' both say where the objects are. Leave one out")
         if self.detector_classes and not self.detector:
             raise ValueError("'detector_classes' needs --detector")
-        # The defaults agree, and spare `convert` the import of a network.
-        stride = (
-            self.net.architecture.stride(self.net)
-            if self.input_size != _SQUARE or self.net != PoseNetConfig()
-            else 1
-        )
+        # `auto` has no network yet. The defaults agree, and spare `convert` the import of one.
+        unchecked = self.preset == AUTO or (self.input_size == _SQUARE and self.net == PoseNetConfig())
+        stride = 1 if unchecked else self.net.architecture.stride(self.net)
         if len(self.input_size) != 2 or any(side < 16 or side % stride for side in self.input_size):
             raise ValueError(
                 f"'input_size' must be a height and a width from 16 up that are multiples of {stride}: "

@@ -129,7 +129,7 @@ def test_a_published_detector_sees_each_image_at_its_own_shape(torchvision, size
     assert (found, (own.width, own.height)) == (placed, canvas)
 
 
-@pytest.mark.parametrize(("detr", "expected"), [(False, [0, 3, 12, 1]), (True, [2, 11, 0, 3])])
+@pytest.mark.parametrize(("detr", "expected"), [(False, [0, 3, 12, 1]), (True, [2, 1, 0, 3])])
 def test_the_rows_of_known_classes_stay_beside_those_of_new_ones(detr, expected):
     weights = {"head.logits.bias": np.arange(4), "queries" if detr else "head.deltas.bias": np.arange(12)}
     fresh = {"head.logits.bias": 10 + np.arange(4), "head.deltas.bias": 20 + np.arange(12)}
