@@ -57,9 +57,9 @@ def sizes_of(name: str, options: Mapping[str, Any]) -> Sizes:
             raise InputError(
                 f"--backbone.options: {name} has no {option}. It has size, pyramid, {', '.join(known)}."
             )
-        if not isinstance(value, known[option].type) or (
-            known[option].type is int and value < (option != "registers")
-        ):  # type: ignore[arg-type]
+        kind: Any = known[option].type
+        least = 0 if option == "registers" else 1
+        if not isinstance(value, kind) or (kind is int and value < least):
             raise InputError(f"--backbone.options: {option} cannot be {value!r}.")
     dim = own.get("dim", SIZES[size][0])
     gated = own.get("gated", is_dino and size == "giant")
@@ -115,7 +115,7 @@ def _form(library: str, parts: Mapping[str, str], block: Mapping[str, str], **re
             raise ValueError("a relative of ViT with further parts, such as DeiT or CLIP")
         is_dino = first + block.get("attention_scale", "") in shapes
         hidden = shapes[f"{first}{block['feed.2']}.weight"][1]
-        options = {
+        options: dict[str, float] = {
             "dim": dim,
             "blocks": count(shapes, rf"{parts['blocks']}\.(\d+)\."),
             "hidden": hidden,

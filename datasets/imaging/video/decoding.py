@@ -12,6 +12,7 @@ from typing import Any
 
 import attrs
 import av
+import av.filter
 
 from stepcell.datasets.imaging.video.container import DECODER_LIMIT, opened_container
 from stepcell.datasets.imaging.video.timeline import Timeline, is_broadcast
