@@ -24,7 +24,7 @@ from stepcell.runtime.locate import locate
 from stepcell.trainers.tasks import TASKS, trainer_spec
 
 SEGMENT = f"{Path(__file__).resolve().parents[1]}/examples/segment.py:Segment"
-QUICK, RESNET = {"preset": "quick"}, {"backbone.name": "resnet", "cache.cut": None}
+QUICK, RESNET = {"preset": "quick"}, {"backbone.name": "resnet", "cache.cut": None, "steps": 200}
 PLOTTED = {"LSP": "Pose on LSP: PCK", "kangaroo": "Detection of kangaroos: AP"}
 COLOURS = {"default": "#d1495b", "--preset quick": "#66778a"}
 

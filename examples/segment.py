@@ -14,7 +14,7 @@ class Config(stepcell.PictureConfig):
     backbone: stepcell.BackboneConfig = stepcell.BackboneConfig(name="dinov2")
     cache: stepcell.CacheConfig = stepcell.CacheConfig(cut="backbone")
     crop: int = 96
-    steps: int | None = 200
+    steps: int | None = 500
     batch_size: int = 8
 
 
