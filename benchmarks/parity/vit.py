@@ -113,7 +113,7 @@ def record(folder: Path) -> None:
 
 
 def record_for_tests(file: Path) -> None:
-    """The small networks' shapes, and a part of each output: tests/formats/vit.npz."""
+    """The small networks' shapes, and a part of each output: tests/formats/transformers.npz."""
     import tempfile
 
     entries = {}

@@ -15,7 +15,7 @@ from stepcell.trainers.engine.optimizers import make_optimizer
 from stepcell.weights.placing import pretrained_parts
 
 ROOT = Path(__file__).parents[2]
-RECORDED = np.load(ROOT / "tests/formats/vit.npz")
+RECORDED = np.load(ROOT / "tests/formats/transformers.npz")
 CASES = sorted({name.partition("/")[0] for name in RECORDED})
 SMALL = {"dim": 64, "blocks": 8}
 

@@ -1,5 +1,6 @@
 """Where settings come from. Lowest first: the preset, the demo, a model file, a stored run, a file, flags."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,7 +60,8 @@ def with_recipe(config: Config, recipe: Recipe) -> Config:
     """The config that the recipe's preset and settings make, below those that the user gave for `config`."""
     given = given_settings(config)
     if recipe.preset == "quick" and not recipe.settings:
-        return attrs.evolve(config, preset="quick")
+        with suppress(ValueError):  # `resolve` names the flag that does not suit it.
+            return attrs.evolve(config, preset="quick")
     return resolve(type(config), _merge([dict(recipe.settings), given, {"preset": recipe.preset}]))
 
 
