@@ -29,6 +29,7 @@ class Entry(NamedTuple):
 
 ARCHITECTURES = {
     "dncnn": Entry("denoising", "restoration.dncnn"),
+    "unet": Entry("denoising", "restoration.unet"),
     "fsrcnn": Entry("editing", "restoration.fsrcnn"),
     "rrdb": Entry("editing", "restoration.rrdb"),
     "nafnet": Entry("editing", "restoration.nafnet"),

@@ -7,10 +7,13 @@ from stepcell.runtime.errors import InputError
 from stepcell.runtime.locate import locate
 from stepcell.runtime.predictor import Predictor
 from stepcell.trainers.base import Trainer
+from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.tasks import TASKS, trainer_spec
 from stepcell.weights import trust
 from stepcell.weights.file import WeightsFile, open_weights
+
+_OF_THE_DEVICE = ("device_target", "device_id", "mode", "fast_kernels", "threads", "deterministic")
 
 
 def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any) -> Predictor:
@@ -24,6 +27,11 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
     trainer = trainer or _trainer_of(open_weights(str(path)))
     config = resolve(trainer.config_class(), {**settings, "weights": str(path)}, "predict")
     return trainer(config, quiet=True).predictor()
+
+
+def load_beside(config: TrainConfig, path: str, **settings: Any) -> Predictor:
+    """A model that serves the one of `config`, on the same device."""
+    return load(path, **{name: getattr(config, name) for name in _OF_THE_DEVICE}, **settings)
 
 
 def _trainer_of(file: WeightsFile) -> type[Trainer]:

@@ -60,6 +60,15 @@ MODELS = {
         terms=_UNSTATED,
         settings=_BLIND,
     ),
+    "nbsn-sidd": Model(
+        task="denoising",
+        summary="TM-BSN's U-Net: the noise of real cameras",
+        url=f"{_GITHUB}/parkjun210/TM-BSN/efde5a84e3ffa70258d4a1f460c581e2cc94d4ee/ckpt/NBSN_SIDD.pth",
+        sha256="4f13ce9297207e7657a2319023f18f0cfc1a23c85feb6078d525ab768e269b60",
+        megabytes=4.1,
+        score="36.07 dB, CC15",
+        terms=_UNSTATED,
+    ),
     **{
         f"imdn-x{scale}": Model(
             task="editing",

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import attrs
@@ -12,7 +12,9 @@ from stepcell.datasets.accounting import choose_format, used
 from stepcell.datasets.imaging.images import (
     Frame,
     file_of,
+    image_size,
     list_folders,
+    list_media,
     pages,
     readable_images,
     require_images,
@@ -32,7 +34,7 @@ from stepcell.runtime.samples import Source, Split
 
 log = logging.getLogger(__name__)
 
-FORMATS = ("pairs", "clean", *DIRECTIONS)
+FORMATS = ("pairs", "clean", "noisy", "repeats", *DIRECTIONS)
 # Inputs that are worse than their targets in other ways than noise.
 _OTHER_DEGRADATIONS = frozenset(
     (
@@ -66,6 +68,11 @@ class RealPair:
         return self.noisy.name
 
 
+@attrs.frozen
+class Repeat(RealPair):
+    """Two noisy shots of one scene. Either stands in for the clean image (Noise2Noise)."""
+
+
 Item = Frame | RealPair
 Files = list[Path]
 
@@ -96,6 +103,10 @@ class CleanImages(Splits[Files | Part, list[Item]]):
     def find(self, path: Path, flag: str) -> dict[str, Files | Part]:
         if path.suffix.lower() == ".txt":
             return {WHOLE: _read_list(path, flag)}
+        if self._takes_all(flag):
+            files = [path] if path.is_file() else list_media(path)
+            if self.source.data_format == "repeats" or not _input_words(files, path):
+                return {WHOLE: files or require_images(path, flag)}
         files = require_images(path, flag)
         named = self.layout.input_dir or self.layout.target_dir or self.source.data_format == "pairs"
         if named or _input_words(files, path):
@@ -123,6 +134,8 @@ class CleanImages(Splits[Files | Part, list[Item]]):
             return self._read_pairs(part, split)
         used(part)
         files = readable_images(part, source.skip_bad, bit_depth=source.bit_depth, stacks=True)
+        if source.data_format == "repeats" and split == "train":
+            return _repeats(files)
         return [page for file in files for page in pages(file)]
 
     def files_of(self, part: Files | Part) -> Files:
@@ -136,6 +149,35 @@ class CleanImages(Splits[Files | Part, list[Item]]):
 
     def demo(self, split: Split) -> list[Item]:
         return [*(train_photos() if split == "train" else held_out_photos())]
+
+    @cached_property
+    def shots(self) -> tuple[list[Frame], list[RealPair]]:
+        """For `--data_format noisy`: all noisy shots of the training split, and the pairs that can score a result."""
+        source = self.source
+        own = (
+            self._training_part if source.data else self._given_val if source.val_data else self.demo("train")
+        )
+        if source.data:
+            self._report(source.data, "--data")
+        shots = [item.noisy if isinstance(item, RealPair) else item for item in own]
+        if not source.data or self._given_name is None:
+            return shots, [item for item in own if isinstance(item, RealPair)][: self.most_held_out]
+        by_name = {_scene(shot): shot for shot in shots}
+        pairs = []
+        for item in self._given_val:
+            if not isinstance(item, RealPair) and by_name.get(_scene(item), item) == item:
+                raise InputError(
+                    f"{item}: has no noisy shot of its name in --data. For PSNR, give clean images of those shots, "
+                    "or a folder of pairs. Or leave --val_data out: a part of each shot is held out."
+                )
+            pairs.append(item if isinstance(item, RealPair) else _paired(item, by_name[_scene(item)]))
+        return shots, pairs
+
+    def _takes_all(self, flag: str) -> bool:
+        """Whether videos count, and no subfolder is a split."""
+        named = self.layout.input_dir or self.layout.target_dir
+        is_main = flag == "--data" or not self.source.data
+        return self.source.data_format in ("noisy", "repeats") and is_main and not named
 
     def _read_pairs(self, part: Part, split: Split) -> list[Item]:
         wanted = self.source.data_format
@@ -152,6 +194,40 @@ class CleanImages(Splits[Files | Part, list[Item]]):
                 "Using the real noise of these pairs. `--data_format clean` adds Gaussian noise instead."
             )
         return [RealPair(clip.targets[0], *clip.inputs) if clip.inputs else clip.targets[0] for clip in clips]
+
+
+def _scene(frame: Frame) -> tuple[object, ...]:
+    """What a shot and its clean image have in common: the name without words such as `noisy`, and the page."""
+    words = tuple(word for word in names.tokens(file_of(frame).stem) if word not in names.MARKS)
+    return words, getattr(frame, "index", 0)
+
+
+def _paired(clean: Frame, noisy: Frame, kind: type[RealPair] = RealPair) -> RealPair:
+    if image_size(clean) != image_size(noisy):
+        raise InputError(
+            f"{noisy}: differs in size from {clean}, which has its name. Give shots of one scene."
+        )
+    return kind(clean, noisy)
+
+
+def _repeats(files: Files) -> list[Item]:
+    """Pictures of one name in several folders, and each two neighbours in a stack or a video."""
+    scenes: dict[str, list[Frame]] = defaultdict(list)
+    pairs: list[Item] = []
+    for file in files:
+        if len(frames := pages(file)) == 1:
+            scenes[file.stem].append(file)
+        pairs += [
+            _paired(first, second, Repeat) for first, second in zip(frames[::2], frames[1::2], strict=False)
+        ]
+    for first, *others in scenes.values():
+        if not others:
+            raise InputError(
+                f"{first}: no other folder has a shot of this name. For --data_format repeats, give a folder for "
+                "each take, or a stack or video of a still scene. Single shots need --preset noisy_only."
+            )
+        pairs += [_paired(first, other, Repeat) for other in others]
+    return pairs
 
 
 def _input_words(files: Sequence[Path], root: Path) -> set[str]:

@@ -1,32 +1,181 @@
-"""How noisy a picture is, from the picture alone."""
+"""A picture's noise, from the picture alone: its level at each brightness, and how it correlates between neighbours."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import attrs
+import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from scipy import fft
 
-from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.imaging.images import Frame, Picture, read_picture
+from stepcell.runtime.errors import InputError
 
-MAX_BLOCKS, MIN_BLOCKS = 65_536, 256
-_MEDIAN_OF_UNIT_NOISE = 0.6745
+Floats = NDArray[np.float32]
+
+SIDE = 16  # of the blocks that are measured
+OPPONENTS = {1: np.ones((1, 1), np.float32), 3: fft.dct(np.eye(3, dtype=np.float32), axis=0, norm="ortho")}
+"""By the count of channels, the rotation to brightness and two differences of colour, whose noises are unrelated."""
+
+_MOST_BLOCKS, _LEAST_BLOCKS, _BANDS = 2048, 24, 6
+_FLAT = 1.4  # A flat block has at most this times the energy of the flattest few.
+_LEAST_LINES = 0.05  # the share of the variance that rows or columns must have in common
+_VISIBLE, _EVEN = 2.5, 0.12  # the sigma and the flat share of plain noise
+_SMEARED = 0.4  # the correlation from which DnCNN takes noise for detail
+_FAINTEST = 1e-14  # variance, where 1 is white
+_WINDOW = np.sin(np.pi * (np.arange(SIDE, dtype=np.float32) + 0.5) / SIDE) * np.float32(2 / SIDE) ** 0.5
+_OVERLAP = fft.ifft(np.abs(fft.fft(_WINDOW)) ** 2).real  # of the window with itself, at each distance
 
 
-def estimate_sigma(picture: Picture) -> float | None:
-    """The deviation of white noise in grey levels of 255, or None if too little of the picture can tell.
+@attrs.frozen(eq=False, slots=False)
+class Noise:
+    """Arrays have a row for each opponent colour. Values are in units of white."""
 
-    The estimator is Donoho and Johnstone's: the median size of the finest diagonal Haar coefficients.
-    """
-    height, width = (side // 2 for side in picture.pixels.shape[:2])
-    step = 2 * max(int((height * width / MAX_BLOCKS) ** 0.5), 1)
-    corners = [np.s_[y : 2 * height : step, x : 2 * width : step] for y in (0, 1) for x in (0, 1)]
-    a, b, c, d = (picture.pixels[corner].astype(np.float32) / picture.white for corner in corners)
-    usable = np.abs((a + b + c + d) / 4 - 0.5) < 0.35  # near black and white, clipping hides the noise
-    if picture.alpha is not None:
-        usable &= np.all([picture.alpha[corner] > 0 for corner in corners], axis=0)[..., None]
-    if usable.sum() < MIN_BLOCKS:
+    covariance: Floats
+    """(C, SIDE, SIDE) at a gain of 1, for pixels so many rows and columns apart, modulo SIDE. Without `lines`."""
+    lines: Floats
+    """(C, 2): the variance that all pixels of a row share, and all of a column."""
+    brightness: Floats
+    gains: Floats
+    """The factor on the variance at each `brightness`."""
+    flat_share: float
+    """Of the picture, in which there is nothing but this noise."""
+
+    @property
+    def variance(self) -> Floats:
+        return np.maximum(self.covariance[:, 0, 0] + self.lines.sum(1), _FAINTEST)
+
+    @property
+    def sigma(self) -> float:
+        """The deviation in each of the picture's channels, in grey levels of 255."""
+        return float(255 * np.sqrt(self.variance.mean() * self.gains.mean()))
+
+    @property
+    def correlation(self) -> float:
+        """Of direct neighbours."""
+        near = self.covariance[:, 0, 1] + self.covariance[:, 1, 0] + self.lines.sum(1)
+        return float(near.sum() / 2 / self.variance.sum())
+
+    @property
+    def is_smeared(self) -> bool:
+        """Whether it is a camera's, and not white. Texture alone seldom correlates in every colour."""
+        own = (self.covariance[:, 0, 1] + self.covariance[:, 1, 0]) / 2 / self.variance
+        return self.correlation >= _SMEARED and (len(own) == 1 or bool(own[1:].max() >= _SMEARED))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is noise beyond doubt. Texture can look alike, but is not so even over much of a picture."""
+        return self.sigma >= _VISIBLE and self.flat_share >= _EVEN
+
+    def gain_at(self, planes: Floats) -> Floats:
+        """(H, W) for a part (C, H, W) of the picture."""
+        return np.interp(cv2.blur(planes.mean(0), (5, 5)), self.brightness, self.gains).astype(np.float32)
+
+    def draw(self, gain: Floats, rng: np.random.Generator) -> Floats:
+        """Fresh noise (C, H, W) of this kind, in the picture's own channels."""
+        (height, width), half = gain.shape, SIDE // 2
+        white = rng.standard_normal((len(self._filters), height + SIDE, width + SIDE), np.float32)
+        planes = np.stack([cv2.filter2D(x, -1, taps) for x, taps in zip(white, self._filters, strict=True)])
+        planes = planes[:, half:-half, half:-half]
+        for shape, variance in zip(((height, 1), (1, width)), self.lines.T, strict=True):
+            planes += (
+                rng.standard_normal((len(planes), *shape), np.float32) * np.sqrt(variance)[:, None, None]
+            )
+        return np.asarray(np.tensordot(OPPONENTS[len(planes)].T, planes, 1) * np.sqrt(gain), np.float32)
+
+    @cached_property
+    def _filters(self) -> Floats:
+        amplitudes = np.sqrt(fft.fft2(self.covariance).real.clip(0))
+        return np.asarray(fft.fftshift(fft.ifft2(amplitudes).real, (1, 2)), np.float32)
+
+
+def measure_noise(picture: Picture, channels: int | None = None) -> Noise | None:
+    """The noise of the picture's flattest blocks. None if too little of the picture can tell."""
+    if (blocks := _blocks(picture, channels)) is None:
         return None
-    return float(255 * np.median(np.abs(a - b - c + d)[usable] / 2) / _MEDIAN_OF_UNIT_NOISE)
+    means = blocks.mean((1, 2, 3))
+    blocks = _without_slopes(
+        (OPPONENTS[blocks.shape[1]] @ blocks.reshape(*blocks.shape[:2], -1)).reshape(blocks.shape)
+    )
+    # The finest differences hold the least of the scene, so they tell best how the noise follows the brightness.
+    finest = np.square(np.diff(np.diff(blocks, axis=2), axis=3)).mean((1, 2, 3))
+    bands = np.array_split(np.argsort(means, kind="stable"), _BANDS)
+    brightness = np.array([means[band].mean() for band in bands], np.float32)
+    gains = np.array([np.quantile(finest[band], 0.1) for band in bands], np.float32).clip(_FAINTEST)
+    gains[1:-1] = np.minimum(
+        gains[1:-1], 1.2 * np.maximum(gains[:-2], gains[2:])
+    )  # A band may be all texture.
+    gains /= np.median(gains)
+    blocks /= np.sqrt(np.interp(means, brightness, gains), dtype=np.float32)[:, None, None, None]
+    energy = np.square(blocks).mean((1, 2, 3))
+    flat = blocks[energy <= _FLAT * np.quantile(energy, 0.03)]
+    power = np.abs(fft.fft2(flat * np.outer(_WINDOW, _WINDOW))) ** 2
+    covariance = fft.ifft2(np.minimum(power.mean(0), np.median(power, 0) / np.log(2))).real
+    lines = np.stack([_take_lines(covariance), _take_lines(covariance.swapaxes(1, 2))], 1)
+    return Noise(
+        covariance.astype(np.float32), lines.astype(np.float32), brightness, gains, len(flat) / len(blocks)
+    )
 
 
-def with_chroma_noise(planes: NDArray[np.float32], sigma: float) -> NDArray[np.float32]:
+def evenly(frames: Sequence[Frame], count: int = 16) -> list[Frame]:
+    """Those that are measured in place of all: at most `count`, from the first to the last."""
+    return [frames[index] for index in np.unique(np.linspace(0, len(frames) - 1, count).astype(int))]
+
+
+def plain_noise(frames: Sequence[Frame], bit_depth: int | None) -> float | None:
+    """The usual sigma of pictures that are plainly noisy, and None for others."""
+    noises = []
+    for frame in evenly(frames):
+        with suppress(InputError):  # A bad file is named by whatever needs its pixels.
+            noises.append(measure_noise(read_picture(frame, bit_depth=bit_depth)))
+    sigmas = [noise.sigma for noise in noises if noise and noise.is_plain]
+    return float(np.median(sigmas)) if 2 * len(sigmas) > len(noises) else None
+
+
+def _blocks(picture: Picture, channels: int | None) -> Floats | None:
+    """(N, C, SIDE, SIDE) from all over the picture, but not where it is transparent, clipped or blank."""
+    height, width, colours = picture.pixels.shape
+    if min(height, width) < SIDE:
+        return None
+    step = max(int((height * width / _MOST_BLOCKS) ** 0.5), 4)
+    values = picture.stacked()
+    blocks = sliding_window_view(values, (SIDE, SIDE, values.shape[2]))[::step, ::step]
+    blocks = np.ascontiguousarray(blocks.reshape(-1, *blocks.shape[3:]).transpose(0, 3, 1, 2))
+    blocks = blocks[blocks[:, colours:].all((1, 2, 3)), :colours]
+    blank = (blocks == blocks[:, :, :1, :1]).all(1).mean((1, 2)) > 0.9
+    clipped = ((blocks == 0) | (blocks == picture.white)).mean((1, 2, 3)) > 0.5
+    if len(blocks := blocks[~(blank | clipped)]) < _LEAST_BLOCKS:
+        return None
+    strip = Picture(blocks.transpose(0, 2, 3, 1).reshape(-1, SIDE, colours), bit_depth=picture.bit_depth)
+    return strip.to_float(channels).reshape(len(blocks), SIDE, SIDE, -1).transpose(0, 3, 1, 2)
+
+
+def _without_slopes(blocks: Floats) -> Floats:
+    ramp = np.linspace(-1, 1, SIDE, dtype=np.float32)
+    planes = np.stack(np.broadcast_arrays(np.float32(1), ramp, ramp[:, None])).reshape(3, -1)
+    planes = planes / np.linalg.norm(planes, axis=1, keepdims=True)
+    rows = blocks.reshape(-1, SIDE * SIDE)
+    return np.asarray(rows - rows @ planes.T @ planes).reshape(blocks.shape)
+
+
+def _take_lines(covariance: Floats) -> Floats:
+    """Remove from `covariance` what far pixels share only if they lie in one row, and return it."""
+    far = np.s_[5 : SIDE // 2 + 1]
+    shared = ((covariance[:, 0, far] - covariance[:, 1:4, far].mean(1)) / _OVERLAP[far]).mean(1)
+    shared *= shared > _LEAST_LINES * covariance[:, 0, 0]
+    covariance[:, 0] -= shared[:, None] * _OVERLAP
+    return np.asarray(shared)
+
+
+def is_grey(picture: Picture) -> bool:
+    """Whether it has no colour, though it may be stored as RGB."""
+    return bool((picture.pixels[..., 1:] == picture.pixels[..., :1]).all())
+
+
+def with_chroma_noise(planes: Floats, sigma: float) -> Floats:
     """Three equal planes with noise of `sigma`, given seeded colour noise that leaves their mean as it is.
 
     A colour denoiser takes noise that all channels share for detail. This makes it independent in each.

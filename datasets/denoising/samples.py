@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.datasets.augmentation import Augment, LabelledPicture, augmented_alike
-from stepcell.datasets.denoising.clean_images import Item, RealPair, clean_of
+from stepcell.datasets.denoising.clean_images import Item, RealPair, Repeat, clean_of
 from stepcell.datasets.imaging.cache import CACHE_BYTES, ImageCache
 from stepcell.datasets.imaging.images import Frame, Picture, file_of, find_faults, image_size, read_picture
 from stepcell.datasets.paired.clips import mismatch
@@ -42,6 +42,8 @@ class _NoisySamples(Samples):
         gaussian = f"sigma {low:g}" if low == high else f"sigma {low:g} to {high:g}"
         if not self.pairs:
             return gaussian
+        if isinstance(self.pairs[0], Repeat):
+            return "real noise, against a second noisy shot"
         return "real noise" if len(self.pairs) == len(self.files) else f"real noise and {gaussian}"
 
     def facts(self) -> Facts:
@@ -132,7 +134,10 @@ class NoisyPatches(_NoisySamples):
         return attrs.evolve(audit, warnings=[*audit.warnings, note])
 
     def sample(self, index: int, rng: np.random.Generator) -> Sample:
-        images = [self._pixels(frame) for frame in _frames(self._item(index))]
+        item = self._item(index)
+        images = [self._pixels(frame) for frame in _frames(item)]
+        if isinstance(item, Repeat) and rng.integers(2):
+            images.reverse()
         size = images[0].shape[:2]
         side = min(round(self.patch / self.scales[rng.integers(len(self.scales))]), *size)
         top, left = (rng.integers(length - side + 1) for length in size)

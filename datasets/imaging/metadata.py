@@ -1,6 +1,6 @@
 """What a picture says of itself, from its reader to its writer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -58,13 +58,19 @@ class Metadata:
     place: Mapping[int, Any] = attrs.field(factory=dict)
     """The picture's place on the map, as GeoTIFF's tags."""
     stack: Stack | None = None
+    jpeg_table: Sequence[int] = attrs.field(default=(), eq=False)
+    """The 64 steps to which the file that was read rounds its luma, row by row."""
 
     @classmethod
     def of(cls, image: Image.Image) -> "Metadata":
         """The metadata that Pillow has read, before the image is turned upright."""
         exif, profile = exif_of(image), image.info.get("icc_profile") or None
         return cls(
-            (image.height, image.width), profile, exif=tags_of(exif), resolution=_resolution(image, exif)
+            (image.height, image.width),
+            profile,
+            exif=tags_of(exif),
+            resolution=_resolution(image, exif),
+            jpeg_table=tuple(getattr(image, "quantization", {}).get(0, ())),
         )
 
     def turned(self, orientation: int) -> "Metadata":

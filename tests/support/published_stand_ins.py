@@ -36,6 +36,9 @@ _FASTER_RCNN = {
 STAND_INS = {
     **dict.fromkeys(["dncnn-gray", "dncnn3"], _dncnn(1)),
     "dncnn-color": _dncnn(3),
+    "nbsn-sidd": partial(
+        seeded, stepcell.DenoisingTrainer, {"channels": 3, "net": {"name": "unet", "width": 8}}
+    ),
     **{f"imdn-x{scale}": upscaler(scale, name="imdn", width=16, depth=2) for scale in (2, 3, 4)},
     "realesrgan-x4": upscaler(name="rrdb", width=16, depth=1),
     "realesrgan-compact-x4": upscaler(name="srvgg", width=16, depth=2),

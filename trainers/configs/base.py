@@ -214,6 +214,9 @@ class TrainConfig:
     """The default preset for a network of another task."""
     DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {}
     """What `predict` takes without `--weights`: the first published model that serves the user's settings."""
+    WITH_DEFAULT_MODEL: ClassVar[Settings] = {}
+    """Settings that hold only then, unless the user sets them: a model that was named is used as named."""
+    DEFAULT_MODEL_NOTE: ClassVar[str] = "`models` lists the others."
     MINIATURES: ClassVar[Mapping[str, Settings]] = {}
     """For `doctor`, by title: the task's real data path, network and loss at the smallest size."""
 

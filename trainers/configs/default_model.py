@@ -25,7 +25,7 @@ def default_model(cls: type[TrainConfig], given: Settings) -> str | None:
         if not names:
             _refuse(cls, given, setting if setting in given else "preset")
     name = names[0]
-    log.warning("No --weights: taking %s. `models` lists the others.", name)
+    log.warning("No --weights: taking %s. %s", name, cls.DEFAULT_MODEL_NOTE)
     # Only the file tells the rest, such as its sizes. Options are compared once their defaults are known.
     found = open_weights(name, "The default model").recognised
     needs = found.needs if found else {}

@@ -46,7 +46,7 @@ class ModelSettings:
 def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: str) -> ModelSettings:
     """By dotted name. `given` holds the user's own settings."""
     spec = given.get("weights")
-    if not spec and verb == "predict":
+    if is_default := not spec and verb == "predict":
         spec = default_model(cls, given)
     if not spec:
         backbone = given.get("backbone.pretrained")
@@ -71,6 +71,7 @@ def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: 
     if verb in ("train", "check") and "preset" not in given:
         recipe = flags.check(_fine_tuning(cls, flags, file))
         settings = settings | recipe if file.recognised else recipe | settings
+    settings |= cls.WITH_DEFAULT_MODEL if is_default else {}
     final = {"weights": spec}
     if file.recognised and verb == "eval" and given.get("data") and not given.get("val_data"):
         final |= {

@@ -11,6 +11,7 @@ from stepcell.nets.architectures import ARCHITECTURES
 from stepcell.trainers.configs.base import (
     CODE,
     LABELS,
+    PREDICTING,
     RUN_ONLY,
     TRAINING,
     ScheduleConfig,
@@ -48,6 +49,20 @@ _SWINIR_PAPER: Settings = {
     "ema": 0.999,
     "schedule": {"name": "multistep", "warmup": 0.0, "milestones": [0.5, 0.75, 0.875, 0.9375], "gamma": 0.5},
 }
+_NOISY_ONLY: Settings = {
+    "weights": "nbsn-sidd",
+    "net.name": "unet",
+    "channels": 3,
+    "data_format": "noisy",
+    "patch": 64,
+    "batch_size": 2,
+    "steps": 1500,
+    "lr": 2e-4,
+    "schedule.warmup": 0.1,
+    "clip_norm": 1.0,
+    "val_every": 500,
+}
+_SMALL_UNET: Settings = {"net": {"width": 16, "levels": 2}, "lr": 3e-3}
 
 
 @attrs.frozen(kw_only=True)
@@ -55,12 +70,12 @@ class DenoiserConfig(NamedNetwork):
     """The network.
 
     Args:
-        name: `dncnn`; one of `editing`'s image networks, such as `swinir` or `nafnet`; or your `module:Class`,
+        name: `dncnn`; `unet`; one of `editing`'s image networks, such as `swinir` or `nafnet`; or your `module:Class`,
             built with the count of channels and those of these settings that you give: noisy in, clean out.
         depth: DnCNN's convolutions (12), or as in `editing`. Other networks keep their own by default.
         width: DnCNN's channels (32), or likewise.
         receptive_field: How many pixels your own class sees to each side, which tiles then overlap by.
-        levels: NAFNet's encoder stages (4).
+        levels: The encoder stages of NAFNet (4) or the U-Net (5).
         residual: Add the output of FSRCNN, IMDN or RRDB to the input, as the others always do.
         batch_norm: Without it every convolution has a bias, as in the authors' released weights.
         first_bias: With BatchNorm, give the first convolution a bias, as the authors' PyTorch code does.
@@ -91,7 +106,8 @@ class DenoiserConfig(NamedNetwork):
 
 @attrs.frozen(kw_only=True)
 class DenoisingConfig(PictureConfig):
-    """Remove noise. The data is a folder of clean images, to which Gaussian noise is added, or of real pairs.
+    """Remove noise. The data is a folder of clean images, to which Gaussian noise is added, of real pairs,
+    or with `--preset noisy_only` of noisy images alone.
 
     Args:
         sigma: The noise's deviation, in grey levels of 255. A blind model is validated at it.
@@ -105,6 +121,8 @@ class DenoisingConfig(PictureConfig):
         input_dir: The name of the folder of noisy shots within the data, if it is an unusual one.
         target_dir: Likewise of the clean images. `.` takes all images as clean.
         strength: For `predict`: how much of the noise to remove. 0 gives the input back.
+        choose_model: For `predict`: hand a camera's noise to nbsn-sidd, and grey pictures with white noise to
+            dncnn-gray. It is on without `--weights`.
     """
 
     TASK: ClassVar[str | None] = "denoising"
@@ -115,9 +133,13 @@ class DenoisingConfig(PictureConfig):
         "swinir": _SMALL_SWINIR,
         "swinir_paper": _SWINIR_PAPER,
         "large": {"steps": 20_000, "lr": 2e-4},
+        "unet": {"net.name": "unet", "patch": 64, "batch_size": 4, "steps": 2000, "lr": 5e-4},
+        "noisy_only": _NOISY_ONLY,
     }
     DEMOS: ClassVar[Mapping[str, Settings]] = {
         "swinir": {"steps": 400},
+        "unet": {**_SMALL_UNET, "steps": 400},
+        "noisy_only": {**_SMALL_UNET, "weights": None, "steps": 600, "val_every": None},
         "large": {"steps": 20, "batch_size": 4},
         # At full size, one sample needs more memory than a laptop has.
         "swinir_paper": {
@@ -133,6 +155,8 @@ class DenoisingConfig(PictureConfig):
         "dncnn-color": {"net.name": "dncnn", "channels": 3},
         "dncnn-gray": {"net.name": "dncnn", "channels": 1},
     }
+    WITH_DEFAULT_MODEL: ClassVar[Settings] = {"choose_model": True}
+    DEFAULT_MODEL_NOTE: ClassVar[str] = "An input whose noise suits another model gets that one."
     MINIATURES: ClassVar[Mapping[str, Settings]] = {
         "denoising": {"net.depth": 3, "net.width": 8, "patch": 16, "batch_size": 2}
     }
@@ -147,6 +171,7 @@ class DenoisingConfig(PictureConfig):
     input_dir: str | None = field(default=None, metadata=LABELS)
     target_dir: str | None = field(default=None, metadata=LABELS)
     strength: float = field(default=1.0, validator=[ge(0), le(1)], metadata=read_by("predict") | RUN_ONLY)
+    choose_model: bool = field(default=False, metadata=PREDICTING)
     net: DenoiserConfig = field(default=DenoiserConfig(), metadata=TRAINING)
 
     steps: int | None = 4000

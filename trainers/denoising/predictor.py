@@ -7,8 +7,9 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.denoising.noise_level import estimate_sigma, with_chroma_noise
-from stepcell.datasets.imaging.images import Picture
+from stepcell.datasets.denoising.noise_level import Noise, evenly, is_grey, measure_noise, with_chroma_noise
+from stepcell.datasets.denoising.noisy_only import amplified
+from stepcell.datasets.imaging.images import Picture, pages, read_picture
 from stepcell.datasets.imaging.tiling import Array, middle
 from stepcell.datasets.imaging.transparency import planes_of
 from stepcell.metrics.fidelity import psnr
@@ -16,12 +17,13 @@ from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.denoising.config import DenoisingConfig
 from stepcell.trainers.prediction.depth import ALL_BITS, ANY_DEPTH, BitDepth
-from stepcell.trainers.prediction.items import Item
+from stepcell.trainers.prediction.items import Input, Item
 from stepcell.trainers.prediction.predictor import PicturePredictor
 from stepcell.trainers.prediction.tiling import Tiling
 
 SHOWN_SIDE = 256  # of the middle that `samples.png` shows: shrinking a whole image would average its noise
 TILE = 512  # of an export, and of tiles that change nothing
+_FRAMES_MEASURED = 5
 
 
 class DenoisingPredictor(PicturePredictor[None]):
@@ -37,7 +39,7 @@ class DenoisingPredictor(PicturePredictor[None]):
         real_noise: bool = False,
         least_bits: int | None = ANY_DEPTH,
     ) -> None:
-        """A model of `real_noise` was trained on pairs, so `config.sigma` says nothing of it."""
+        """A model of `real_noise` learnt from a camera's own, so `config.sigma` says nothing of it."""
         net, depth = (
             config.net,
             BitDepth(least_bits) if real_noise else _DepthByNoise(least_bits, config=config),
@@ -46,19 +48,26 @@ class DenoisingPredictor(PicturePredictor[None]):
         tiling = Tiling.of(network, config.tile, usual, net.margin, net.receptive_field, config.channels)
         super().__init__(network, config, tiling=tiling, depth=depth)
         self.real_noise = real_noise
+        self._of_last_file: tuple[Input, Noise | None] | None = None
 
     def prepare(self, image: NDArray[Any]) -> Sample:
         """From the network's own (C, H, W) floats."""
         return (np.asarray(image, np.float32),)
 
     def draw(self, sample: Sample, prediction: Any) -> FigureRow:
+        if len(sample) == 3:
+            return _without_clean_image(sample[0] - sample[1], prediction, sample[2][0] ** 0.5)
         noisy, clean = sample
         images = {
             f"noisy, {psnr(noisy, clean):.2f} dB": noisy,
             f"denoised, {psnr(prediction.clip(0, 1), clean):.2f} dB": prediction,
             "clean": clean,
         }
-        return [Panel(title, middle(image, SHOWN_SIDE).transpose(1, 2, 0)) for title, image in images.items()]
+        removed = middle(noisy - prediction, SHOWN_SIDE)
+        panels = [
+            Panel(title, middle(image, SHOWN_SIDE).transpose(1, 2, 0)) for title, image in images.items()
+        ]
+        return [*panels, amplified("removed", removed, (noisy - clean).std())]
 
     def example(self, sample: Sample) -> Sample:
         return (self.tiling.example(sample[0]),)
@@ -76,15 +85,23 @@ class DenoisingPredictor(PicturePredictor[None]):
     def samples(self, item: Item) -> list[Sample]:
         """A grey model takes the colours one at a time."""
         rows = self._rows(item.picture)
-        sigma = None if self.real_noise else estimate_sigma(item.picture)
-        if sigma is not None:
-            self._compare_noise(item, sigma)
-        if not self._lacks_colour(item.picture):
-            return [(row,) for row in rows]
-        self.warn_once(
-            "grey", f"{item.name} is grey: dncnn-gray, or a model of --channels 1, would denoise it better."
-        )
-        return [(with_chroma_noise(rows[0], sigma) if sigma else rows[0],)]
+        noise = None if self.real_noise else self.noise_of(item)
+        if noise:
+            self._compare_noise(item, noise)
+        if noise and self._lacks_colour(item.picture):
+            return [(with_chroma_noise(rows[0], noise.sigma),)]
+        return [(row,) for row in rows]
+
+    def noise_of(self, item: Item) -> Noise | None:
+        """A video or a stack has one: the middle one by correlation, of a few of its frames."""
+        if item.input is None or item.input.kind == "image":
+            return _measured(item.picture)
+        if (known := self._of_last_file) is None or known[0] is not item.input:
+            frames = evenly(pages(item.input.path), _FRAMES_MEASURED)
+            pictures = (read_picture(frame, bit_depth=item.picture.bit_depth) for frame in frames)
+            noises = sorted(filter(None, map(_measured, pictures)), key=lambda noise: noise.correlation)
+            known = self._of_last_file = item.input, noises[len(noises) // 2] if noises else None
+        return known[1]
 
     def result(self, item: Item, predictions: list[Array]) -> Array:
         output = predictions[0][None] if len(predictions) == 1 else np.stack(predictions)
@@ -97,14 +114,20 @@ class DenoisingPredictor(PicturePredictor[None]):
 
     def _lacks_colour(self, picture: Picture) -> bool:
         """Whether a colour model is given a grey picture, which may be stored as RGB."""
-        return self.config.channels == 3 and bool((picture.pixels == picture.pixels[..., :1]).all())
+        return self.config.channels == 3 and is_grey(picture)
 
-    def _compare_noise(self, item: Item, found: float) -> None:
-        config = self.config
+    def _compare_noise(self, item: Item, noise: Noise) -> None:
+        config, found = self.config, noise.sigma
         low, high = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         known = f"up to {high:g}" if config.blind else f"{high:g}"
         start = f"{item.name} has noise of about sigma {found:.0f}, and the model was trained for {known}"
-        if _is_too_strong(found, config):
+        if noise.is_smeared and noise.is_plain:
+            self.warn_once(
+                "smeared",
+                f"{item.name} has noise that correlates by {noise.correlation:.2f} between neighbours, and the model "
+                "was trained for white noise. For a camera's, take nbsn-sidd, or train --preset noisy_only.",
+            )
+        elif _is_too_strong(found, config):
             self.warn_once("strong", f"{start}, so noise will remain. Use a model for stronger noise.")
         elif found < 0.7 * low and config.strength == 1:
             self.warn_once(
@@ -125,12 +148,24 @@ class _DepthByNoise(BitDepth):
         bits = BitDepth.to_read(self, found, first, name)
         while bits < ALL_BITS:
             picture = attrs.evolve(first, bit_depth=bits)
-            if picture.pixels.max() == picture.white or not _is_too_strong(
-                estimate_sigma(picture) or 0, self.config
-            ):
+            noise = None if picture.pixels.max() == picture.white else _measured(picture)
+            if not (noise and _is_too_strong(noise.sigma, self.config)):
                 break
             bits = min(bits + 2, ALL_BITS)
         return bits
+
+
+def _without_clean_image(noisy: Array, denoised: Array, deviation: float) -> FigureRow:
+    """A held-out strip is folded into rows, to fill a panel."""
+    pieces = max(round((noisy.shape[2] / noisy.shape[1]) ** 0.5), 1)
+    width = noisy.shape[2] // pieces * pieces
+    noisy, denoised = (np.concatenate(np.split(x[..., :width], pieces, 2), 1) for x in (noisy, denoised))
+    panels = [Panel(title, x.transpose(1, 2, 0)) for title, x in (("noisy", noisy), ("denoised", denoised))]
+    return [*panels, amplified("removed", noisy - denoised, deviation)]
+
+
+def _measured(picture: Picture) -> Noise | None:
+    return measure_noise(picture, 1 if is_grey(picture) else None)
 
 
 def _is_too_strong(sigma: float, config: DenoisingConfig) -> bool:

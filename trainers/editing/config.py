@@ -14,6 +14,7 @@ from stepcell.trainers.configs.base import (
     CODE,
     LABELS,
     PATH,
+    PREDICTING,
     RUN_ONLY,
     TRAINING,
     ScheduleConfig,
@@ -168,6 +169,7 @@ class EditingConfig(PictureConfig):
         tile: Restore larger inputs in overlapping tiles of this side. By default an input is run whole if that
             takes under 4 GB, or in tiles that give the same result. An export has this side, by default 256.
         tile_frames: Longer clips are restored in overlapping parts of this length.
+        deblock: For `predict`: clean visibly compressed JPEG pictures with dncnn3 first. It is on without `--weights`.
     """
 
     TASK: ClassVar[str | None] = "editing"
@@ -177,6 +179,7 @@ class EditingConfig(PictureConfig):
         f"imdn-x{scale}": {"job": "sr", "holes": None, "net.name": "imdn", "scale": scale, "channels": 3}
         for scale in (4, 2, 3)
     }
+    WITH_DEFAULT_MODEL: ClassVar[Settings] = {"deblock": True}
     MINIATURES: ClassVar[Mapping[str, Settings]] = {
         "editing": _MINIATURE,
         "GAN": {**_MINIATURE, "adversarial": True, "discriminator.width": 2},
@@ -196,6 +199,7 @@ class EditingConfig(PictureConfig):
     adversarial: bool = field(default=False, metadata=TRAINING)
     discriminator: DiscriminatorConfig = field(default=DiscriminatorConfig(), metadata=TRAINING)
     discriminator_weights: str | None = field(default=None, metadata=TRAINING | RUN_ONLY | PATH)
+    deblock: bool = field(default=False, metadata=PREDICTING)
     flow_weights: str | None = field(default=None, metadata=TRAINING | RUN_ONLY | PATH)
 
     patch: int = field(default=24, validator=ge(8), metadata=TRAINING)

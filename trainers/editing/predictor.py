@@ -20,6 +20,7 @@ from stepcell.runtime.pictures import FigureRow, Panel
 from stepcell.runtime.predictor import Outputs
 from stepcell.runtime.samples import Sample
 from stepcell.trainers.editing.config import EditingConfig
+from stepcell.trainers.editing.deblocking import Deblocker
 from stepcell.trainers.editing.jobs import ClipJob, in_range_of, job_of
 from stepcell.trainers.editing.video import folders_as_clips, of_one_size
 from stepcell.trainers.prediction.depth import ANY_DEPTH, BitDepth
@@ -57,6 +58,7 @@ class EditingPredictor(PicturePredictor[Path]):
         )
         super().__init__(network, config, tiling=tiling, depth=BitDepth(least_bits))
         self.factor = config.factor if config.job == "interpolate" else 1
+        self._deblocked = Deblocker(config)
 
     def prepare(self, image: NDArray[Any]) -> Sample:
         """From the network's own floats."""
@@ -101,7 +103,9 @@ class EditingPredictor(PicturePredictor[Path]):
     def samples(self, item: Item[Path]) -> list[Sample]:
         if min(item.picture.pixels.shape[:2]) < 2:
             raise InputError(f"{item.name}: must have at least 2 pixels a side.")
-        values = degradations.to_channels(planes_of(item.picture), self.config.colours)
+        planes = planes_of(item.picture)
+        planes = self._deblocked(item, planes) if self.config.deblock else planes
+        values = degradations.to_channels(planes, self.config.colours)
         return [(self.job.network_input(item, values),)]
 
     def result(self, item: Item[Path], predictions: list[Floats]) -> Picture:
