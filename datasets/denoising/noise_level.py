@@ -20,7 +20,8 @@ SIDE = 16  # of the blocks that are measured
 OPPONENTS = {1: np.ones((1, 1), np.float32), 3: fft.dct(np.eye(3, dtype=np.float32), axis=0, norm="ortho")}
 """By the count of channels, the rotation to brightness and two differences of colour, whose noises are unrelated."""
 
-_MOST_BLOCKS, _LEAST_BLOCKS, _BANDS = 2048, 24, 6
+_MOST_BLOCKS, _LEAST_BLOCKS = 2048, 24
+_BANDS = np.array([4, 8, 12, 16, 20, 22, 23]) / 24  # of brightness. What shines in a micrograph is a small part.
 _FLAT = 1.4  # A flat block has at most this times the energy of the flattest few.
 _LEAST_LINES = 0.05  # the share of the variance that rows or columns must have in common
 _VISIBLE, _EVEN = 2.5, 0.12  # the sigma and the flat share of plain noise
@@ -40,7 +41,7 @@ class Noise:
     """(C, 2): the variance that all pixels of a row share, and all of a column."""
     brightness: Floats
     gains: Floats
-    """The factor on the variance at each `brightness`."""
+    """The factor on the variance at each `brightness`. Its mean over the picture is 1."""
     flat_share: float
     """Of the picture, in which there is nothing but this noise."""
 
@@ -51,7 +52,7 @@ class Noise:
     @property
     def sigma(self) -> float:
         """The deviation in each of the picture's channels, in grey levels of 255."""
-        return float(255 * np.sqrt(self.variance.mean() * self.gains.mean()))
+        return float(255 * np.sqrt(self.variance.mean()))
 
     @property
     def correlation(self) -> float:
@@ -100,15 +101,7 @@ def measure_noise(picture: Picture, channels: int | None = None) -> Noise | None
     blocks = _without_slopes(
         (OPPONENTS[blocks.shape[1]] @ blocks.reshape(*blocks.shape[:2], -1)).reshape(blocks.shape)
     )
-    # The finest differences hold the least of the scene, so they tell best how the noise follows the brightness.
-    finest = np.square(np.diff(np.diff(blocks, axis=2), axis=3)).mean((1, 2, 3))
-    bands = np.array_split(np.argsort(means, kind="stable"), _BANDS)
-    brightness = np.array([means[band].mean() for band in bands], np.float32)
-    gains = np.array([np.quantile(finest[band], 0.1) for band in bands], np.float32).clip(_FAINTEST)
-    gains[1:-1] = np.minimum(
-        gains[1:-1], 1.2 * np.maximum(gains[:-2], gains[2:])
-    )  # A band may be all texture.
-    gains /= np.median(gains)
+    brightness, gains = _gain_curve(means, blocks)
     blocks /= np.sqrt(np.interp(means, brightness, gains), dtype=np.float32)[:, None, None, None]
     energy = np.square(blocks).mean((1, 2, 3))
     flat = blocks[energy <= _FLAT * np.quantile(energy, 0.03)]
@@ -151,6 +144,26 @@ def _blocks(picture: Picture, channels: int | None) -> Floats | None:
         return None
     strip = Picture(blocks.transpose(0, 2, 3, 1).reshape(-1, SIDE, colours), bit_depth=picture.bit_depth)
     return strip.to_float(channels).reshape(len(blocks), SIDE, SIDE, -1).transpose(0, 3, 1, 2)
+
+
+def _gain_curve(means: Floats, blocks: Floats) -> tuple[Floats, Floats]:
+    """The noise's relative variance at some brightnesses, by the calmest blocks of each band."""
+    # The finest differences hold the least of the scene.
+    finest = np.square(np.diff(np.diff(blocks, axis=2), axis=3)).mean((1, 2, 3))
+    bands = np.split(np.argsort(means, kind="stable"), (_BANDS * len(means)).round().astype(int))
+    calmest = [band[np.argsort(finest[band], kind="stable")[: len(band) // 5 + 1]] for band in bands]
+    brightness = np.array([means[chosen].mean() for chosen in calmest])
+    gains = np.array([finest[chosen].mean() for chosen in calmest]).clip(_FAINTEST)
+    # A band may be all texture. Photon noise grows in proportion to the light, and none grows faster.
+    steps = np.diff(brightness).clip(1e-7)
+    slope = max(np.median(np.diff(gains) / steps), 0)
+    for band in range(len(gains) // 2, len(gains)):
+        gains[band] = min(gains[band], 1.2 * (gains[band - 1] + slope * steps[band - 1]))
+    gains[1:-1] = np.minimum(gains[1:-1], 1.2 * np.maximum(gains[:-2], gains[2:]))
+    slope = np.clip((gains[-1] - gains[-3]) / steps[-2:].sum(), 0, slope)
+    beyond = max(1, brightness[-1])
+    brightness, gains = np.r_[brightness, brightness[-1] + beyond], np.r_[gains, gains[-1] + slope * beyond]
+    return brightness.astype(np.float32), (gains / np.interp(means, brightness, gains).mean()).astype(np.float32)
 
 
 def _without_slopes(blocks: Floats) -> Floats:
