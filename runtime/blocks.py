@@ -109,6 +109,28 @@ class AddEnlarged(Fusable):
         return len(fine) == len(coarse) == 4 and fine[:2] == coarse[:2]
 
 
+class Enlarge(Fusable):
+    """(N, C, H, W) -> (N, C, sH, sW), by nearest neighbours."""
+
+    def __init__(self, scale: int) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.ResizeNearestNeighbor((self.scale * x.shape[2], self.scale * x.shape[3]))(x)
+
+    def fused(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
+        count, channels, height, width = x.shape
+        return run(ops.zeros((count, channels, self.scale * height, self.scale * width), x.dtype), x)
+
+    def kernel(self) -> Kernel:
+        return Kernel("AddEnlarged", first_shape, self.fits, gradients=2)
+
+    @staticmethod
+    def fits(settings: Any, x: Shape) -> bool:
+        return len(x) == 4
+
+
 class Join(Fusable):
     """Tensors (N, C, H, W) -> some channels of each, side by side. A span is a start, and a stop or None."""
 

@@ -21,7 +21,9 @@ OPPONENTS = {1: np.ones((1, 1), np.float32), 3: fft.dct(np.eye(3, dtype=np.float
 """By the count of channels, the rotation to brightness and two differences of colour, whose noises are unrelated."""
 
 _MOST_BLOCKS, _LEAST_BLOCKS = 2048, 24
-_BANDS = np.array([4, 8, 12, 16, 20, 22, 23]) / 24  # of brightness. What shines in a micrograph is a small part.
+_BANDS = (
+    np.array([4, 8, 12, 16, 20, 22, 23]) / 24
+)  # of brightness. What shines in a micrograph is a small part.
 _FLAT = 1.4  # A flat block has at most this times the energy of the flattest few.
 _LEAST_LINES = 0.05  # the share of the variance that rows or columns must have in common
 _VISIBLE, _EVEN = 2.5, 0.12  # the sigma and the flat share of plain noise
@@ -163,7 +165,9 @@ def _gain_curve(means: Floats, blocks: Floats) -> tuple[Floats, Floats]:
     slope = np.clip((gains[-1] - gains[-3]) / steps[-2:].sum(), 0, slope)
     beyond = max(1, brightness[-1])
     brightness, gains = np.r_[brightness, brightness[-1] + beyond], np.r_[gains, gains[-1] + slope * beyond]
-    return brightness.astype(np.float32), (gains / np.interp(means, brightness, gains).mean()).astype(np.float32)
+    return brightness.astype(np.float32), (gains / np.interp(means, brightness, gains).mean()).astype(
+        np.float32
+    )
 
 
 def _without_slopes(blocks: Floats) -> Floats:

@@ -1,12 +1,12 @@
 """A plain U-Net that denoises: Noise2Noise's (Lehtinen et al. 2018), in the form of TM-BSN's student network."""
 
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 
 from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, count
 from stepcell.nets.restoration.enlarge import to_multiple
 from stepcell.nets.restoration.parts import GENTLY, he_conv
-from stepcell.runtime.blocks import Join
+from stepcell.runtime.blocks import Enlarge, Join
 
 _FIRST, _LAST = "enc1.conv", "dec1_1"
 
@@ -37,7 +37,8 @@ class UNet(nn.Cell):
                 for level in range(levels)
             ]
         )
-        self.pool, self.join = nn.MaxPool2d(2, 2), Join((0, None), (0, None))
+        self.pool, self.enlarge = nn.MaxPool2d(2, 2), Enlarge(2)
+        self.join = Join((0, None), (0, None))
 
     def construct(self, noisy: Tensor) -> Tensor:
         x = self.encoder[0](to_multiple(noisy * self.gain, self.size_multiple))
@@ -46,8 +47,7 @@ class UNet(nn.Cell):
             skips += (x,)
             x = self.encoder[level + 1](self.pool(x))
         for level in range(self.levels - 1, -1, -1):
-            skip = skips[level]
-            x = self.decoder[level](self.join(ops.ResizeNearestNeighbor(skip.shape[2:])(x), skip))
+            x = self.decoder[level](self.join(self.enlarge(x), skips[level]))
         return x[:, :, : noisy.shape[2], : noisy.shape[3]] / self.gain
 
 

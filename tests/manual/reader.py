@@ -112,6 +112,10 @@ class Reader(ExitStack):
                     assert Path(name).exists(), f"No earlier step makes {name}. {NO_STAND_IN}"
         if call.verb == "predict" and call.task in TASKS and not call.flag("--weights"):
             self._provide(next(iter(config_class(call.task).DEFAULT_MODELS)))
+            for name in stand_ins.BESIDE_THE_DEFAULT.get(call.task, ()):
+                self._provide(name)
+        if call.task in TASKS and (preset := config_class(call.task).PRESETS.get(call.flag("--preset"))):
+            self._provide(preset.get("weights"))
 
     def _provide(self, name):
         stand_ins.provide(self.page, name)

@@ -8,6 +8,8 @@ import mindspore as ms
 import stand_in_data as data
 from commands import ROOT
 from commands import stepcell as cli
+from made_noise import shot
+from PIL import Image
 from published_stand_ins import provide_model, seeded, upscaler
 
 import stepcell
@@ -40,6 +42,17 @@ def _black_box(path):
     shutil.copytree("diverged/blackbox", path)
 
 
+def _noisy_scans(path, sigma=10):
+    path.mkdir(parents=True)
+    for number in range(3):
+        Image.fromarray(shot(sigma, seed=number)[..., 0]).save(path / f"{number}.png")
+
+
+def _takes(path):
+    for sigma in (9, 10):
+        _noisy_scans(path / f"take{sigma}", sigma)
+
+
 STAND_INS = {
     # Pictures and video
     **dict.fromkeys(["photo.jpg", "street.jpg", "kitchen.jpg", "small.png"], data.photo),
@@ -54,6 +67,8 @@ STAND_INS = {
     "photos.zip": data.zipped_photos,
     "videos": data.clips,
     "shots": data.noisy_and_clean,
+    "takes": _takes,
+    ("denoising.md", "scans"): _noisy_scans,
     "GoPro": data.gopro,
     "REDS": data.reds,
     "DIV2K": data.div2k,
@@ -83,6 +98,8 @@ STAND_INS = {
     ("reliability.md", "runs/a/blackbox"): _black_box,
 }
 """By name, or by page and name: a function that writes the file or folder."""
+BESIDE_THE_DEFAULT = {"denoising": ("dncnn-gray", "nbsn-sidd"), "editing": ("dncnn3",)}
+"""The models to which a task's default hands some inputs."""
 
 
 def provide(page, name):

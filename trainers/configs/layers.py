@@ -36,7 +36,7 @@ def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Confi
         given[:0] = [stored, *(_preset(cls, flags, own, verb) if changed else [])]
         return build(cls, _merge([*_preset(cls, flags, _merge(given), verb), *given]))
 
-    weights = None if own.get("weights") or "preset" not in own else _preset_weights(cls, flags, own, verb)
+    weights = None if "weights" in own or "preset" not in own else _preset_weights(cls, flags, own, verb)
     model = model_settings(cls, flags, own | ({"weights": weights} if weights else {}), verb)
     preset, *demo = _preset(cls, flags, model.defaults | own, verb)
     if preset["preset"] == AUTO:

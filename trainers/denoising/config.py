@@ -60,7 +60,7 @@ _NOISY_ONLY: Settings = {
     "lr": 2e-4,
     "schedule.warmup": 0.1,
     "clip_norm": 1.0,
-    "val_every": 500,
+    "val_every": 750,
 }
 _SMALL_UNET: Settings = {"net": {"width": 16, "levels": 2}, "lr": 3e-3}
 

@@ -11,7 +11,7 @@ from PIL import Image
 from stored_models import stored_model
 from video_files import save_video, timing
 
-from stepcell.datasets.denoising.noise_level import estimate_sigma
+from stepcell.datasets.denoising.noise_level import measure_noise
 from stepcell.datasets.imaging.images import Picture, read_image
 from stepcell.datasets.imaging.photos import held_out_photos
 from stepcell.datasets.imaging.tiling import Tile, run_tiled
@@ -72,7 +72,8 @@ def test_tiles_that_change_the_result_are_announced_once(caplog, receptive_field
 
 @pytest.mark.parametrize("sigma", [5, 15, 25, 50])
 def test_the_noise_of_a_photograph_is_estimated(sigma):
-    assert estimate_sigma(Picture(noisy(sigma)[..., None])) == pytest.approx(sigma, rel=0.1, abs=2.5)
+    clipped = np.std(noisy(sigma).astype(float) - noisy(0))
+    assert measure_noise(Picture(noisy(sigma)[..., None])).sigma == pytest.approx(clipped, rel=0.1, abs=2.5)
 
 
 @pytest.mark.parametrize(
