@@ -35,7 +35,7 @@ docs: $(VENV)/base.done  ## Write docs/api.md from the docstrings
 	$(BIN)/python docs/api.py
 
 .venv-bench/references.done: .venv-bench/torch.done
-	.venv-bench/bin/pip install --quiet spandrel timm transformers
+	.venv-bench/bin/pip install --quiet onnx onnxruntime onnxscript spandrel timm transformers
 	.venv-bench/bin/pip install --quiet --no-deps --no-build-isolation basicsr==1.4.2 bob.bio.face==8.0.1
 	@touch $@
 

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.losses.detection import CROWDED, Terms
 from stepcell.nets.detection.boxes import centre_and_size, corners
-from stepcell.nets.detection.detr import DETR
+from stepcell.nets.detection.detr import SetDetector
 from stepcell.runtime.gather import take
 
 L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0  # in the matching and in the loss, where the class has 1
@@ -53,7 +53,7 @@ class SetLoss(nn.Cell):
 
     def __init__(
         self,
-        network: DETR,
+        network: SetDetector,
         objects: float,
         auxiliary: bool = True,
         class_weight: float = 1.0,
@@ -61,8 +61,8 @@ class SetLoss(nn.Cell):
     ) -> None:
         super().__init__()
         self.network, self.hungarian = network, Hungarian()
-        self.layers = len(network.decoder) if auxiliary else 1
-        queries = network.queries.shape[0]
+        self.layers = network.depth if auxiliary else 1
+        queries = network.query_count
         self.objects, self.idle_weight = float(min(objects, queries)), idle_weight
         self.class_share = class_weight / (self.objects + idle_weight * (queries - self.objects))
         self.product = ops.BatchMatMul(transpose_b=True)
@@ -85,18 +85,28 @@ class SetLoss(nn.Cell):
         self, logits: Tensor, predicted: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor
     ) -> Tensor:
         """(N, 3) each image's terms, from the head's outputs and boxes as fractions of the image."""
-        log_probabilities = ops.log_softmax(logits, -1)
         truth = ops.one_hot(ops.maximum(labels - 1, 0), logits.shape[2]).astype(ms.float32)
         real = (labels > 0).astype(ms.float32)
-        slots, queries = self.match(ops.exp(log_probabilities), predicted, truth, boxes, real)
+        slots, queries = self.match(self.probabilities(logits), predicted, truth, boxes, real)
         real = take(real, slots)
-        l1, giou = box_costs(take(predicted, queries), take(boxes, slots))
+        chosen, boxes, truth = take(predicted, queries), take(boxes, slots), take(truth, slots)
+        l1, giou = box_costs(chosen, boxes)
         taken = (ops.one_hot(queries, logits.shape[1]).astype(ms.float32) * real.expand_dims(2)).sum(1)
         idle = ops.stop_gradient((1 - taken) * outside(corners(predicted), crowds))
-        right = ((take(log_probabilities, queries) * take(truth, slots)).sum(2) * real).sum(1)
-        right += self.idle_weight * (log_probabilities[:, :, -1] * idle).sum(1)
-        shares = real / self.objects
-        return ops.stack((-right * self.class_share, (l1 * shares).sum(1), (giou * shares).sum(1)), 1)
+        matched = (self.matched_costs(take(logits, queries), truth, chosen, boxes) * real).sum(1)
+        wrong, shares = matched + (self.idle_costs(logits) * idle).sum(1), real / self.objects
+        return ops.stack((wrong * self.class_share, (l1 * shares).sum(1), (giou * shares).sum(1)), 1)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return ops.exp(ops.log_softmax(logits, -1))
+
+    def matched_costs(self, logits: Tensor, truth: Tensor, predicted: Tensor, boxes: Tensor) -> Tensor:
+        """(N, G): the class term of each pair of a query and an object."""
+        return -(ops.log_softmax(logits, -1) * truth).sum(2)
+
+    def idle_costs(self, logits: Tensor) -> Tensor:
+        """(N, Q): that of each query, if it has no object."""
+        return -self.idle_weight * ops.log_softmax(logits, -1)[:, :, -1]
 
     def match(
         self, probabilities: Tensor, predicted: Tensor, truth: Tensor, boxes: Tensor, real: Tensor
@@ -105,6 +115,34 @@ class SetLoss(nn.Cell):
         l1, giou = box_costs(ops.stop_gradient(predicted).expand_dims(1), boxes.expand_dims(2))
         costs, real = l1 + giou - self.product(truth, ops.stop_gradient(probabilities)), real.expand_dims(2)
         return self.hungarian(costs * real + UNWANTED * (1 - real))
+
+
+class VarifocalSetLoss(SetLoss):
+    """For a sigmoid on each class, as in RT-DETR: a score learns its box's IoU (Zhang et al. 2021)."""
+
+    def __init__(self, network: SetDetector, objects: float, class_weight: float = 1.0) -> None:
+        super().__init__(network, objects, auxiliary=False)
+        self.class_share = class_weight / self.objects
+        self.is_class = Tensor([1.0] * network.classes + [0.0], ms.float32)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return 2 * ops.sigmoid(logits)  # The matching weighs the class as it does the GIoU.
+
+    def matched_costs(self, logits: Tensor, truth: Tensor, predicted: Tensor, boxes: Tensor) -> Tensor:
+        predicted = corners(predicted)
+        shared = _area(ops.maximum(predicted, boxes), ops.minimum(predicted, boxes))
+        iou = shared / (_area(predicted, predicted) + _area(boxes, boxes) - shared + 1e-12)
+        target = truth * ops.stop_gradient(iou).expand_dims(2)
+        return (target * (ops.Softplus()(logits) - target * logits) + (1 - truth) * self._absent(logits)).sum(
+            2
+        )
+
+    def idle_costs(self, logits: Tensor) -> Tensor:
+        return self._absent(logits).sum(2)
+
+    def _absent(self, logits: Tensor) -> Tensor:
+        score = ops.stop_gradient(ops.sigmoid(logits))
+        return 0.75 * score * score * ops.Softplus()(logits) * self.is_class
 
 
 def box_costs(predicted: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:

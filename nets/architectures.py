@@ -54,7 +54,15 @@ ARCHITECTURES = {
     "mobilenetv3_small": Entry("backbone", "backbones.mobilenet"),
     "dinov2": Entry("backbone", "backbones.vit"),
     "vit": Entry("backbone", "backbones.vit"),
+    "onnx_restorer": Entry("editing", "imported.tasks.restorer"),
+    "onnx_heatmaps": Entry("pose", "imported.tasks.heat_maps"),
+    "onnx_embedder": Entry("face", "imported.tasks.embedder"),
+    "onnx_detector": Entry("detection", "imported.tasks.detector"),
+    "onnx_backbone": Entry("backbone", "imported.tasks.backbone"),
 }
+IMPORTED = {row.task: name for name, row in ARCHITECTURES.items() if row.home.startswith("imported.")}
+"""For each task, the row whose network an ONNX file brings."""
+IMPORTED["denoising"] = IMPORTED["editing"]
 
 
 def unchanged(arrays: Arrays, network: Any) -> Arrays:
@@ -90,6 +98,8 @@ class Published:
     """Rearranges the file's tensors, by the file's names, into the network's layout."""
     exported: Callable[[Arrays, Any], Arrays] = unchanged
     """The inverse of `imported`."""
+    wrapper: str = ""
+    """The key under which the authors' loader looks for the state dict, if it does."""
     look_alike: str = ""
     """How MindSpore code with these very names computes something else, and what to do: its files are refused."""
     inexact: str = ""

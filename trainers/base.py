@@ -29,6 +29,7 @@ from stepcell.runtime.state import Weights
 from stepcell.trainers import verbs
 from stepcell.trainers.configs.base import Settings, TrainConfig
 from stepcell.trainers.configs.layers import with_recipe
+from stepcell.trainers.configs.network import NamedNetwork
 from stepcell.trainers.configs.recipes import AUTO, Recipe, given_settings
 from stepcell.trainers.engine.assembly import Objective
 from stepcell.trainers.engine.callbacks import Callback
@@ -289,7 +290,10 @@ class Trainer(ABC):
     def _weights_file(self) -> WeightsFile | None:
         config = self.config
         try:
-            return open_weights(config.weights).for_task(config.TASK) if config.weights else None
+            outputs = (
+                net.onnx.outputs if isinstance(net := getattr(config, "net", None), NamedNetwork) else None
+            )
+            return open_weights(config.weights).for_task(config.TASK, outputs) if config.weights else None
         except InputError:
             if config.resume and self.training:
                 return None  # A checkpoint does not need the run's first weights.

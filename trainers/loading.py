@@ -9,6 +9,7 @@ from stepcell.runtime.predictor import Predictor
 from stepcell.trainers.base import Trainer
 from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.configs.layers import resolve
+from stepcell.trainers.configs.storing import dotted
 from stepcell.trainers.tasks import TASKS, trainer_spec
 from stepcell.weights import trust
 from stepcell.weights.file import WeightsFile, open_weights
@@ -24,7 +25,9 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
         trainer: The model's task, where that is a class of yours that is not imported and was not trained here.
         settings: They override the model's own, as flags would.
     """
-    trainer = trainer or _trainer_of(open_weights(str(path)))
+    if trainer is None:
+        file, outputs = open_weights(str(path)), dotted(settings).get("net.onnx.outputs")
+        trainer = _trainer_of(file.for_task(file.task(outputs), outputs))
     config = resolve(trainer.config_class(), {**settings, "weights": str(path)}, "predict")
     return trainer(config, quiet=True).predictor()
 

@@ -27,6 +27,7 @@ from stepcell.runtime.reporting.records import SAMPLES
 from stepcell.runtime.samples import Split
 from stepcell.runtime.turns import turn
 from stepcell.trainers.configs import sharing
+from stepcell.trainers.configs.network import onnx_inputs
 from stepcell.trainers.diagnostics import blackbox, lr_search
 from stepcell.trainers.diagnostics import check as checks
 from stepcell.trainers.diagnostics.gradients import check_gradients
@@ -66,7 +67,7 @@ def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Resul
     run = Run(config, output, emit, assembly, validator, type(hooks), model, progress, len(loader.sampler))
     run.begin(checkpoint, hooks.total_steps)
     rows = header(config, parts.device, assembly, loader, val, hooks.total_steps)
-    emit(Listing(parts.task, rows | {"out": str(output.path)}))
+    emit(Listing(parts.task, rows | onnx_inputs(config) | {"out": str(output.path)}))
     output.upload()
     if config.weights and checkpoint is None:
         run.validate()  # The start is the score to beat.
@@ -126,9 +127,12 @@ def export(parts: Parts, session: Session) -> list[Path]:
     with output.staging() as folder:
         if config.format == "pth":
             published, arrays = state_dict(network, config)
-            write_pytorch(folder / "model.pth", arrays)
+            write_pytorch(folder / "model.pth", arrays, published.wrapper)
             write_text(folder / "model.json", to_json(description, 2))
-            rows = {"tensor names": published.title}
+            rows = {
+                "tensor names": published.title,
+                **({"under the key": published.wrapper} if published.wrapper else {}),
+            }
         else:
             rows = _export_graph(parts, network, predictor, folder, description)
     session.emit(Listing("export", rows))
@@ -161,6 +165,8 @@ def _export_graph(
 def check(parts: Parts, session: Session) -> Result:
     session.output.reserve([RESULT, SAMPLES, DETAILS])
     splits = {name: found for name in typing.get_args(Split) if (found := parts.split(name)) is not None}
+    if rows := onnx_inputs(parts.hooks.config):
+        session.emit(Listing(parts.task, rows))
     session.emit(Busy("Reading the data"))
     checks.refuse(checks.audit(splits, session.emit))
     loader, metric = parts.loader(), parts.metric() if "val" in splits else None

@@ -20,6 +20,8 @@ class Model:
     settings: Mapping[str, Any] = attrs.field(factory=dict)
     """What its tensors cannot tell."""
     facts: Mapping[str, Any] = attrs.field(factory=dict)
+    detector: str | None = None
+    """The model that finds its objects in `predict`, unless the user says where they are."""
 
 
 _GITHUB = "https://raw.githubusercontent.com"
@@ -102,6 +104,17 @@ MODELS = {
         megabytes=4.9,
         score="",
         terms="BSD-3-Clause",
+    ),
+    "simplepose-lite": Model(
+        task="pose",
+        summary="Ultralight-SimplePose: people, with COCO's 17 joints",
+        url=f"{_GITHUB}/dog-qiuqiu/Ultralight-SimplePose/40f9b5d13ef53851d2c2747e2ad884cfb1476291/model/deploy.onnx",
+        sha256="401b3204f5998970c17678f8acc53d798ec79ce5c7b02167067c5b71c954a786",
+        megabytes=2.4,
+        score="AP 0.518, COCO (authors)",
+        terms=_UNSTATED,
+        facts={"guessed": None},
+        detector="detr-r50",
     ),
     "mobilefacenet": Model(
         task="face",

@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from stepcell.nets import graphs
 from stepcell.runtime.errors import InputError, RunError
 from stepcell.runtime.io import files
 from stepcell.runtime.io.folder import MANIFEST
@@ -115,6 +116,8 @@ class Checkpoints:
             if self.ranks.is_main:
                 sums[REPLICATED] = files.write_tensors(partial / REPLICATED, arrays)
                 shapes = {name: list(parameter.shape) for name, parameter in state.items()}
+                if packed := graphs.packed(notes.get("settings", {})):
+                    notes = {**notes, "graphs": packed}
                 body = {"files": sums, "shapes": shapes, "notes": {**notes, "sharded": list(sharded)}}
                 manifest = {"format": migrations.FORMAT, **json.loads(files.to_json(body))}
                 files.write_text(partial / MANIFEST, json.dumps({**manifest, "sha256": _digest(manifest)}))
@@ -127,7 +130,9 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest sound checkpoint. Damaged ones are named, and renamed so that they are not counted."""
-        return self.ranks.share(self._newest() if self.ranks.is_main else None)
+        checkpoint = self.ranks.share(self._newest() if self.ranks.is_main else None)
+        graphs.unpack(checkpoint.notes.get("graphs", []) if checkpoint else [])
+        return checkpoint
 
     def require_shared(self) -> None:
         """Find out before the first step, not at the first save, that rank 0 cannot see the other shards."""

@@ -3,24 +3,27 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from stepcell.nets.architectures import ARCHITECTURES, architecture, names_for
+from stepcell.nets.architectures import ARCHITECTURES, IMPORTED, architecture, names_for
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.locate import locate
 from stepcell.runtime.redaction import redact
 from stepcell.weights import sources, trust
 from stepcell.weights.catalog import MODELS
 from stepcell.weights.formats.raw import Tensors
-from stepcell.weights.formats.reading import parse_tensors, read_content, with_plain_names
+from stepcell.weights.formats.reading import is_onnx, parse_tensors, read_content, with_plain_names
 from stepcell.weights.model_file import ModelFile
 from stepcell.weights.recognition import Recognised, recognise
+
+if TYPE_CHECKING:  # Other files do without its slow import.
+    from stepcell.weights.onnx_import.importing import OnnxFile
 
 
 @attrs.frozen(eq=False)
@@ -39,6 +42,10 @@ class WeightsFile:
     flag: str = "--weights"
     """The flag that gave it."""
     downloaded: bool = False
+    onnx: "OnnxFile | None" = None
+    """Its tensors and its model depend on the task: see `for_task`."""
+    assumed: str | None = None
+    """For an ONNX file that does not say how it is fed: what else is taken as usual, in words."""
 
     def __str__(self) -> str:
         return f"{self.flag} {self.label}"
@@ -60,8 +67,23 @@ class WeightsFile:
     def fine_tuning(self) -> dict[str, Any]:
         return dict(architecture(self.architecture).fine_tuning) if self.architecture else {}
 
-    def for_task(self, task: str | None) -> "WeightsFile":
-        """A published network that restores an image at its own size serves every task that shares it."""
+    def task(self, outputs: Sequence[str] | None = None) -> str | None:
+        """The task whose model it is."""
+        if self.onnx is None:
+            return self.model.task if self.model else None
+        from stepcell.weights.onnx_import.fitting import task_of
+
+        with about(self.flag):
+            return task_of(self.onnx, outputs)
+
+    def for_task(self, task: str | None, outputs: Sequence[str] | None = None) -> "WeightsFile":
+        """A published network that restores an image at its own size serves every task that shares it.
+
+        An ONNX graph, up to its `outputs`, serves the task that its signature suits.
+        """
+        if self.onnx:
+            with about(self.flag):
+                return _imported(self, self.onnx, task, tuple(outputs) if outputs else None)
         found, model = self.recognised, self.model
         if not (task and found and model) or task == model.task or found.name not in names_for(task):
             return self
@@ -120,6 +142,11 @@ def require_published(name: str, path: Path, checksum: str | None) -> None:
 @lru_cache(maxsize=2)
 def _opened(path: Path, *version: int) -> WeightsFile:
     content = read_content(path)
+    if is_onnx(content):
+        from stepcell.weights.onnx_import.importing import OnnxFile
+
+        checksum = hashlib.sha256(content).hexdigest()
+        return WeightsFile(path, Tensors({}), None, checksum=checksum, onnx=OnnxFile.of(content, path))
     tensors = parse_tensors(content, path)
     if model := ModelFile.of(tensors, path):
         return WeightsFile(path, tensors, model)
@@ -138,9 +165,27 @@ def _described(file: WeightsFile, found: Recognised) -> ModelFile:
         settings = {name: note["flags"].get(name, value) for name, value in settings.items()}
         facts = {name: note[name] for name in (*facts, "settings") if name in note}
     settings |= {name: value for name, value in found.needs.items() if name not in hinted}
+    return _with_catalog(file, found.task, settings, facts)
+
+
+def _imported(
+    file: WeightsFile, onnx: "OnnxFile", task: str | None, outputs: Sequence[str] | None
+) -> WeightsFile:
+    from stepcell.weights.onnx_import.fitting import fitted
+
+    if task is None or task not in IMPORTED:
+        return attrs.evolve(file, tensors=Tensors(onnx.part(outputs)[1]))
+    found = fitted(onnx, task, outputs)
+    model = _with_catalog(file, task, found.settings, found.facts)
+    is_known = any(known.sha256 == file.checksum for known in MODELS.values())
+    more: dict[str, Any] = {"recognised": found.recognised, "assumed": None if is_known else found.assumed}
+    return attrs.evolve(file, tensors=Tensors(found.weights), model=model, **more)
+
+
+def _with_catalog(file: WeightsFile, task: str, settings: dict[str, Any], facts: dict[str, Any]) -> ModelFile:
     for known in (known for known in MODELS.values() if known.sha256 == file.checksum):
         settings, facts = {**settings, **known.settings}, {**facts, **known.facts}
-    return ModelFile(found.task, "", _nested(settings), facts, 0)
+    return ModelFile(task, "", _nested(settings), facts, 0)
 
 
 def _exported_with(path: Path, task: str) -> dict[str, Any]:
@@ -155,6 +200,6 @@ def _exported_with(path: Path, task: str) -> dict[str, Any]:
 def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for name, value in settings.items():
-        group, dot, rest = name.partition(".")
-        nested[group] = nested.get(group, {}) | {rest: value} if dot else value
+        *groups, last = name.split(".")
+        reduce(lambda group, part: group.setdefault(part, {}), groups, nested)[last] = value
     return nested

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import attrs
 from attrs.validators import deep_iterable, deep_mapping, instance_of, optional
 from numpy.typing import NDArray
 
+from stepcell.nets import graphs
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.io.files import to_json, write_tensors
 from stepcell.runtime.redaction import anonymous
@@ -56,6 +58,7 @@ class ModelFile:
         fields = attrs.asdict(self)
         provenance = to_json(fields.pop("provenance"))
         facts = anonymous(fields["facts"])
+        fields |= {"graphs": packed} if (packed := graphs.packed(self.settings)) else {}
         header = to_json({"format": migrations.FORMAT, **fields, "facts": facts})
         metadata = {_KEY: header, _PROVENANCE: provenance, "sha256": _checksum(header, weights)}
         write_tensors(path, weights, metadata)
@@ -69,8 +72,9 @@ class ModelFile:
         try:
             fields, provenance = json.loads(header), json.loads(tensors.metadata.get(_PROVENANCE, "{}"))
             version = migrations.check_format(path, fields.pop("format"))
+            graphs.unpack(fields.pop("graphs", []))
             model = cls(**fields, provenance=Provenance(**provenance))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, zlib.error) as error:
             raise InputError(f"{path}: is damaged or cut short ({error}). Copy it again.") from error
         if tensors.metadata.get("sha256") != _checksum(header, tensors):
             raise InputError(f"{path}: is damaged (its checksum is wrong). Copy it again.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import attrs
 
-from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, Shapes, architecture
+from stepcell.nets.architectures import ARCHITECTURES, IMPORTED, Published, Settings, Shapes, architecture
 
 
 @attrs.frozen
@@ -68,7 +68,7 @@ def nearest(shapes: Shapes) -> str:
 
 def _all_published(among: Collection[str]) -> Iterator[tuple[str, Published]]:
     """Rows that share a file come once: its `detect` tells which of them it is."""
-    for name in {ARCHITECTURES[name].home: name for name in among}.values():
+    for name in {ARCHITECTURES[name].home: name for name in among if name not in IMPORTED.values()}.values():
         for published in architecture(name).published:
             yield name, published
 

@@ -17,7 +17,7 @@ from stepcell.runtime.io.remote import explain, is_local, open_url, retried
 from stepcell.runtime.io.storage import fetch
 from stepcell.runtime.redaction import redact
 from stepcell.weights.catalog import MODELS, Model
-from stepcell.weights.formats.reading import read_foreign
+from stepcell.weights.formats.reading import is_onnx, read_foreign
 
 _HUB_URL = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 # A run repeats only if its backbone does. Other names follow the hub's main branch.
@@ -29,9 +29,8 @@ _REVISIONS = {
     "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
 }
 _HUB_NAME = re.compile(
-    r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.ckpt)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.safetensors)"
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.ckpt)(?<!\.pth)(?<!\.pt)(?<!\.bin)(?<!\.safetensors)(?<!\.onnx)"
 )
-_ONNX = b"\x08"  # the tag of its first field, the version
 
 
 def is_name(spec: str) -> bool:
@@ -137,9 +136,9 @@ def _require_checksum(checksum: str, file: Path) -> None:
 def _require_model(url: str, file: Path) -> None:
     """Servers answer with a login page and status 200. Whatever passes here stays in the cache for good."""
     with file.open("rb") as stream:
-        is_onnx = stream.read(1) == _ONNX
+        is_graph = is_onnx(stream.read(8))
     try:
         read_foreign(file)
     except InputError as error:
-        if not is_onnx:
+        if not is_graph:
             raise InputError(str(error).replace(str(file), redact(url))) from None

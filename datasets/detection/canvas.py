@@ -57,6 +57,18 @@ class Canvas:
 
 
 @attrs.frozen
+class StretchedCanvas(Canvas):
+    """An image fills it, whatever its shape."""
+
+    @classmethod
+    def of(cls, size: int, aspect: float, mean: tuple[float, ...], std: tuple[float, ...]) -> Canvas:
+        return cls(max(round(size / max(aspect, 1)), 1), max(round(size * min(aspect, 1)), 1), mean, std)
+
+    def fit(self, width: int, height: int, shrink: float = 1.0) -> tuple[int, int]:
+        return max(round(self.width / shrink), 1), max(round(self.height / shrink), 1)
+
+
+@attrs.frozen
 class OwnShapeCanvas(Canvas):
     """The input of published detectors: outside training, each image is seen at its own shape.
 

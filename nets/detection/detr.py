@@ -31,11 +31,42 @@ class SetHead(nn.Cell):
         return self.logits(states).astype(ms.float32), ops.sigmoid(self.boxes(states).astype(ms.float32))
 
 
-class DETR(nn.Cell):
+class SetDetector(nn.Cell):
     """Images (N, 3, H, W) and their sizes (N, 2) -> boxes (N, Q, classes, 4) and scores (N, Q, classes).
 
     An image lies in the top left corner of the canvas, and its size there is its width and height. Boxes are
-    corners as fractions of the canvas, as Faster R-CNN's are. A query has a score for its best class only.
+    corners as fractions of the canvas, as Faster R-CNN's are. A subclass has `states`, which gives a tensor for each
+    of `depth` layers, and a `head` that works as `SetHead` does. With `softmax`, a query has a score for its best
+    class only. Without, each class has a sigmoid, and the last logit means nothing.
+    """
+
+    takes_sizes = True
+
+    def __init__(self, classes: int, query_count: int, depth: int, softmax: bool = True) -> None:
+        super().__init__()
+        self.classes, self.query_count, self.depth, self.softmax = classes, query_count, depth, softmax
+        self.best, self.slice = ops.ReduceMax(keep_dims=True), ops.Slice()
+
+    def construct(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        logits, boxes = self.head(self.states(images, sizes)[-1])
+        batch, count = logits.shape[:2]
+        scores = ops.Softmax(2)(logits) if self.softmax else ops.sigmoid(logits)
+        scores = self.slice(scores, (0, 0, 0), (batch, count, self.classes))
+        if self.softmax:
+            scores = scores * (scores >= self.best(scores, 2)).astype(ms.float32)
+        boxes = corners(boxes) * shares_of(images, sizes)
+        return ops.tile(boxes.reshape(batch, count, 1, 4), (1, 1, self.classes, 1)), scores
+
+
+def shares_of(images: Tensor, sizes: Tensor) -> Tensor:
+    """(N, 1, 4): the shares of the canvas's width and height that each image takes, twice over."""
+    widths, heights = ops.Split(1, 2)(sizes.astype(ms.float32))
+    shares = (widths / images.shape[3], heights / images.shape[2])
+    return ops.concat(shares + shares, 1).reshape(-1, 1, 4)
+
+
+class DETR(SetDetector):
+    """A transformer on a backbone's last stage.
 
     Args:
         backbone: Images -> stages, with their `channels`. The last stage is used.
@@ -50,8 +81,6 @@ class DETR(nn.Cell):
         temperature: The longest wavelength of the position code, in image sides.
     """
 
-    takes_sizes = True
-
     def __init__(
         self,
         backbone: nn.Cell,
@@ -65,11 +94,11 @@ class DETR(nn.Cell):
         dropout: float = 0.1,
         temperature: float = 10_000.0,
     ) -> None:
-        super().__init__()
+        super().__init__(classes, queries, decoders)
         self.heads_assumed, heads = heads is None, heads or 8
         if width % heads or width % 4:
             raise InputError(f"DETR's width, {width}, must be a multiple of 4 and of its {heads} heads.")
-        self.backbone, self.classes = backbone, classes
+        self.backbone = backbone
         self.project = conv(backbone.channels[-1], width, 1, bias=True)
         self.positions = SinePositions(width, temperature)
         self.encoder = nn.CellList([EncoderLayer(width, heads, hidden, dropout) for _ in range(encoders)])
@@ -79,17 +108,6 @@ class DETR(nn.Cell):
             parameter.requires_grad = False
         self.queries = ms.Parameter(initializer(Normal(1.0), (queries, width)), name="queries")
         self.head = SetHead(width, classes)
-        self.best, self.slice = ops.ReduceMax(keep_dims=True), ops.Slice()
-
-    def construct(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        logits, boxes = self.head(self.states(images, sizes)[-1])
-        batch, count = logits.shape[:2]
-        scores = self.slice(ops.Softmax(2)(logits), (0, 0, 0), (batch, count, self.classes))
-        scores = scores * (scores >= self.best(scores, 2)).astype(ms.float32)
-        widths, heights = ops.Split(1, 2)(sizes.astype(ms.float32))
-        shares = (widths / images.shape[3], heights / images.shape[2])
-        boxes = corners(boxes) * ops.concat(shares + shares, 1).reshape(batch, 1, 4)
-        return ops.tile(boxes.reshape(batch, count, 1, 4), (1, 1, self.classes, 1)), scores
 
     def states(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, ...]:
         """The queries' states (N, Q, width) after each decoder layer."""

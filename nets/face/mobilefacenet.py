@@ -73,6 +73,7 @@ def _settings(shapes: Shapes) -> Settings:
 _LAYERS = ("conv", "bn", "prelu")
 _XIAO = Published(
     title="MobileFaceNet",
+    wrapper="net_state_dict",
     landmarks=(
         "linear7.conv.weight",
         "dw_conv1.conv.weight",

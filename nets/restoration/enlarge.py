@@ -43,9 +43,9 @@ def _padded(length: int, before: int, after: int, mode: Literal["symmetric", "re
     return ops.minimum(spots, period - edge - spots)
 
 
-def to_multiple(x: Tensor, multiple: int) -> Tensor:
-    """(N, C, H, W), mirrored at the bottom and the right until `multiple` divides both sides."""
-    for axis in (2, 3):
+def to_multiple(x: Tensor, rows: int, columns: int = 0) -> Tensor:
+    """(N, C, H, W), mirrored at the bottom and the right until `rows` divides H, and `columns` or else `rows` W."""
+    for axis, multiple in ((2, rows), (3, columns or rows)):
         if x.shape[axis] % multiple:
             x = ops.gather(x, _padded(x.shape[axis], 0, -x.shape[axis] % multiple, "reflect"), axis)
     return x

@@ -126,6 +126,7 @@ def _block(kind: str, level: int, block: int, layer: int) -> str:
 
 _AUTHORS = Published(
     title="MIMO-UNet",
+    wrapper="model",
     landmarks=("feat_extract.0.main.0.weight", "AFFs.0.conv.0.main.0.weight", "SCM1.conv.main.0.weight"),
     detect=_settings,
     name=by_rules(

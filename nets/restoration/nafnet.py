@@ -199,6 +199,7 @@ def _name(path: str, network: NAFNet) -> str | None:
 
 _AUTHORS = Published(
     title="NAFNet",
+    wrapper="params",
     landmarks=("intro.weight", "ending.weight", "downs.0.weight", "ups.0.0.weight"),
     detect=_settings,
     name=_name,

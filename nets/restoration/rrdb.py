@@ -176,7 +176,12 @@ ARCHITECTURE = Architecture(
     cell=RRDB,
     # BasicSR's code always doubles twice, so other networks are exported under the old names.
     published=(
-        attrs.evolve(_BASICSR, landmarks=(*_BASICSR.landmarks, "conv_up2.weight"), exported=_doubling_twice),
+        attrs.evolve(
+            _BASICSR,
+            landmarks=(*_BASICSR.landmarks, "conv_up2.weight"),
+            exported=_doubling_twice,
+            wrapper="params",
+        ),
         _OLD,
         _NEW,
     ),

@@ -43,6 +43,7 @@ def _settings(shapes: Shapes) -> Settings:
 
 _REAL_ESRGAN = Published(
     title="SRVGG compact (Real-ESRGAN)",
+    wrapper="params",
     landmarks=("body.0.weight", "body.1.weight", "body.2.weight", "body.3.weight"),
     detect=_settings,
     name=lambda path, network: path,

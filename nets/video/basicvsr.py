@@ -159,6 +159,7 @@ def _published(base: str, branch: str) -> Published:
     }
     return Published(
         title=f"BasicVSR ({base})",
+        wrapper="params" if base == "BasicSR" else "",
         landmarks=(f"{backward}.0.weight", "fusion.weight", f"{enlarge.format(2)}.weight"),
         detect=lambda shapes: published_settings(
             shapes, shapes[f"{backward}.0.weight"][0], count(shapes, rf"{backward}\.2\.(\d+)"), {}

@@ -131,6 +131,7 @@ def _published(title: str, enlarge: str, flow_layer: Callable[[int], str]) -> Pu
     }
     return Published(
         title=title,
+        wrapper="params" if "BasicSR" in title else "",
         landmarks=(
             "deform_align.forward_2.weight",
             "feat_extract.main.0.weight",

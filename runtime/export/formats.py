@@ -16,7 +16,7 @@ from mindspore import nn
 
 from stepcell.runtime.errors import InputError, RunError, StepcellError
 from stepcell.runtime.export.nms import Nms, WithNms, detections_difference
-from stepcell.runtime.export.onnx_export import require_onnx, run_onnx, tensor_names, write_onnx
+from stepcell.runtime.export.onnx_export import add_metadata, require_onnx, run_onnx, tensor_names, write_onnx
 from stepcell.runtime.export.outputs import (
     Arrays,
     Comparison,
@@ -98,6 +98,8 @@ def export_model(
             "inputs": _tensors("input", example, proved.inputs),
             "outputs": _tensors("output", expected, proved.outputs),
         }
+        if fmt == "onnx":
+            add_metadata(model, facts)
         about.write_text(json.dumps(facts, indent=2, ensure_ascii=False, default=str) + "\n", "utf-8")
         return Exported(_publish([model, about], out), proved.difference, tuple(proved.shapes))
 

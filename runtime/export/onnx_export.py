@@ -1,5 +1,7 @@
 """Running an ONNX file, and writing one with MindSpore's own exporter for a network that cannot be recorded."""
 
+import json
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,17 @@ def tensor_names(kind: str, count: int) -> list[str]:
 
 
 def require_onnx() -> None:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError("ONNX needs two more packages. Run `pip install onnx onnxruntime`.")
+    if not find_spec("onnxruntime"):
+        raise InputError("An ONNX export is proved in onnxruntime. Run `pip install onnxruntime`.")
+
+
+def add_metadata(path: Path, facts: Mapping[str, Any]) -> None:
+    """Each of `facts` as JSON, under its own key."""
+    import onnx
+
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {key: json.dumps(value, default=str) for key, value in facts.items()})
+    onnx.save(model, path)
 
 
 def write_onnx(network: nn.Cell, example: Arrays, outputs: Arrays, path: Path) -> None:

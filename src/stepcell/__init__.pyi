@@ -37,6 +37,7 @@ from .trainers.prediction.results import Found, Mask
 from .trainers.step import TrainStep
 from .trainers.vision.backbones import build_backbone, normalised
 from .trainers.vision.trainer import PictureTrainer
+from .weights.onnx_import.importing import import_onnx
 
 __version__: str
 __all__ = [
@@ -102,6 +103,7 @@ __all__ = [
     "Uniform",
     "Validated",
     "build_backbone",
+    "import_onnx",
     "load",
     "normalised",
     "padded",

@@ -27,7 +27,7 @@ def default_model(cls: type[TrainConfig], given: Settings) -> str | None:
     name = names[0]
     log.warning("No --weights: taking %s. %s", name, cls.DEFAULT_MODEL_NOTE)
     # Only the file tells the rest, such as its sizes. Options are compared once their defaults are known.
-    found = open_weights(name, "The default model").recognised
+    found = open_weights(name, "The default model").for_task(cls.TASK).recognised
     needs = found.needs if found else {}
     for setting in needs:
         if setting in given and not setting.endswith(".options") and not _serves(needs, given, setting):

@@ -18,11 +18,13 @@ from stepcell.runtime.locate import spec_of
 from stepcell.trainers.configs import sharing
 from stepcell.trainers.configs.base import SOURCES, Settings, TrainConfig
 from stepcell.trainers.configs.default_model import default_model
-from stepcell.trainers.configs.flags import Flags, from_file
+from stepcell.trainers.configs.flags import Flags, build, from_file
+from stepcell.trainers.configs.network import OnnxConfig
 from stepcell.trainers.configs.storing import read_settings, with_copies
 from stepcell.weights import trust
+from stepcell.weights.catalog import MODELS
 from stepcell.weights.file import WeightsFile, open_weights
-from stepcell.weights.sources import backbone_file
+from stepcell.weights.sources import backbone_file, is_name
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +52,8 @@ def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: 
         spec = default_model(cls, given)
     if not spec:
         backbone = given.get("backbone.pretrained")
-        return ModelSettings(_backbone_of(backbone), source=f"--backbone.pretrained {backbone}")
-    file = open_weights(spec).for_task(cls.TASK)
+        return ModelSettings(_backbone_of(flags, backbone, given), source=f"--backbone.pretrained {backbone}")
+    file = open_weights(spec).for_task(cls.TASK, given.get("net.onnx.outputs"))
     if file.recognised and file.recognised.task == "backbone":
         field = attrs.fields_dict(cls).get("backbone")
         if not field or "of_loss" in field.metadata or verb not in ("train", "check"):
@@ -67,7 +69,9 @@ def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: 
         return ModelSettings()  # The user's own network gets the tensors that fit it.
     if verb not in ("train", "check"):
         _require_its_job(file, given)
-    settings = _from_model(cls, flags, file, given, verb)
+    settings = _with_pixels(file, "net", _from_model(cls, flags, file, given, verb), given)
+    if verb == "predict" and is_name(spec) and MODELS[spec].detector and not given.get("boxes"):
+        settings["detector"] = MODELS[spec].detector
     if verb in ("train", "check") and "preset" not in given:
         recipe = flags.check(_fine_tuning(cls, flags, file))
         settings = settings | recipe if file.recognised else recipe | settings
@@ -101,18 +105,38 @@ def _fine_tuning(cls: type[TrainConfig], flags: Flags, file: WeightsFile) -> Set
     return {name: value for name, value in file.fine_tuning.items() if own or name in flags.flags}
 
 
-def _backbone_of(source: str | None) -> dict[str, Any]:
+def _backbone_of(flags: Flags, source: str | None, given: Settings) -> dict[str, Any]:
     """A backbone's file says which one it holds."""
     file = backbone_file(source or "")
-    if not source or not (file.startswith("hf://") or Path(file).expanduser().is_file()):
+    if not source or not (
+        file.startswith(("hf://", "http://", "https://")) or Path(file).expanduser().is_file()
+    ):
         return {}
     try:
-        found = open_weights(file, "--backbone.pretrained").recognised
+        opened = open_weights(file, "--backbone.pretrained")
     except InputError:
         return {}  # Loading the backbone says what is wrong, and what to do.
+    if opened.onnx and (opened := opened.for_task("backbone", given.get("backbone.onnx.outputs"))).model:
+        return _with_pixels(opened, "backbone", flags.check(opened.model.settings, str(opened)), given)
+    found = opened.recognised
     return (
         {name: value for name, value in found.needs.items() if name.startswith("backbone.")} if found else {}
     )
+
+
+def _with_pixels(file: WeightsFile, group: str, settings: dict[str, Any], given: Settings) -> dict[str, Any]:
+    """The user's way to prepare an ONNX file's pictures replaces the file's as a whole. A guess is told."""
+    names = [f"{group}.onnx.{name}" for name in ("mean", "std", "white")]
+    if file.onnx and any(name in given for name in names):
+        return {name: value for name, value in settings.items() if name not in names}
+    if file.assumed is not None:
+        pixels = build(OnnxConfig, {**settings, **given}, prefix=f"{group}.onnx.")
+        log.warning(
+            "%s does not say how it is fed. Taking %s. If its authors do otherwise, give --%s.onnx.mean, .std, "
+            ".white or .bgr.",
+            *(file.label, "; ".join(filter(None, (str(pixels), file.assumed))), group),
+        )
+    return settings
 
 
 def _from_model(

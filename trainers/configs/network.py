@@ -3,9 +3,53 @@
 from typing import Any, ClassVar
 
 import attrs
+import numpy as np
 
 from stepcell.nets.architectures import Architecture, architecture, names_for
-from stepcell.trainers.configs.base import CODE
+from stepcell.trainers.configs.base import CODE, RUN_ONLY, read_by
+
+_OF_THE_MODEL = read_by("train check eval predict export")
+
+
+@attrs.frozen(kw_only=True)
+class OnnxConfig:
+    """For a network from an ONNX file. It takes (x - mean) / std, of values from 0 to `white`.
+
+    Args:
+        graph: The hash of the graph. The file brings it.
+        outputs: Cut the ONNX graph at the tensors of these names.
+        mean: What is taken off the pixels for an ONNX file: one number, or one for each channel.
+        std: What they are then divided by.
+        white: The value of a white pixel before that: 1 or 255.
+        bgr: The ONNX file takes blue first. `mean` and `std` are in its order.
+    """
+
+    graph: str | None = attrs.field(default=None, metadata=read_by(""))
+    outputs: list[str] | None = attrs.field(default=None, metadata=_OF_THE_MODEL | RUN_ONLY)
+    mean: list[float] | float = attrs.field(default=0.0, metadata=_OF_THE_MODEL)
+    std: list[float] | float = attrs.field(default=1.0, metadata=_OF_THE_MODEL)
+    white: float = attrs.field(default=1.0, validator=attrs.validators.gt(0), metadata=_OF_THE_MODEL)
+    bgr: bool = attrs.field(default=False, metadata=_OF_THE_MODEL)
+
+    def __attrs_post_init__(self) -> None:
+        if not (np.size(self.std) and 0 < np.min(self.std) <= np.max(self.std) < np.inf):
+            raise ValueError(f"'std' must be above 0, not {self.std}")
+        if not (np.size(self.mean) and np.abs(self.mean).max() <= self.white):
+            raise ValueError(
+                f"'mean' {self.mean} is beyond white. For pixels from 0 to 255, set `white` to 255 too"
+            )
+
+    def __str__(self) -> str:
+        steps = [f"{'BGR' if self.bgr else 'RGB'} from 0 to {self.white:g}"]
+        steps += [f"less {self.mean}"] if np.any(self.mean) else []
+        return ", ".join(steps + ([f"over {self.std}"] if np.any(np.not_equal(self.std, 1)) else []))
+
+
+def onnx_inputs(config: Any) -> dict[str, str]:
+    """Rows that say how the pictures for imported networks are prepared."""
+    groups = (getattr(config, name, None) for name in ("net", "backbone"))
+    imported = [str(group.onnx) for group in groups if isinstance(group, NamedNetwork) and group.onnx.graph]
+    return {"ONNX input": "; ".join(imported)} if imported else {}
 
 
 @attrs.frozen(kw_only=True)
@@ -20,6 +64,7 @@ class NamedNetwork:
 
     name: str = attrs.field(metadata=CODE)
     options: dict[str, Any] = attrs.field(factory=dict)
+    onnx: OnnxConfig = OnnxConfig()
 
     @property
     def architecture(self) -> Architecture:

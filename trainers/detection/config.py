@@ -79,6 +79,7 @@ class DetectorConfig(NamedNetwork):
         candidates: At test time, how many of each level's best anchors become boxes.
         proposals: At test time, how many of those reach the box head.
         torchvision: Lay anchors, pool RoIs and resize images as torchvision does, so that weights carry over.
+        softmax: For an ONNX file: its last logit is "no object", as DETR's is. Otherwise each class has a sigmoid.
     """
 
     TASK: ClassVar[str] = "detection"
@@ -95,6 +96,7 @@ class DetectorConfig(NamedNetwork):
     candidates: int = field(default=600, validator=ge(1), metadata=read_by("train eval predict export"))
     proposals: int = field(default=300, validator=ge(1), metadata=read_by("train eval predict export"))
     torchvision: bool = False
+    softmax: bool | None = field(default=None, metadata=read_by("train check eval predict export"))
 
 
 @attrs.frozen(kw_only=True)
@@ -152,6 +154,7 @@ class DetectionConfig(PictureConfig):
         aspect: The canvas's width over its height. By default it suits the training images.
         short_side: Score and predict each image at its own shape, with this shorter side and a longer one of at
             most `--image_size`, as published detectors do.
+        stretch: Stretch each image over the whole canvas, as RT-DETR and D-FINE do.
         tile: Cut images into overlapping tiles of this side, in their own pixels. For small objects in large images.
         classes: Names for the class numbers of a text list (from 0 or 1), MindRecord files or foreign weights.
         mindrecord_dir: Pack the data into MindRecord files here, once, and read it from them.
@@ -264,6 +267,7 @@ class DetectionConfig(PictureConfig):
     image_size: int = field(default=320, validator=ge(32))
     aspect: float | None = field(default=None, validator=optional(gt(0)))
     short_side: int | None = field(default=None, validator=optional(ge(32)))
+    stretch: bool = False
     tile: int | None = field(default=None, validator=optional(ge(32)), metadata={"run_only": False})
     classes: list[str] | None = field(default=None, metadata=read_by("train check eval convert") | RUN_ONLY)
     mindrecord_dir: str | None = field(default=None, metadata=LABELS | RUN_ONLY | PATH)

@@ -14,7 +14,7 @@ from stepcell.datasets.labels.formats.coco import read_coco
 from stepcell.datasets.labels.inspection import verified
 from stepcell.metrics.boxes import Detections, suppress
 from stepcell.nets.detection.coco import UNUSED
-from stepcell.nets.detection.detr import DETR
+from stepcell.nets.detection.detr import SetDetector
 from stepcell.runtime.export.nms import Nms
 from stepcell.runtime.io.written import OutputFolder
 from stepcell.runtime.pictures import FigureRow, Panel
@@ -45,7 +45,7 @@ class DetectionPredictor(PicturePredictor[Sequence[int | str]]):
     ) -> None:
         super().__init__(network, config)
         self.canvas, self.classes, self.class_ids = canvas, classes, class_ids
-        self.resizable = isinstance(network, DETR)  # Faster R-CNN's anchors belong to one canvas
+        self.resizable = isinstance(network, SetDetector)  # Faster R-CNN's anchors belong to one canvas
         self.nms = (
             Nms(config.listed_score, config.nms_iou, config.max_detections) if config.export_nms else None
         )
@@ -107,15 +107,17 @@ class DetectionPredictor(PicturePredictor[Sequence[int | str]]):
     def describe(self) -> dict[str, Any]:
         config = self.config
         padding = "`mean`" if isinstance(self.canvas, OwnShapeCanvas) else "black"
+        fitted = f"keeping the shape, to fit the input; at the top left, {padding} elsewhere"
         inputs = ["images (N, 3, H, W)", "sizes (N, 2): each image's width and height on the input, as int32"]
         return {
             "preprocessing": {
-                "resize": f"bilinear, keeping the shape, to fit the input; at the top left, {padding} elsewhere",
+                "resize": f"bilinear, {'to the whole input' if config.stretch else fitted}",
                 "padding": list(self.canvas.mean) if padding != "black" else [0.0, 0.0, 0.0],
                 "colour": "RGB from 0 to 1, less `mean`, over `std`",
                 "mean": list(self.canvas.mean),
                 "std": list(self.canvas.std),
             },
+            "stretch": config.stretch,
             "inputs": inputs[: 1 + self._takes_sizes],
             "outputs": [
                 "boxes (N, proposals, classes, 4): x1, y1, x2, y2 as fractions of the input's size",

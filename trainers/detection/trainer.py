@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from mindspore import nn
 
-from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas
+from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas, StretchedCanvas
 from stepcell.datasets.detection.samples import (
     Augmentation,
     DetectionSamples,
@@ -20,12 +20,12 @@ from stepcell.datasets.detection.samples import (
 from stepcell.datasets.detection.tiles import training_tiles, windows
 from stepcell.datasets.labels.annotations import Annotations
 from stepcell.losses.detection import BoxSampler, DetectionLoss
-from stepcell.losses.set_prediction import SetLoss
+from stepcell.losses.set_prediction import SetLoss, VarifocalSetLoss
 from stepcell.losses.two_view import TwoViewLoss
 from stepcell.metrics.boxes import BoxAP
 from stepcell.metrics.coco import Objects
 from stepcell.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
-from stepcell.nets.detection.detr import DETR
+from stepcell.nets.detection.detr import SetDetector
 from stepcell.nets.detection.faster_rcnn import FasterRCNN
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import Facts, Split
@@ -77,7 +77,7 @@ class DetectionTrainer(PictureTrainer):
             found, canvas, augmentation, config.two_view, self._is_detr, self.build_augmentation()
         )
 
-    def build_network(self) -> FasterRCNN | DETR:
+    def build_network(self) -> nn.Cell:
         net, canvas = self.config.net, self.canvas
         needs: dict[str, Any] = {"classes": len(self.classes), "canvas": (canvas.height, canvas.width)}
         network = build_named(net, backbone=build_backbone(self._backbone), **needs)
@@ -85,19 +85,26 @@ class DetectionTrainer(PictureTrainer):
             return build_named(attrs.evolve(net, name="fasterrcnn", options={}), backbone=network, **needs)
         return network
 
-    def build_loss(self, network: FasterRCNN | DETR) -> nn.Cell:
+    def build_loss(self, network: nn.Cell) -> nn.Cell:
         config, targets = self.config, self.config.targets
-        if isinstance(network, DETR):
-            scenes, queries = cast(DetectionSamples, self.samples("train")), network.queries.shape[0]
+        if isinstance(network, SetDetector):
+            scenes, queries = cast(DetectionSamples, self.samples("train")), network.query_count
             if scenes.slots > queries:
                 message = "An image has %d objects, and DETR learns and finds at most %d. Try --tile."
                 log.warning(message, scenes.slots, queries)
+            if not network.softmax:
+                return VarifocalSetLoss(network, scenes.objects_per_sample, targets.class_weight)
             return SetLoss(
                 network,
                 scenes.objects_per_sample,
                 targets.auxiliary,
                 targets.class_weight,
                 targets.idle_weight,
+            )
+        if config.net.onnx.graph:
+            raise InputError(
+                f"--weights {config.weights}: is an export, which has no logits to train on. "
+                "Give the model that it was exported from."
             )
         if not isinstance(network, FasterRCNN):
             raise InputError(
@@ -116,6 +123,13 @@ class DetectionTrainer(PictureTrainer):
 
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         known = self.origin.facts.get("classes") if self.origin else None
+        count = len(weights.get("head.logits.bias", ())) - 1
+        if not self.training and known is None and count not in (-1, len(self.classes)):
+            other = ", or the other --net.softmax" if self.config.net.onnx.graph else ""
+            raise InputError(
+                f"--weights {self.config.weights}: has {count} classes, not {len(self.classes)}. "
+                f"Give all their names as --classes{other}."
+            )
         return fitted(weights, network, known, self.classes)
 
     def build_metric(self) -> BoxAP:
@@ -155,6 +169,8 @@ class DetectionTrainer(PictureTrainer):
 
     def _canvas(self, aspect: float) -> Canvas:
         config = self.config
+        if config.stretch:
+            return StretchedCanvas.of(config.image_size, config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
         canvas = Canvas.of(config.image_size, config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
         if config.short_side is None:
             return canvas
@@ -213,4 +229,4 @@ class DetectionTrainer(PictureTrainer):
 
     @property
     def _is_detr(self) -> bool:
-        return issubclass(self.config.net.architecture.cell, DETR)
+        return issubclass(self.config.net.architecture.cell, SetDetector)

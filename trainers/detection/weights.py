@@ -36,7 +36,8 @@ def for_classes(
         return weights
     outputs = [path for path in weights if path.startswith(OUTPUT_LAYERS)]
     pairs = _pairs(known or [], wanted)
-    if is_detr := "queries" in weights:  # A new class starts as "some object", beside the learnt "no object".
+    # A new class starts as "some object", beside the learnt "no object".
+    if is_detr := _predicts_sets(weights):
         fresh = {path: np.stack([weights[path][:-1].mean(0)] * (1 + len(wanted))) for path in outputs}
     fillable = fresh is not None and all(
         path in fresh and weights[path].shape[1:] == fresh[path].shape[1:] for path in outputs
@@ -67,4 +68,9 @@ def _rows(path: str, places: np.ndarray, weights: Weights) -> np.ndarray:
     """The rows of these classes, and the background's: DETR has that last, and Faster R-CNN first."""
     if path.startswith("head.deltas."):
         return (4 * places[:, None] + np.arange(4)).ravel()
-    return np.append(places, -1) if "queries" in weights else np.append(0, places + 1)
+    return np.append(places, -1) if _predicts_sets(weights) else np.append(0, places + 1)
+
+
+def _predicts_sets(weights: Weights) -> bool:
+    """Only Faster R-CNN has boxes for each class."""
+    return "head.deltas.bias" not in weights

@@ -82,6 +82,8 @@ class FacePredictor(PicturePredictor[DetectedFaces]):
                 f"embeddings (N, {config.embedding}): {mirrored}scale to length 1. "
                 "Two faces show one person if their dot product exceeds the threshold"
             ],
+            "input_std": config.input_std,
+            "flip_test": config.flip_test,
             "threshold": self.threshold,
         }
 

@@ -36,7 +36,11 @@ class FaceTrainer(PictureTrainer):
     def build_network(self) -> nn.Cell:
         config = self.config
         network = build_named(
-            config.net, size=config.input_size, embedding=config.embedding, stage=config.stage
+            config.net,
+            size=config.input_size,
+            embedding=config.embedding,
+            stage=config.stage,
+            input_std=config.input_std,
         )
         if config.stage == "beta" and not hasattr(network, "backbone_paths"):
             raise InputError(f"--stage beta: is a slim form of the ResNets, which {config.net.name} lacks.")

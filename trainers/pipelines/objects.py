@@ -83,10 +83,9 @@ def open_finder(
         classes: The other model's. The detector's classes of these names are taken, or else its only one.
         wanted: The detector's classes to take instead. Those of other names get the label 0.
     """
-    if is_name(spec):  # known without a download
-        task = MODELS[spec].task
-    else:
-        task = model.task if (model := open_weights(spec, "--detector").model) else ""
+    task = (
+        MODELS[spec].task if is_name(spec) else open_weights(spec, "--detector").task()
+    )  # without a download
     if task != "detection":
         raise InputError(
             f"--detector {spec}: is not a model of the detection task. "

@@ -136,6 +136,7 @@ class PoseConfig(PictureConfig):
         upper_joints: The upper half, for `--augment.half_body`. By default all but hips, legs and feet.
         detector: A detection model, such as detr-r50 or a file, that finds the objects to predict for or to
             measure AP on. Without it or `--boxes`, validation takes the true boxes and `predict` the whole image.
+            simplepose-lite predicts with detr-r50, unless this is `null`.
         detector_classes: Which of its classes to take, as `[dog, cat]`. By default, those named as the model's.
         boxes: In place of `--detector`: a detector's COCO results, or a COCO annotation file.
         box_threshold: Leave out boxes with a lower score. At 0, `predict` takes the threshold of `--detector`, and
@@ -179,6 +180,7 @@ class PoseConfig(PictureConfig):
         "simple_baseline": {**DEMO, **_SMALL, "backbone": {"width": 8, "pretrained": "none"}},
     }
 
+    DEFAULT_MODELS: ClassVar[Mapping[str, Settings]] = {"simplepose-lite": {"net.name": "onnx_heatmaps"}}
     MINIATURES: ClassVar[Mapping[str, Settings]] = {
         "pose": {**SMALL_BACKBONE, "net.width": 8, "net.stages": 2, "input_size": [32, 32], "batch_size": 2}
     }

@@ -124,6 +124,8 @@ class PosePredictor(PicturePredictor[Candidates]):
             "limbs": [list(limb) for limb in self.skeleton.limbs],
             "mirror": self.skeleton.mirror and list(self.skeleton.mirror),
             "sigma": framing.sigma,
+            "chances": framing.chances,
+            "joint_threshold": self.config.joint_threshold,
             "flags": {name: getattr(self.config, name) for name in FLAGS},
         }
 

@@ -82,7 +82,7 @@ class PoseTrainer(PictureTrainer):
     def adapt_weights(self, weights: Weights, network: nn.Cell) -> Weights:
         """On a new skeleton, joints of the same name keep their output weights. The others start afresh."""
         known: Facts = self.origin.facts if self.origin else {}
-        if "guessed" in known:
+        if known.get("guessed"):
             crops = "{}x{} {} crops".format(*self.config.input_size, "BGR" if self.config.bgr else "RGB")
             log.info("The file names no skeleton or input size: taking %s, and %s.", known["guessed"], crops)
         joints: list[str] = self.facts["joints"]
@@ -142,7 +142,10 @@ class PoseTrainer(PictureTrainer):
     def _framing(self) -> Framing:
         config = self.config
         colours = IMAGENET_MEAN, IMAGENET_STD, config.bgr
-        classic, chances = config.convention == "classic", issubclass(config.net.architecture.cell, LightHead)
+        chances = issubclass(config.net.architecture.cell, LightHead) or bool(
+            config.net.options.get("chances")
+        )
+        classic = config.convention == "classic"
         return Framing(config.input_size, config.padding, config.sigma, *colours, classic, chances)
 
     def _model_skeleton(self) -> Skeleton:

@@ -42,6 +42,8 @@ class Tiling:
     """Of the network's input, where that is known beforehand."""
     frames: int | None
     """The most that a network for clips sees at once."""
+    only_side: int | None = None
+    """The largest side that the network takes, if it has one."""
     _measured: dict[Shape, tuple[float, int]] = attrs.field(factory=dict, init=False)
 
     @classmethod
@@ -59,9 +61,13 @@ class Tiling:
         side, multiple = given or usual, getattr(network, "size_multiple", 1)
         if side <= (overlap := 2 * margin or 3 * _LEAST_OVERLAP):
             raise InputError(f"--tile must be > {overlap}, the overlap of this network's tiles, not {side}.")
+        if side > ((only := getattr(network, "only_side", None)) or side):
+            raise InputError(
+                f"--tile must be at most {only}, the size that this network is fixed to, not {side}."
+            )
         tile = Tile(-1, side, margin, multiple=multiple) if margin else _blended(side, multiple)
         seen = receptive_field or getattr(network, "receptive_field", None)
-        return cls(tile, bool(given), seen is not None and seen <= tile.margin, channels, frames)
+        return cls(tile, bool(given), seen is not None and seen <= tile.margin, channels, frames, only)
 
     @property
     def side(self) -> int:
@@ -71,7 +77,7 @@ class Tiling:
         """`run(batch)`, for (N, ..., H, W)."""
         self._require_room(run, batch.shape[1:], min(batch.shape[-3], 3), "A picture")
         tiles, (height, width) = self._tiles(run, batch.shape[1:]), batch.shape[-2:]
-        if tiles and not self.is_exact:
+        if tiles and not (self.is_exact or self.only_side):
             warn(
                 f"A picture of {width}x{height} is cut into tiles of {tiles[0].size}, and this network sees past "
                 f"their overlap, so the result differs from the whole picture's. With enough memory, "
@@ -134,13 +140,14 @@ class Tiling:
     def _measure(self, run: Run, leading: Shape) -> tuple[float, int]:
         """On a small input: the bytes of activations for each pixel, and the network's scale, or 0 if it has none."""
         if leading not in self._measured:
-            probe, sides = np.zeros((1, *leading, _PROBE, _PROBE), np.float32), list[int]()
+            side = self.only_side or _PROBE
+            probe, sides = np.zeros((1, *leading, side, side), np.float32), list[int]()
             try:
                 peak = peak_of(partial(_note_side, run, probe, sides))
             except (ValueError, RuntimeError):  # A user's network may take one size alone.
                 peak, sides = 0, [0]
-            scale = 0 if sides[0] % _PROBE else sides[0] // _PROBE
-            self._measured[leading] = _WORKSPACE * (probe.nbytes + peak) / _PROBE**2, scale
+            scale = 0 if sides[0] % side else sides[0] // side
+            self._measured[leading] = _WORKSPACE * (probe.nbytes + peak) / side**2, scale
         return self._measured[leading]
 
 

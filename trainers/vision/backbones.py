@@ -12,13 +12,14 @@ from mindspore import nn
 from numpy.typing import NDArray
 
 from stepcell.datasets.imaging.picture import Picture
-from stepcell.nets.architectures import architecture
+from stepcell.nets import graphs
+from stepcell.nets.architectures import IMPORTED, architecture
 from stepcell.nets.backbones import IMAGENET_MEAN, IMAGENET_STD
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import Weights
 from stepcell.trainers.configs.backbone import BackboneConfig
 from stepcell.trainers.vision.networks import build_named, is_backbone
-from stepcell.weights.file import open_weights
+from stepcell.weights.file import WeightsFile, open_weights
 from stepcell.weights.placing import place
 from stepcell.weights.recognition import recognise
 from stepcell.weights.sources import backbone_file, find
@@ -37,6 +38,8 @@ def build_backbone(config: BackboneConfig, stages: int = 4, pyramid: bool = True
         stages: How many of the four stages, of strides 4 to 32, it has.
         pyramid: Without it, a transformer's maps all stay on its grid of patches.
     """
+    if config.onnx.graph and not graphs.has(config.onnx.graph):
+        _opened(config, config.pretrained)  # which brings the graph
     backbone = build_named(
         config, "--backbone", stages=stages, **({} if config.architecture.is_users else {"pyramid": pyramid})
     )
@@ -67,14 +70,10 @@ def pretrained_weights(config: BackboneConfig, backbone: nn.Cell) -> Weights:
         if config.frozen_stages:
             log.warning("--backbone.frozen_stages %d keeps random weights fixed.", config.frozen_stages)
         return {}
-    try:
-        file = open_weights(backbone_file(source), _FLAG)
-    except InputError as error:
-        raise InputError(
-            f"{error} Give {_FLAG} a local file, or train from scratch with {_FLAG} none."
-        ) from None
-    found = None
-    if not architecture(config.name).is_users and not (found := recognise(file.shapes, [config.name])):
+    file, found = _opened(config, source), None
+    if file.recognised and file.recognised.name == config.name == IMPORTED["backbone"]:
+        found = file.recognised
+    elif not architecture(config.name).is_users and not (found := recognise(file.shapes, [config.name])):
         raise InputError(
             f"{file}: holds no {config.name}. Set --backbone.name to match, or give other weights."
         )
@@ -89,6 +88,16 @@ def pretrained_weights(config: BackboneConfig, backbone: nn.Cell) -> Weights:
 def pretrained_file(config: BackboneConfig) -> Path | None:
     """The file of the backbone's first weights, downloaded if need be."""
     return None if (source := _source(config)) is None else find(backbone_file(source))
+
+
+def _opened(config: BackboneConfig, source: str) -> WeightsFile:
+    try:
+        file = open_weights(backbone_file(source), _FLAG)
+    except InputError as error:
+        raise InputError(
+            f"{error} Give {_FLAG} a local file, or train from scratch with {_FLAG} none."
+        ) from None
+    return file.for_task("backbone", config.onnx.outputs) if file.onnx else file
 
 
 def _source(config: BackboneConfig) -> str | None:

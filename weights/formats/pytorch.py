@@ -117,8 +117,11 @@ def read_tar(content: bytes) -> Arrays:
     return _arrays(body.load(), storages.__getitem__, len(content))
 
 
-def write_pytorch(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Path:
-    """A state dict that `torch.load(path, weights_only=True)` opens. Equal arrays give equal bytes."""
+def write_pytorch(path: Path, arrays: Mapping[str, NDArray[Any]], wrapper: str = "") -> Path:
+    """A state dict that `torch.load(path, weights_only=True)` opens, under the key `wrapper` if there is one.
+
+    Equal arrays give equal bytes.
+    """
     storage_of = {kind: storage for storage, kind in _KINDS.items()}
     items, members = [], {"version": b"3\n", "byteorder": b"little"}
     for key, (name, array) in enumerate(arrays.items()):
@@ -131,7 +134,9 @@ def write_pytorch(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Path:
         arguments = _tuple(storage, *map(_plain, (0, array.shape, strides, False)), hooks)
         items += [_plain(name), _global("torch._utils", "_rebuild_tensor_v2"), arguments, pickle.REDUCE]
         members[f"data/{key}"] = array.astype(array.dtype.newbyteorder("<")).tobytes()
-    body = [pickle.PROTO, b"\x02", pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS, pickle.STOP]
+    body = [pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS]
+    body = [pickle.EMPTY_DICT, _plain(wrapper), *body, pickle.SETITEM] if wrapper else body
+    body = [pickle.PROTO, b"\x02", *body, pickle.STOP]
     with files.replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, data in {"data.pkl": b"".join(body), **members}.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)

@@ -32,6 +32,11 @@ _NOT_WEIGHTS = {
 }
 
 
+def is_onnx(content: bytes) -> bool:
+    """By its first fields: the IR version, and then its producer, its graph or the like."""
+    return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", content))
+
+
 def read_foreign(path: Path) -> Tensors:
     """The tensors of a PyTorch, safetensors, `.npz`, MindSpore `.ckpt` or MatConvNet file, in the file's order."""
     return with_plain_names(parse_tensors(read_content(path), path))
@@ -43,7 +48,8 @@ def read_content(path: Path) -> bytes:
         raise InputError(f"{path}: no such file. Check the path of the weights.")
     try:
         with path.open("rb") as file:
-            _reader(file.read(_HEAD_BYTES))
+            if not is_onnx(head := file.read(_HEAD_BYTES)):
+                _reader(head)
             file.seek(0)
             return file.read()
     except OSError as error:
@@ -99,7 +105,7 @@ def _reader(head: bytes) -> Callable[[bytes], Arrays]:
         if re.match(pattern, head):
             raise InputError(message)
     raise InputError(
-        "is not a file of weights: PyTorch, safetensors, .npz, MindSpore .ckpt or MatConvNet .mat."
+        "is not a file of weights: PyTorch, ONNX, safetensors, .npz, MindSpore .ckpt or MatConvNet .mat."
     )
 
 

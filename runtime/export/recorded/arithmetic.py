@@ -123,8 +123,8 @@ def _nms(rows: Value, *, iou_threshold: float) -> list[Value]:
     return [ranked, op("Range", 0, cast(count, np.int64), 1), mask]
 
 
-_SAME_NAME = "Abs Add Asin Atan Ceil Cos Cosh Div Erf Exp Floor Log Mish Neg Pow Reciprocal Sigmoid Sign"
-_SAME_NAME += " Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh"
+_SAME_NAME = "Abs Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mish Neg Pow Reciprocal"
+_SAME_NAME += " Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh"
 _RENAMED = {
     "ACos": "Acos",
     "Divs": "Div",

@@ -60,8 +60,8 @@ def _deconvolve(
     size = _dilated_size(weight, dilation)
     pads = _same_pads((size - stride).clip(0)) if pad_mode.lower() == "same" else _onnx_pads(pad, axes)
     extra = shape[2:] - ((np.array(x.shape[2:]) - 1) * stride + size - pads[:axes] - pads[axes:])
-    settings = {"strides": stride, "dilations": dilation, "output_padding": extra.tolist()}
-    return op("ConvTranspose", x, weight, group=group, pads=pads, **settings)
+    settings = {"kernel_shape": weight.shape[2:], "strides": stride, "dilations": dilation}
+    return op("ConvTranspose", x, weight, group=group, pads=pads, output_padding=extra.tolist(), **settings)
 
 
 def _per_channel(x: Any, values: Any) -> Any:

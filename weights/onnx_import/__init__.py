@@ -1,0 +1,1 @@
+"""From an ONNX file to a graph with its weights, and to the task that it fits."""
