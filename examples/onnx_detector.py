@@ -15,21 +15,18 @@ from PIL import Image, ImageOps
 
 def detect(model: Path, photo: Path) -> list[dict[str, object]]:
     """The objects in `photo`, best first, that score above the model's threshold."""
-    about = json.loads(model.with_suffix(".json").read_text(encoding="utf-8"))
+    session = onnxruntime.InferenceSession(str(model))
+    about = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     height, width = about["input_shape"][2:]
     image = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
     scale = min(width / image.width, height / image.height)
     size = (max(round(image.width * scale), 1), max(round(image.height * scale), 1))
-    steps = about["preprocessing"]
+    size, steps = (width, height) if about["stretch"] else size, about["preprocessing"]
     canvas = np.full((height, width, 3), steps.get("padding", 0.0))
     canvas[: size[1], : size[0]] = np.asarray(image.resize(size, Image.Resampling.BILINEAR)) / 255
     pixels = ((canvas - steps["mean"]) / steps["std"]).transpose(2, 0, 1).astype(np.float32)
 
-    session = onnxruntime.InferenceSession(str(model))
-    arrays = (
-        pixels[None],
-        np.array([size], np.int32),
-    )  # Some detectors also take the image's size on the canvas.
+    arrays = pixels[None], np.array([size], np.int32)  # DETR also takes the image's size on the canvas.
     outputs = session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays, strict=False)})
     boxes, scores, *labels = (output[0] for output in outputs)
 
@@ -67,7 +64,7 @@ def best_boxes(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print the objects in an image as JSON.")
-    parser.add_argument("model", type=Path, help="model.onnx, with its model.json beside it")
+    parser.add_argument("model", type=Path)
     parser.add_argument("image", type=Path)
     arguments = parser.parse_args()
     print(json.dumps(detect(arguments.model, arguments.image), indent=1))

@@ -4,6 +4,8 @@ PyTorch's older exporter writes a free batch size, and its newer one a fixed bat
 """
 
 import sys
+from copy import deepcopy
+from unittest import mock
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -102,7 +104,7 @@ def _seeded(make: Callable[[], Any], pictures: Any) -> Any:
             )
         for norm in (part for part in network.modules() if isinstance(part, torch.nn.BatchNorm2d)):
             norm.train().momentum = 1.0
-        network(torch.cat([pictures, torch.rand(14, *pictures.shape[1:])]))
+        network(torch.cat([pictures, torch.rand(62, *pictures.shape[1:])]))
     return network.eval()
 
 
@@ -117,15 +119,17 @@ def record(folder: Path) -> None:
     pictures = torch.from_numpy(np.random.default_rng(0).random((2, 3, 64, 64), np.float32))
     for name, make in references().items():
         network = _seeded(make, pictures)
-        free = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "opset_version": 17}
+        free: dict[str, Any] = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "opset_version": 17}
+        free["do_constant_folding"] = False  # BatchNorm then stays, and the convolutions keep their own weights.
         for exporter, options in ("script", {"dynamo": False, **free}), ("dynamo", {"verbose": False}):
             try:
-                torch.onnx.export(network, (pictures[:1],), folder / f"{name}.{exporter}.onnx", **options)
+                torch.onnx.export(deepcopy(network), (pictures[:1],), folder / f"{name}.{exporter}.onnx", **options)
             except Exception as error:  # The exporters raise many kinds.
                 print(f"{name}: PyTorch's {exporter} exporter fails: {str(error)[:100]}", file=sys.stderr)
         # In float64, so that the reference has no rounding of its own.
         x = pictures.double().requires_grad_()
-        sum((y * torch.from_numpy(_probe(y.shape))).sum() for y in network.double()(x)).backward()
+        with mock.patch.object(torch.Tensor, "detach", lambda self: self):  # ONNX has no such thing.
+            sum((y * torch.from_numpy(_probe(y.shape))).sum() for y in network.double()(x)).backward()
         grads = {path: p.grad.float().numpy() for path, p in network.named_parameters() if p.grad is not None}
         values = {f"value.{path}": p.detach().float().numpy() for path, p in network.named_parameters()}
         np.savez(folder / f"{name}.npz", x=pictures.numpy(), x_grad=x.grad.float().numpy(), **grads, **values)
@@ -133,6 +137,11 @@ def record(folder: Path) -> None:
 
 def _gap(ours: Any, theirs: Any, least: float) -> float:
     return float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), least))
+
+
+def _distance(ours: Any, theirs: Any, least: float) -> float:
+    """Over the whole tensor: where rounding flips one ReLU, a few elements of a gradient jump."""
+    return float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), least))
 
 
 def compare_file(file: Path) -> tuple[float, float, int]:
@@ -180,14 +189,14 @@ def compare_file(file: Path) -> tuple[float, float, int]:
             )
             pairs.append((grad.asnumpy().ravel()[ours][distinct], recorded[name].ravel()[theirs][distinct]))
     least = 1e-3 * max(
-        np.abs(theirs).max() for _, theirs in pairs[1:] or pairs
+        np.linalg.norm(theirs) for _, theirs in pairs[1:] or pairs
     )  # Some are 0 but for rounding.
-    slopes = [_gap(*pairs[0], 0), *(_gap(*pair, least) for pair in pairs[1:])]
+    slopes = [_distance(*pairs[0], 0), *(_distance(*pair, least) for pair in pairs[1:])]
     return float(np.max(gaps)), float(np.max(slopes)), len(pairs)
 
 
 def compare(folder: Path) -> dict[str, float]:
-    """Gaps are shares of a tensor's largest value. Those of gradients are scaled to the outputs' tolerance."""
+    """Gaps are shares of an output's largest value, or of a gradient's norm. The latter are scaled to the outputs' tolerance."""
     from benchmarks.parity.__main__ import TOLERANCE
 
     differences = {}

@@ -58,7 +58,8 @@ class Directory(NamedTuple):
 class Tiff:
     """One page of an open file."""
 
-    def __init__(self, file: tifffile.TiffFile, page: Page | None) -> None:
+    def __init__(self, file: tifffile.TiffFile, stream: IO[bytes], page: Page | None) -> None:
+        self._stream = stream
         self.file, self.skipped = file, 0
         self.page: Any = file.pages.first
         if page and page.index:
@@ -78,7 +79,7 @@ class Tiff:
         """The page's metadata, before it is turned upright."""
         page, exif = self.page, Image.Exif()
         exif.endian, exif.bigtiff = self.file.byteorder, self.file.is_bigtiff
-        exif.load_from_fp(self.file.filehandle, page.offset)  # type: ignore[arg-type]
+        exif.load_from_fp(self._stream, page.offset)
         tags = dict(tags_of(exif))
         if page.is_imagej or page.is_ome or page.is_shaped:
             tags.pop(Base.ImageDescription, None)
@@ -172,7 +173,7 @@ def open_tiff(stream: IO[bytes], page: Page | None = None) -> Iterator[Tiff]:
     token = _complaints.set([])
     try:
         with tifffile.TiffFile(stream) as file:
-            yield Tiff(file, page)
+            yield Tiff(file, stream, page)
     finally:
         _complaints.reset(token)
 

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import mindspore as ms
+import onnx_graphs
 import pytest
 
 import stepcell
@@ -42,6 +43,7 @@ STAND_INS = {
     **{f"imdn-x{scale}": upscaler(scale, name="imdn", width=16, depth=2) for scale in (2, 3, 4)},
     "realesrgan-x4": upscaler(name="rrdb", width=16, depth=1),
     "realesrgan-compact-x4": upscaler(name="srvgg", width=16, depth=2),
+    "simplepose-lite": partial(onnx_graphs.heat_maps, size=(256, 192)),
     "fasterrcnn-r50": partial(seeded, stepcell.DetectionTrainer, _FASTER_RCNN),
 }
 """A face model has none: it needs YuNet, which random weights cannot stand in for."""

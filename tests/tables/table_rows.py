@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import stepcell
-from stepcell.nets.architectures import ARCHITECTURES
+from stepcell.nets.architectures import ARCHITECTURES, IMPORTED
 from stepcell.trainers.tasks import TASKS, config_class
 from stepcell.weights.catalog import MODELS
 
@@ -34,6 +34,8 @@ def architectures():
     for name in [name for name in ARCHITECTURES if name not in run]:
         task = ARCHITECTURES[name].task
         row = Row("pose", {"backbone.name": name}) if task == "backbone" else Row(task, {"net.name": name})
+        if name in IMPORTED.values():  # The test writes the file.
+            row = Row(row.task, {"backbone.pretrained" if task == "backbone" else "weights": f"{name}.onnx"})
         rows[name] = Row(
             row.task, row.settings | {"batch_size": 4} | SMALL.get(name, SMALL.get(row.task, {}))
         )
@@ -46,6 +48,8 @@ def models():
 
 
 SMALL = {
+    "onnx_restorer": {},
+    "onnx_embedder": {"detector": "null", "batch_size": 16},
     "editing": {"net.width": 8, "net.depth": 2},
     "face": {"net.width": 4, "batch_size": 16},
     "vit": {"backbone.options": {"dim": 64, "blocks": 4}},

@@ -4,6 +4,7 @@ import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 
+import onnx_graphs
 import pytest
 import table_rows
 import twin_runs
@@ -39,6 +40,8 @@ def test_preset(row, run):
 
 @each(table_rows.architectures())
 def test_architecture(row, run):
+    for name, write in onnx_graphs.BY_ROW.items():
+        write(f"{name}.onnx")
     run(row)
 
 

@@ -6,8 +6,10 @@ import resource
 import shutil
 from pathlib import Path
 
+import mindspore as ms
 import numpy as np
 import pytest
+from onnx_graphs import in_onnxruntime
 from PIL import Image
 from safetensors.numpy import load_file
 from skimage import data
@@ -15,6 +17,7 @@ from video_files import save_video
 
 import stepcell
 from stepcell.cli import main
+from stepcell.runtime.export.outputs import flatten
 from stepcell.runtime.locate import locate
 from stepcell.runtime.state import restore, snapshot
 from stepcell.trainers.tasks import trainer_spec
@@ -135,6 +138,17 @@ def use_the_model(row):
     for kind in ("mindir", "onnx"):
         command(row.task, "export", model | small | {"format": kind, "out": kind})
         assert Path(kind, f"model.{kind}").stat().st_size
+    assert_imports_again(Path("onnx/model.onnx"), row.task == "detection")
+
+
+def assert_imports_again(file, has_rows):
+    """Rounding may swap a detector's rows, so its values are compared in order of size, and a few may differ."""
+    ports, rng = json.loads(file.with_suffix(".json").read_text())["tensors"]["inputs"], np.random.default_rng(0)
+    inputs = [rng.random(ports[0]["shape"], np.float32), np.array([ports[0]["shape"][:-3:-1]], np.int32)][: len(ports)]
+    outputs = flatten(stepcell.import_onnx(file)(*map(ms.Tensor, inputs)))
+    for ours, theirs in zip(outputs, in_onnxruntime(file, *inputs), strict=True):
+        gaps = np.abs(np.sort(ours.asnumpy(), None) - np.sort(theirs, None) if has_rows else ours.asnumpy() - theirs)
+        assert np.quantile(gaps, 0.9 if has_rows else 1) <= (1e-3 if has_rows else 1e-4) * max(np.abs(theirs).max(), 1)
 
 
 def run(row, folder):

@@ -22,7 +22,7 @@ from stepcell.trainers.tasks import TASKS, config_class, trainer_spec
 
 NARROW = {"backbone.width": 4, "backbone.pretrained": "none"}
 SIZES = {
-    "denoising": MINIATURES["denoising"][1],
+    "denoising": {name: size for name, size in MINIATURES["denoising"][1].items() if name != "net.depth"},
     "editing": {"patch": 32},
     "pose": {"input_size": [32, 32], **NARROW},
     "face": MINIATURES["face"][1],

@@ -58,10 +58,12 @@ class Tiling:
         frames: int | None = None,
     ) -> "Tiling":
         """Tiles of the `given` side, or else of the `usual` one. Without a `margin`, they fade into each other."""
+        only = getattr(network, "only_side", None)
+        given = given or only
         side, multiple = given or usual, getattr(network, "size_multiple", 1)
         if side <= (overlap := 2 * margin or 3 * _LEAST_OVERLAP):
             raise InputError(f"--tile must be > {overlap}, the overlap of this network's tiles, not {side}.")
-        if side > ((only := getattr(network, "only_side", None)) or side):
+        if only and side > only:
             raise InputError(
                 f"--tile must be at most {only}, the size that this network is fixed to, not {side}."
             )

@@ -81,7 +81,7 @@ def pretrained_weights(config: BackboneConfig, backbone: nn.Cell) -> Weights:
         attrs.evolve(config, options=getattr(backbone, "options", {}) | config.options) if found else config
     )
     weights = place(file, backbone, found=found, config=found and SimpleNamespace(backbone=config))
-    log.info("The backbone, a %s, starts from %s.", config.name, source)
+    log.info("The backbone, a %s, starts from %s.", "graph" if file.onnx else config.name, source)
     return weights
 
 

@@ -52,7 +52,7 @@ def _fitted(file: OnnxFile, task: str, outputs: Sequence[str] | None) -> Fitted:
                 else "You may"
             )
             raise InputError(
-                f"{file.path}: {error}, so it is no {task.replace('backbone', 'backbone of a')} model. "
+                f"{file.path}: {error}, so it is no {task}{' model' * (group == 'net')}. "
                 f"It turns {_signature(graph)} into {', '.join(graph.outputs)}. "
                 f"{other} name other tensors with --{group}.onnx.outputs."
             ) from None

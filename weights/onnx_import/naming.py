@@ -14,7 +14,7 @@ from stepcell.nets.imported.operators import OF_SIZES
 _LEARNT = re.compile(
     r"(?i)(weight|bias|gamma|beta|alpha|token|embed(ding)?s?|table|scale\d?|lambda\d?|kernel|w_0)$"
 )
-_FIXED = re.compile(r"(?i)(mask|anchors?|mean|std|grid|coords|index|filt|points)$")
+_FIXED = re.compile(r"(?i)(mask|anchors?|mean|std|grid|coords|index|filt|points|constant(_\d+)?_output_0)$")
 _UNNAMED = re.compile(r"(?i)::|constant|^[a-z_]*\d*$|/")
 _LEAF = re.compile(r"(?i)[._](weight|bias|gamma|beta|kernel|[wb](_0)?)$")
 _FEW = 4  # So many values may be a picture's mean, or the scales of a resize.
@@ -80,9 +80,9 @@ def _settings(graph: Graph) -> set[str]:
 
 def _looks_learnt(name: str, array: Any) -> bool:
     """By its name, or else by its values: masks, grids and fixed filters have few, or round ones."""
-    if array.dtype.kind != "f" or not array.size or not np.abs(array).max() < 1e6 or _FIXED.search(name):
+    if array.dtype != np.float32 or not array.size or not np.abs(array).max() < 1e6 or _FIXED.search(name):
         return False
-    if _LEARNT.search(name) and "Constant" not in name:
+    if _LEARNT.search(name):
         return True
     sample = array.ravel()[np.random.default_rng(0).integers(array.size, size=512)]
     distinct = np.unique(sample)

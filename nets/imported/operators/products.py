@@ -28,9 +28,10 @@ from stepcell.nets.imported.values import (
 
 def matmul(a: Operand, b: Operand, *, out: Shape) -> Operand:
     """As NumPy's."""
+    require(a.shape[-1], "a product over nothing")
     a, b = reshape(a, (1, *a.shape)) if a.ndim == 1 else a, reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
     if b.ndim == 2:
-        return reshape(call(ops.MatMul(), reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), b), out)
+        return reshape(call(ops.MatMul(), reshape(a, (-1, a.shape[-1])), b), out)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (reshape(broadcast(x, batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:])) for x in (a, b))
     return reshape(call(ops.BatchMatMul(), a, b), out)
@@ -53,7 +54,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.ndim == 2:
+    if a.ndim == 2 and all(a.shape):
         y = call(ops.MatMul(bool(transA), bool(transB)), a, b)
     else:
         a, b = (

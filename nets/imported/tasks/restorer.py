@@ -60,8 +60,7 @@ def fit(graph: Graph, task: str, note: Note) -> Fit:
     port, scale, _ = _measured(graph)
     if task == "denoising" and scale > 1:
         raise Unsupported(f"enlarges {scale} times, as models of the task editing do")
-    side = port.fixed and min(port.fixed)
-    defaults = {"tile": side, "patch": side} if side else {"patch": FINE_TUNING["patch"]}
+    defaults = {"patch": min(port.fixed) if port.fixed else FINE_TUNING["patch"]}
     facts = {name: note[name] for name in ("real_noise", "least_bits") if name in note}
     if task == "editing":
         return Fit(graph, PLAIN, enlarging(port.channels, scale), defaults, facts)
