@@ -97,7 +97,10 @@ def test_detection(source):
         more = ["--preset", "detr", "--short_side", "64", "--aspect", "1"] if source == "detr" else []
         weights = trained("detection", "--steps", "2", "--mode", "pynative", *more)
     Image.open(PHOTO).resize((90, 90) if source == "detr" else (90, 70)).save(PHOTO)
-    model, expected = exported("detection", weights, "--min_score", "0.01"), stepcell.load(weights, min_score=0.01)(PHOTO)
+    model, expected = (
+        exported("detection", weights, "--min_score", "0.01"),
+        stepcell.load(weights, min_score=0.01)(PHOTO),
+    )
     found, again = example("onnx_detector.py", "detect")(model, Path(PHOTO)), stepcell.load(model)(PHOTO)
     assert len(expected.scores) >= 3
     np.testing.assert_allclose([row["score"] for row in found[:3]], expected.scores[:3], atol=1e-4)

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mindspore import Tensor, nn
 from scipy.optimize import linear_sum_assignment
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax
 
-from stepcell.losses.set_prediction import Hungarian, SetLoss
+from stepcell.losses.set_prediction import Hungarian, SetLoss, VarifocalSetLoss
 from stepcell.nets.detection.detr import DETR
 
 SIZES = np.array([[32, 24], [16, 24]], np.int32)
@@ -97,6 +97,19 @@ def test_the_loss_is_the_papers(network, counts, idle_weight):
         for states in network.states(images, Tensor(SIZES))
     )
     assert [float(term) for term in terms.values()] == pytest.approx([*last, earlier.sum()], rel=1e-4)
+
+
+def test_the_varifocal_term_is_the_papers(network):
+    """Query 2 is near the only object, of class 1. The last logit belongs to no class."""
+    logits = np.random.default_rng(0).standard_normal((1, 4, 4), np.float32)
+    guesses, box = np.full((1, 4, 4), 0.1, np.float32), np.array([[[0.4, 0.4, 0.8, 0.8]]], np.float32)
+    guesses[0, 2] = 0.6, 0.6, 0.4, 0.2  # an IoU of a half
+    arrays = logits, guesses, box, np.array([[2]], np.int32), np.zeros((1, 1, 4), np.float32)
+    [[found, *_]] = VarifocalSetLoss(network, objects=1.0).terms(*map(Tensor, arrays)).asnumpy()
+    p = expit(logits[0, :, :3])
+    costs = -0.75 * p**2 * np.log(1 - p)
+    costs[2, 1] = -0.5 * (0.5 * np.log(p[2, 1]) + 0.5 * np.log(1 - p[2, 1]))
+    assert found == pytest.approx(costs.sum(), rel=1e-4)
 
 
 def test_queries_in_a_crowd_are_not_taught_to_be_background(network):

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import mindspore as ms
+import onnx_graphs
 import stand_in_data as data
 from commands import ROOT
 from commands import stepcell as cli
@@ -15,6 +16,7 @@ from published_stand_ins import provide_model, seeded, upscaler
 import stepcell
 from stepcell.nets.restoration.discriminator import UNetDiscriminator, unet_names
 from stepcell.runtime.state import snapshot, state_of
+from stepcell.weights import sources
 from stepcell.weights.catalog import MODELS
 from stepcell.weights.formats.pytorch import write_pytorch
 
@@ -30,6 +32,11 @@ def _unet_discriminator(path):
     ms.set_seed(0)
     weights = snapshot(state_of(UNetDiscriminator(3)))
     write_pytorch(path, {theirs: weights[ours] for ours, theirs in unet_names().items()})
+
+
+def _yunet(path):
+    provide_model("yunet")
+    shutil.copy(sources.find("yunet"), path)
 
 
 def _trained_detector(path):
@@ -93,6 +100,11 @@ STAND_INS = {
     "RealESRGAN_x4plus.pth": upscaler(name="rrdb", width=16, depth=1),
     "RealESRGAN_x4plus_netD.pth": _unet_discriminator,
     "pose_hrnet_w32_256x192.pth": _hrnet,
+    "upscaler.onnx": onnx_graphs.restorer,
+    "rtdetr.onnx": onnx_graphs.detector,
+    "classifier.onnx": onnx_graphs.classifier,
+    "heatmaps.onnx": onnx_graphs.heat_maps,
+    MODELS["yunet"].file: _yunet,
     "mine.py": partial(shutil.copy, ROOT / "tests/manual/own_backbone.py"),
     ("onnx_detector.py", "runs/cells/best.safetensors"): _trained_detector,
     ("reliability.md", "runs/a/blackbox"): _black_box,

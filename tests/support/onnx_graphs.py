@@ -29,7 +29,9 @@ class Builder:
 
     def tensor(self, name, values):
         array = np.asarray(values)
-        self.tensors.append(numpy_helper.from_array(array.astype("f4" if array.dtype.kind == "f" else "i8"), name))
+        self.tensors.append(
+            numpy_helper.from_array(array.astype("f4" if array.dtype.kind == "f" else "i8"), name)
+        )
         return name
 
     def weight(self, name, *shape, mean=0.0, gain=1.0):
@@ -37,16 +39,23 @@ class Builder:
         return self.tensor(name, self.rng.normal(mean, gain * deviation, shape))
 
     def conv(self, x, path, cin, cout, kernel=3, stride=1, gain=1.0, name=None):
-        tensors = self.weight(f"{path}.weight", cout, cin, kernel, kernel, gain=gain), self.weight(f"{path}.bias", cout)
+        tensors = (
+            self.weight(f"{path}.weight", cout, cin, kernel, kernel, gain=gain),
+            self.weight(f"{path}.bias", cout),
+        )
         window = {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [kernel // 2] * 4}
         return self.Conv(x, *tensors, name=name, **window)
 
     def norm(self, x, path, channels):
         leaves = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
-        return self.BatchNormalization(x, *(self.weight(f"{path}.{n}", channels, mean=m) for n, m in leaves.items()))
+        return self.BatchNormalization(
+            x, *(self.weight(f"{path}.{n}", channels, mean=m) for n, m in leaves.items())
+        )
 
     def dense(self, x, path, cin, cout, name=None):
-        product = self.MatMul(x, self.weight(f"onnx::MatMul_{len(self.nodes)}", cin, cout, gain=(cout / cin) ** 0.5))
+        product = self.MatMul(
+            x, self.weight(f"onnx::MatMul_{len(self.nodes)}", cin, cout, gain=(cout / cin) ** 0.5)
+        )
         return self.Add(self.weight(f"{path}.bias", cout), product, name=name)
 
     def model(self, *outputs, opset=17, **metadata):
@@ -100,7 +109,10 @@ def restorer(path, scale=2, side=None, channels_last=False, **metadata):
     fine = g.LeakyRelu(g.conv(x, "first", 3, 8), alpha=0.1)
     coarse = g.Relu(g.conv(g.Reshape(fine, [1, 8, side, side]) if side else fine, "down", 8, 8, stride=2))
     y = g.conv(g.Add(fine, g.Resize(coarse, "", [1.0, 1.0, 2.0, 2.0])), "last", 8, 3 * scale**2, gain=0.05)
-    y = g.Add(g.DepthToSpace(y, blocksize=scale, mode="CRD"), g.Resize(x, "", [1.0, 1.0, float(scale), float(scale)]))
+    y = g.Add(
+        g.DepthToSpace(y, blocksize=scale, mode="CRD"),
+        g.Resize(x, "", [1.0, 1.0, float(scale), float(scale)]),
+    )
     return g.save(path, g.Transpose(y, perm=[0, 2, 3, 1]) if channels_last else y, **metadata)
 
 
@@ -119,16 +131,23 @@ def detector(path, logits=80, masked=False, deployed=False):
         x = g.Mul(x, g.Unsqueeze(mask, [1]))
     x = g.Add(g.Transpose(g.Reshape(x, [1, 8, 16]), perm=[0, 2, 1]), g.weight("query_embed", 16, 8))
     x = g.LayerNormalization(x, g.weight("norm.weight", 8, mean=1), g.weight("norm.bias", 8))
-    boxes, scores = g.Sigmoid(g.dense(x, "box", 8, 4), name="pred_boxes"), g.dense(x, "class", 8, logits, "logits")
+    boxes, scores = (
+        g.Sigmoid(g.dense(x, "box", 8, 4), name="pred_boxes"),
+        g.dense(x, "class", 8, logits, "logits"),
+    )
     if not deployed:
         return g.save(path, scores, boxes)
     centres, sides = g.Slice(boxes, [0], [2], [2]), g.Mul(g.Slice(boxes, [2], [4], [2]), 0.5)
-    sizes = g.Cast(g.Tile(g.input("orig_target_sizes", (1, 2), TensorProto.INT64), [1, 2]), to=TensorProto.FLOAT)
+    sizes = g.Cast(
+        g.Tile(g.input("orig_target_sizes", (1, 2), TensorProto.INT64), [1, 2]), to=TensorProto.FLOAT
+    )
     corners = g.Mul(g.Concat(g.Sub(centres, sides), g.Add(centres, sides), axis=2), g.Unsqueeze(sizes, [1]))
     g.TopK(g.Flatten(g.Sigmoid(scores)), [16], name="scores")
     g.nodes[-1].output.append("best")
     rows = g.Tile(g.Unsqueeze(g.Div("best", logits), [2]), [1, 1, 4])
-    return g.save(path, g.Mod("best", logits, name="labels"), g.GatherElements(corners, rows, axis=1), "scores")
+    return g.save(
+        path, g.Mod("best", logits, name="labels"), g.GatherElements(corners, rows, axis=1), "scores"
+    )
 
 
 BY_ROW = {

@@ -143,12 +143,21 @@ def use_the_model(row):
 
 def assert_imports_again(file, has_rows):
     """Rounding may swap a detector's rows, so its values are compared in order of size, and a few may differ."""
-    ports, rng = json.loads(file.with_suffix(".json").read_text())["tensors"]["inputs"], np.random.default_rng(0)
-    inputs = [rng.random(ports[0]["shape"], np.float32), np.array([ports[0]["shape"][:-3:-1]], np.int32)][: len(ports)]
+    ports, rng = (
+        json.loads(file.with_suffix(".json").read_text())["tensors"]["inputs"],
+        np.random.default_rng(0),
+    )
+    inputs = [rng.random(ports[0]["shape"], np.float32), np.array([ports[0]["shape"][:-3:-1]], np.int32)][
+        : len(ports)
+    ]
     outputs = flatten(stepcell.import_onnx(file)(*map(ms.Tensor, inputs)))
     for ours, theirs in zip(outputs, in_onnxruntime(file, *inputs), strict=True):
-        gaps = np.abs(np.sort(ours.asnumpy(), None) - np.sort(theirs, None) if has_rows else ours.asnumpy() - theirs)
-        assert np.quantile(gaps, 0.9 if has_rows else 1) <= (1e-3 if has_rows else 1e-4) * max(np.abs(theirs).max(), 1)
+        gaps = np.abs(
+            np.sort(ours.asnumpy(), None) - np.sort(theirs, None) if has_rows else ours.asnumpy() - theirs
+        )
+        assert np.quantile(gaps, 0.9 if has_rows else 1) <= (1e-3 if has_rows else 1e-4) * max(
+            np.abs(theirs).max(), 1
+        )
 
 
 def run(row, folder):

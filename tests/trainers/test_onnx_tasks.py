@@ -51,7 +51,7 @@ def forget_graphs():
 def test_a_restorer_takes_any_size_and_its_scale_tells_the_task(scale):
     model, picture = stepcell.load(graphs.restorer("m.onnx", scale)), PHOTO[:31, :45]
     [expected] = in_onnxruntime("m.onnx", planes(np.pad(picture, [(0, 1), (0, 1), (0, 0)], "reflect")))
-    assert model.config.TASK == ("denoising", "editing")[scale - 1]
+    assert ("denoising", "editing")[scale - 1] == model.config.TASK
     assert np.abs(model(picture) - as_bytes(expected)[: 31 * scale, : 45 * scale]).max() <= 1
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(picture), model(picture))
 
@@ -70,7 +70,9 @@ def test_pixels_are_prepared_as_stated_and_put_back(stated_by, caplog):
 def test_a_guess_is_told_and_check_shows_it():
     done = cli("pose", "check", "--weights", graphs.heat_maps("m.onnx"), "--mode", "pynative")
     said = " ".join((done.stdout + done.stderr).split())
-    assert "m.onnx does not say how it is fed. Taking RGB from 0 to 1, less [0.485, 0.456, 0.406], over" in said
+    assert (
+        "m.onnx does not say how it is fed. Taking RGB from 0 to 1, less [0.485, 0.456, 0.406], over" in said
+    )
     assert "ONNX input: RGB from 0 to 1, less [0.485" in said
 
 
@@ -93,7 +95,10 @@ def test_an_embedder_is_fed_as_insightface_feeds_it(own_normalisation):
 
 @pytest.mark.parametrize("squashed", [False, True])
 def test_heat_maps_give_joints(squashed):
-    model, crop = stepcell.load(graphs.heat_maps("m.onnx", squashed=squashed), flip_test=False), PHOTO[:64, :48]
+    model, crop = (
+        stepcell.load(graphs.heat_maps("m.onnx", squashed=squashed), flip_test=False),
+        PHOTO[:64, :48],
+    )
     [[maps]] = in_onnxruntime("m.onnx", planes(crop, IMAGENET_MEAN, IMAGENET_STD))
     rows, columns = np.unravel_index(maps.reshape(17, -1).argmax(1), maps.shape[1:])
     [found] = model(crop).keypoints
@@ -167,7 +172,11 @@ def test_a_run_and_its_model_need_the_file_no_more(task, row, flags):
 @pytest.mark.parametrize(
     ("task", "make", "cause"),
     [
-        ("pose", graphs.classifier, r"no pose model. It turns image \(1x3x64x64\) into logits. Give a classifier as"),
+        (
+            "pose",
+            graphs.classifier,
+            r"no pose model. It turns image \(1x3x64x64\) into logits. Give a classifier as",
+        ),
         ("denoising", graphs.restorer, "enlarges 2 times"),
         ("detection", graphs.heat_maps, "does not give logits"),
         ("face", graphs.restorer, "does not give one embedding"),
@@ -194,7 +203,9 @@ def test_settings_that_cannot_be_right_are_refused():
 
 def test_simplepose_lite_gives_its_published_score(data):
     settings = {"weights": "simplepose-lite", "data": data / "tiny_coco", "flip_test": False, "out": "scored"}
-    result = stepcell.PoseTrainer(stepcell.resolve(stepcell.PoseConfig, settings, "eval"), quiet=True).evaluate()
+    result = stepcell.PoseTrainer(
+        stepcell.resolve(stepcell.PoseConfig, settings, "eval"), quiet=True
+    ).evaluate()
     assert result.metrics["ap"] == pytest.approx(0.533, abs=0.012)
 
 

@@ -74,6 +74,16 @@ def test_layers_are_stock_cells_under_their_names_and_settings_are_no_weights(tm
     assert not np.array_equal(cell.stem_norm.moving_mean.asnumpy(), before)
 
 
+def test_a_layer_that_runs_twice_has_one_set_of_weights(tmp_path):
+    g = Builder()
+    x, bias, matrix = g.input("x", (1, 8)), g.weight("head.bias", 8), g.rng.normal(size=(8, 8))
+    for name in ("val_1", "val_2"):
+        x = g.Add(g.MatMul(g.Relu(x), g.tensor(name, matrix)), bias)
+    cell = stepcell.import_onnx(path := g.save(tmp_path / "m.onnx", x))
+    assert list(state_of(cell)) == ["head.weight", "head.bias"]
+    assert_agrees(cell(ms.Tensor(pictures(1, 8))), in_onnxruntime(path, pictures(1, 8)))
+
+
 @given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 12))
 def test_free_sizes_stay_free(free_restorer, batch, height, width):
     (path, cell), x = free_restorer, pictures(batch, 3, 2 * height, 2 * width)
@@ -118,13 +128,20 @@ def test_operators_that_old_opsets_define_otherwise(tmp_path, opset):
     x = g.norm(g.conv(g.input("x", (1, 3, 6, 6)), "conv", 3, 4), "norm", 4)
     scales = [1.0, 1.0, 2.0, 2.0]
     if opset < 10:
-        x = g.Upsample(x, mode="linear", scales=scales) if opset == 8 else g.Upsample(x, scales, mode="linear")
+        x = (
+            g.Upsample(x, mode="linear", scales=scales)
+            if opset == 8
+            else g.Upsample(x, scales, mode="linear")
+        )
     else:
         x = g.Resize(x, *([np.zeros(0)] * (opset > 10)), scales, mode="linear")
     x = g.Clip(x, min=-0.5, max=0.5) if opset < 11 else g.Clip(x, -0.5, 0.5)
     g.Split(g.Softmax(x, axis=1), axis=1, name="first")
     g.nodes[-1].output.append("second")
-    path, x = g.save(tmp_path / "m.onnx", g.ReduceMean("first", axes=[2]), "second", opset=opset), pictures(1, 3, 6, 6)
+    path, x = (
+        g.save(tmp_path / "m.onnx", g.ReduceMean("first", axes=[2]), "second", opset=opset),
+        pictures(1, 3, 6, 6),
+    )
     assert_agrees(stepcell.import_onnx(path)(ms.Tensor(x)), in_onnxruntime(path, x))
 
 
@@ -132,7 +149,9 @@ def test_a_float16_file_computes_in_float32(tmp_path):
     path, x = graphs.classifier(tmp_path / "m.onnx"), pictures(1, 3, 64, 64)
     model, expected = onnx.load(path), in_onnxruntime(path, x)
     for tensor in model.graph.initializer:
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name))
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name)
+        )
     model.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
     onnx.save(model, path)
     assert_agrees(stepcell.import_onnx(path)(ms.Tensor(x)), expected, 3e-3)
@@ -160,16 +179,27 @@ def test_external_data_comes_only_from_the_files_folder(tmp_path):
 def test_all_that_is_missing_is_listed_at_once(tmp_path):
     g = Builder()
     x = g.input("x", (1, 3, 4, 4))
-    outputs = [g.Det(x), g.Fancy(x, domain="theirs"), g.GridSample(x, x, mode="cubic"), g.Reshape(x, g.ArgMax(x))]
+    outputs = [
+        g.Det(x),
+        g.Fancy(x, domain="theirs"),
+        g.GridSample(x, x, mode="cubic"),
+        g.Reshape(x, g.ArgMax(x)),
+    ]
     with pytest.raises(InputError) as refusal:
         stepcell.import_onnx(g.save(tmp_path / "m.onnx", *outputs, opset=20))
-    assert all(part in str(refusal.value) for part in ("Det;", "theirs.Fancy", "mode cubic", "Reshape with a shape"))
+    assert all(
+        part in str(refusal.value) for part in ("Det;", "theirs.Fancy", "mode cubic", "Reshape with a shape")
+    )
 
 
 def test_quantised_files_and_other_opsets_are_refused_by_name(tmp_path):
     g = Builder()
     y = g.DequantizeLinear(g.QuantizeLinear(g.input("x", (1, 4)), 0.1), 0.1)
-    for opset, cause in (17, r"is quantised \(DequantizeLinear, QuantizeLinear\)"), (7, "has opset 7"), (99, "upgrade"):
+    for opset, cause in (
+        (17, r"is quantised \(DequantizeLinear, QuantizeLinear\)"),
+        (7, "has opset 7"),
+        (99, "upgrade"),
+    ):
         with pytest.raises(InputError, match=cause):
             stepcell.import_onnx(g.save(tmp_path / "m.onnx", y, opset=opset))
 

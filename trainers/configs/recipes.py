@@ -50,4 +50,6 @@ def given_settings(config: TrainConfig) -> dict[str, Any]:
 def first_of(given: Settings, names: Collection[str]) -> str | None:
     """The first given setting that is one of `names`, or in one of these groups."""
     found = [own for own in given if any(f"{own}.".startswith(f"{name}.") for name in names)]
-    return min(found, key=lambda own: not own.endswith("pretrained"), default=None)  # That file brings others.
+    return min(
+        found, key=lambda own: not own.endswith("pretrained"), default=None
+    )  # That file brings others.

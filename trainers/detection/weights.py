@@ -19,7 +19,9 @@ OUTPUT_LAYERS = ("head.logits.", "head.deltas.")
 def fitted(weights: Weights, network: nn.Cell, known: Sequence[str] | None, wanted: Sequence[str]) -> Weights:
     """`weights`, which are for the `known` classes, as far as they serve a `network` for the `wanted` ones."""
     fresh = snapshot({path: p for path, p in state_of(network).items() if path.startswith(OUTPUT_LAYERS)})
-    return for_classes(weights if isinstance(network, SetDetector) else from_model_zoo(weights), known, wanted, fresh)
+    return for_classes(
+        weights if isinstance(network, SetDetector) else from_model_zoo(weights), known, wanted, fresh
+    )
 
 
 def for_classes(

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,10 +40,13 @@ def with_weights(graph: Graph, origins: Mapping[str, str]) -> tuple[Graph, dict[
         if is_layer and (
             kind == "BatchNormalization" or is_weight(tensors[0]) or _is_affine(kind, tensors, graph)
         ):
-            key = kind, *tensors, repr(attributes_of(node))
+            # A layer that runs twice may have its transposed weight twice in the file. Its bias tells.
+            named = [origins.get(name, name) for name in tensors]
+            sums = [zlib.crc32(np.ascontiguousarray(graph.constants[name]).data) for name in tensors]
+            key = kind, *(_stems(named) or named), *sums, repr(attributes_of(node))
             if key not in layers:
                 layers[key] = paths.new(
-                    _layer_name(node, [origins.get(name, name) for name in tensors], len(layers))
+                    next(iter(_stems(named)), _scope(node) or f"{node.op_type.lower()}{len(layers)}")
                 )
             node.input[1:] = [f"{layers[key]}.{leaf}" for leaf in LAYER_LEAVES[kind][: len(tensors)]]
             weights |= {
@@ -96,9 +100,9 @@ def _is_affine(kind: str, tensors: list[str], graph: Graph) -> bool:
     )
 
 
-def _layer_name(node: Node, tensors: list[str], number: int) -> str:
-    stems = [stem for name in tensors if (stem := _LEAF.sub("", name)) != name and "::" not in name]
-    return next(iter(stems), None) or _scope(node) or f"{node.op_type.lower()}{number}"
+def _stems(tensors: list[str]) -> list[str]:
+    """The layer's name in each of its tensors' names that has one."""
+    return [stem for name in tensors if (stem := _LEAF.sub("", name)) != name and "::" not in name]
 
 
 def _scope(node: Node) -> str:

@@ -9,7 +9,15 @@ from stepcell.nets.architectures import Architecture, Arrays
 from stepcell.nets.imported.cell import ImportedGraph
 from stepcell.nets.imported.graph import Graph, attributes_of, layer_path
 from stepcell.nets.imported.layers import LAYERS
-from stepcell.nets.imported.tasks.pictures import IMAGENET, Feed, Fit, Note, PicturePort, names_in
+from stepcell.nets.imported.tasks.pictures import (
+    IMAGENET,
+    Feed,
+    Fit,
+    Note,
+    PicturePort,
+    keep_statistics,
+    names_in,
+)
 from stepcell.nets.imported.values import Unsupported
 from stepcell.nets.pose import published
 
@@ -42,6 +50,7 @@ class HeatMaps(nn.Cell):
             maps = LAYERS["Conv"]((joints, count, 1, 1), (joints,))
         self.body = ImportedGraph(graph.cut(last.input[:1]) if self.cut_off else graph)
         self.maps: Any = maps
+        keep_statistics(self)
 
     def construct(self, x: Tensor) -> Tensor:
         return self.maps(self.feed.channels_first(self.body(self.feed(x))))
@@ -77,4 +86,6 @@ def fit(graph: Graph, task: str, note: Note) -> Fit:
     return Fit(graph, IMAGENET, {}, defaults, facts)
 
 
-ARCHITECTURE = Architecture(cell=HeatMaps, fine_tuning=published.FINE_TUNING)
+ARCHITECTURE = Architecture(
+    cell=HeatMaps, fine_tuning={**published.FINE_TUNING, "lr": 3e-5, "optimizer.rates": {"maps": 30.0}}
+)
