@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks.imported_speed
 
-The time of torchvision's ResNet-50, imported from ONNX, over that of our own: as a backbone, on the fast path, in turns.
+The time of torchvision's ResNet-50, imported from ONNX, over that of our own, as a backbone on the fast path.
 """
 
 import subprocess

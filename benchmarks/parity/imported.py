@@ -239,7 +239,7 @@ def compare_file(file: Path, pair: int) -> tuple[float, float, int]:
 
 
 def compare(folder: Path) -> dict[str, float]:
-    """Gaps are shares of an output's largest value, or of a gradient's norm. The latter are scaled to the outputs' tolerance."""
+    """As shares of an output's largest value, or of a gradient's norm. The latter are scaled to one tolerance."""
     from benchmarks.parity.__main__ import TOLERANCE
 
     differences = {}

@@ -41,12 +41,12 @@ def with_weights(graph: Graph, origins: Mapping[str, str]) -> tuple[Graph, dict[
             kind == "BatchNormalization" or is_weight(tensors[0]) or _is_affine(kind, tensors, graph)
         ):
             # A layer that runs twice may have its transposed weight twice in the file. Its bias tells.
-            named = [origins.get(name, name) for name in tensors]
+            sources = [origins.get(name, name) for name in tensors]
             sums = [zlib.crc32(np.ascontiguousarray(graph.constants[name]).data) for name in tensors]
-            key = kind, *(_stems(named) or named), *sums, repr(attributes_of(node))
+            key = kind, *(_stems(sources) or sources), *sums, repr(attributes_of(node))
             if key not in layers:
                 layers[key] = paths.new(
-                    next(iter(_stems(named)), _scope(node) or f"{node.op_type.lower()}{len(layers)}")
+                    next(iter(_stems(sources)), _scope(node) or f"{node.op_type.lower()}{len(layers)}")
                 )
             node.input[1:] = [f"{layers[key]}.{leaf}" for leaf in LAYER_LEAVES[kind][: len(tensors)]]
             weights |= {

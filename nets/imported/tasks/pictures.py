@@ -166,7 +166,7 @@ class Feed(nn.Cell):
 
 
 def keep_statistics(network: nn.Cell) -> None:
-    """BatchNorm keeps the file's statistics: those of small batches or of a few pictures do harm. Its scale and shift still train."""
+    """BatchNorm keeps the file's statistics, as those of a few pictures do harm. Its scale and shift still train."""
     for _, cell in network.cells_and_names():
         if isinstance(cell, nn.BatchNorm2d):
             cell.use_batch_statistics = False
