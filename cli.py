@@ -60,13 +60,16 @@ def dispatch(arguments: Sequence[str]) -> int:
         raise InputError(f"{verb} is not a verb. Choose {', '.join(VERBS)}.")
 
     from stepcell.trainers.configs.flags import Flags
+    from stepcell.trainers.configs.zoo.translating import split_flags
 
     # A built-in task's flags are read without its trainer, whose import of MindSpore takes seconds.
     if task in TASKS:
         trainer, kind = trainer_spec(task), config_class(task)
     else:
         trainer, kind = task, _config_class(task)
-    given = Flags(kind, f"{program} {task}", typed).parse(rest)
+    flags = Flags(kind, f"{program} {task}", typed)
+    rest, of_script = split_flags(kind.TASK, {name: flag.kind for name, flag in flags.flags.items()}, rest)
+    given = flags.parse(rest) | of_script
     from stepcell.trainers.configs.layers import resolve  # only now, as NumPy would slow down --help
 
     config = resolve(kind, given, verb)

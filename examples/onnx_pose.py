@@ -34,7 +34,10 @@ def find_joints(model: Path, photo: Path, box: list[float] | None = None) -> dic
     if about["mirror"]:  # The flip test. Classic maps land a pixel to the left.
         [[mirrored]] = session.run(None, {"input": planes[..., ::-1].copy()})
         back = mirrored[about["mirror"], :, ::-1]
-        maps = (maps + (np.dstack([back[..., :1], back[..., :-1]]) if is_classic else back)) / 2
+        maps = (
+            maps
+            + (np.dstack([back[..., :1], back[..., :-1]]) if is_classic and flags["flip_shift"] else back)
+        ) / 2
     peaks = np.array([quarter_step(heat) if is_classic else summit(heat, about) for heat in maps])
     points = (STRIDE * peaks + (0 if is_classic else (STRIDE - 1) / 2) - shift) / zoom
     return dict(zip(about["joints"], np.c_[points, maps.max((1, 2))].round(3).tolist(), strict=True))

@@ -9,6 +9,7 @@ from mindspore import Tensor, nn, ops
 from stepcell.nets.detection.boxes import centre_and_size, encode, overlaps
 from stepcell.nets.detection.faster_rcnn import FasterRCNN
 from stepcell.nets.detection.rpn import Proposals
+from stepcell.nets.detection.zoo import LAST_PIXEL
 from stepcell.runtime.blocks import Fusable, Kernel, Shape
 from stepcell.runtime.gather import take
 from stepcell.runtime.randomness import Uniform
@@ -125,6 +126,8 @@ class DetectionLoss(nn.Cell):
         self, images: Tensor, boxes: Tensor, labels: Tensor, crowds: Tensor
     ) -> tuple[Terms, Tensor, Tensor, Tensor]:
         """The terms; then the finest level, the RoIs' features (N * R, F) and which RoIs are real (N, R)."""
+        if self.network.is_zoos:  # It takes that pixel off its answers again.
+            boxes = boxes + LAST_PIXEL * (labels > 0).astype(ms.float32).expand_dims(2)
         levels = self.network.neck(self.network.backbone(images))
         logits, deltas = self.network.rpn(levels)
         rpn_class, rpn_box = self.rpn_terms(logits, deltas, boxes, crowds)

@@ -99,11 +99,9 @@ class Published:
     exported: Callable[[Arrays, Any], Arrays] = unchanged
     """The inverse of `imported`."""
     wrapper: str = ""
-    """The key under which the authors' loader looks for the state dict, if it does."""
-    look_alike: str = ""
-    """How MindSpore code with these very names computes something else, and what to do: its files are refused."""
-    inexact: str = ""
-    """How the code base's own network differs from ours, so that its weights would predict something else here."""
+    """The key under which the authors' loader looks for the state dict, or a port's prefix of its names."""
+    assumed: Mapping[str, str] = attrs.field(factory=dict)
+    """For each setting that changes the function and that no file tells: the warning, unless the user gives it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -119,6 +117,10 @@ class Architecture:
     """By default `cell`. It gets those of `name`, the `net` settings and the task's needs that it names."""
     published: Sequence[Published] = ()
     """`export --format pth` writes the first that can hold the network."""
+    ports: Sequence[Published] = ()
+    """MindSpore scripts, which may have the authors' names and compute something else. They go first for a file that
+    MindSpore saved, and `export --zoo_names true` writes the first that can hold the network.
+    """
     fine_tuning: Settings = attrs.field(factory=dict)
     """The settings under which a run from published weights does them no harm."""
     pretrained: Callable[[Any], str] | None = None

@@ -113,7 +113,7 @@ class Trainer(ABC):
 
     def build_lr(self, steps_per_epoch: int) -> NDArray[np.float32]:
         """A rate for each of the `total_steps` steps."""
-        return rate_table(self.config.schedule, self.config.lr, self.total_steps)
+        return rate_table(self.config.schedule, self.config.lr, self.total_steps, steps_per_epoch)
 
     def build_optimizer(self, params: list[ms.Parameter], lr: float) -> nn.Optimizer:
         """Any `nn.Optimizer`. `lr` is the table's peak; the step moves the optimizer's rates along the table."""

@@ -14,7 +14,7 @@ from stepcell.kernels.comparison import compare_outputs
 from stepcell.kernels.fastpath import stock_operators
 from stepcell.runtime.errors import InputError, about
 from stepcell.runtime.events import Busy, Listing, Result, Validated
-from stepcell.runtime.export.formats import FORMATS, export_model
+from stepcell.runtime.export.formats import FORMATS, export_model, write_checkpoint
 from stepcell.runtime.io.files import to_json, write_text
 from stepcell.runtime.io.folder import RESULT, RUN_FILES
 from stepcell.runtime.metric import Scores
@@ -43,7 +43,7 @@ from stepcell.trainers.engine.run import Run, find_checkpoint, header
 from stepcell.trainers.engine.session import Session
 from stepcell.trainers.engine.stock_callbacks import as_callbacks
 from stepcell.weights.formats.pytorch import write_pytorch
-from stepcell.weights.published import state_dict
+from stepcell.weights.published import state_dict, zoo_checkpoint
 
 
 def fit(parts: Parts, session: Session, callbacks: Sequence[Any]) -> tuple[Result, Fitted]:
@@ -119,6 +119,8 @@ def export(parts: Parts, session: Session) -> list[Path]:
         raise InputError(f"--format {config.format}: export writes {', '.join(FORMATS)} or pth.")
     if config.dynamic and config.format != "onnx":
         raise InputError(f"--dynamic true: is for --format onnx, not {config.format}.")
+    if config.zoo_names and config.format != "ckpt":
+        raise InputError(f"--zoo_names true: is for --format ckpt, not {config.format}.")
     network = parts.trained("export")
     output.reserve([f"model.{config.format}", "model.json"])
     predictor = hooks.build_predictor(network)
@@ -133,6 +135,11 @@ def export(parts: Parts, session: Session) -> list[Path]:
                 "tensor names": published.title,
                 **({"under the key": published.wrapper} if published.wrapper else {}),
             }
+        elif config.zoo_names:
+            published, arrays = zoo_checkpoint(network, config)
+            write_checkpoint(folder / "model.ckpt", arrays)
+            write_text(folder / "model.json", to_json(description, 2))
+            rows = {"tensor names": published.title}
         else:
             rows = _export_graph(parts, network, predictor, folder, description)
     session.emit(Listing("export", rows))

@@ -20,7 +20,7 @@ from stepcell.weights.catalog import MODELS
 from stepcell.weights.formats.raw import Tensors
 from stepcell.weights.formats.reading import is_onnx, parse_tensors, read_content, with_plain_names
 from stepcell.weights.model_file import ModelFile
-from stepcell.weights.recognition import Recognised, recognise
+from stepcell.weights.recognition import Recognised, own_tensors, recognise
 
 if TYPE_CHECKING:  # Other files do without its slow import.
     from stepcell.weights.onnx_import.importing import OnnxFile
@@ -151,14 +151,14 @@ def _opened(path: Path, *version: int) -> WeightsFile:
     if model := ModelFile.of(tensors, path):
         return WeightsFile(path, tensors, model)
     file = WeightsFile(path, with_plain_names(tensors), None, checksum=hashlib.sha256(content).hexdigest())
-    found = recognise(file.shapes)
+    found = recognise(file.shapes, by_mindspore=tensors.by_mindspore)
     model = _described(file, found) if found and found.task != "backbone" else None
     return attrs.evolve(file, model=model, recognised=found)
 
 
 def _described(file: WeightsFile, found: Recognised) -> ModelFile:
     """From the tensors' shapes, the file's name, the JSON file beside it, and the catalog."""
-    shapes = {name.removeprefix(found.prefix): shape for name, shape in file.shapes.items()}
+    shapes = own_tensors(file.shapes, found.prefix)
     hinted = found.published.hinted(shapes, file.path.name)
     settings, facts = {**found.published.defaults, **hinted}, found.published.facts(shapes)
     if note := _exported_with(file.path, found.task):

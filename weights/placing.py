@@ -17,7 +17,7 @@ from stepcell.weights import migrations
 from stepcell.weights.file import WeightsFile
 from stepcell.weights.matching import Match, Misfit, is_training_state, match_weights
 from stepcell.weights.published import disagreements, their_names
-from stepcell.weights.recognition import Recognised, nearest
+from stepcell.weights.recognition import Recognised, nearest, own_tensors
 
 log = logging.getLogger(__name__)
 
@@ -87,15 +87,6 @@ def _by_published_names(
     shapes: Mapping[str, tuple[int, ...]],
 ) -> Match:
     published, said = found.published, f"{file}: is {found.published.title}"
-    if published.look_alike and file.tensors.by_mindspore:
-        raise InputError(
-            f"{file}: is a MindSpore checkpoint with the names of {published.title}. {published.look_alike}"
-        )
-    if whole and published.inexact:
-        raise InputError(
-            f"{said}, and would give other results here. {published.inexact} "
-            "Fine-tune it first: train with --weights and --data."
-        )
     # Another scale or input size shows in the shapes. These could change the function without a trace.
     _require_agreement(said, disagreements(found.needs, config, ("net.", "backbone.")))
     # The file's name may have told another scale than its shapes.
@@ -103,11 +94,7 @@ def _by_published_names(
         name: (file.model.settings if file.model else {}).get(name, value)
         for name, value in found.needs.items()
     }
-    arrays = {
-        name.removeprefix(found.prefix): a
-        for name, a in file.tensors.items()
-        if name.startswith(found.prefix)
-    }
+    arrays = own_tensors(file.tensors, found.prefix) if published.landmarks else dict(file.tensors)
     arrays, names = published.imported(arrays, network), their_names(published, network)
     lacking, used = [name for name in names.values() if name not in arrays], set(names.values())
     surplus = [

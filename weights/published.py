@@ -11,35 +11,60 @@ from mindspore import nn
 from stepcell.nets.architectures import ARCHITECTURES, Published, Settings, architecture
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.state import BATCH_NORMS, Weights, cells_of, snapshot, state_of
+from stepcell.weights.leaves import IN_PYTORCH
+from stepcell.weights.matching import is_training_state
 
 _STOCK = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm, nn.PReLU, nn.Embedding)
-_LEAVES = {"gamma": "weight", "beta": "bias", "w": "weight", "embedding_table": "weight"}
-_LEAVES |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
 
 
 def their_names(published: Published, network: nn.Cell) -> dict[str, str]:
     """The published name of each tensor that has one, by its path in `network`."""
-    stock = {path for path, cell in cells_of(network) if isinstance(cell, _STOCK)}
-    names = {}
+    stock, names = _stock_leaves(network), {}
     for path in state_of(network):
-        leaf = path.rpartition(".")[2]
-        layer = path.removesuffix(leaf)
-        if name := published.name(layer + _LEAVES.get(leaf, leaf) if layer in stock else path, network):
+        spelt = path.removesuffix(stock[path]) + IN_PYTORCH[stock[path]] if path in stock else path
+        if name := published.name(spelt, network):
             names[path] = name
     return names
 
 
 def state_dict(network: nn.Cell, config: Any) -> tuple[Published, Weights]:
     """The network as its authors' code saves it. That code must compute the same function from it."""
+    return _as_one_of("published", network, config, "--format pth", "Use --format onnx or ckpt.")
+
+
+def zoo_checkpoint(network: nn.Cell, config: Any) -> tuple[Published, Weights]:
+    """Likewise, as a MindSpore script saves it."""
+    port, arrays = _as_one_of(
+        "ports", network, config, "--zoo_names", "docs/model-zoo.md has the scripts' networks."
+    )
+    stock = _stock_leaves(network)
+    leaves = {name: stock[path] for path, name in their_names(port, network).items() if path in stock}
+    return port, {
+        port.wrapper + (f"{name.rpartition('.')[0]}.{leaves[name]}" if name in leaves else name): array
+        for name, array in arrays.items()
+        if not is_training_state(name)
+    }
+
+
+def _stock_leaves(network: nn.Cell) -> dict[str, str]:
+    """The last part of each path that ends otherwise in PyTorch."""
+    stock = {path for path, cell in cells_of(network) if isinstance(cell, _STOCK)}
+    leaves = {path: path.rpartition(".")[2] for path in state_of(network)}
+    return {
+        path: leaf for path, leaf in leaves.items() if leaf in IN_PYTORCH and path.removesuffix(leaf) in stock
+    }
+
+
+def _as_one_of(kind: str, network: nn.Cell, config: Any, flag: str, fix: str) -> tuple[Published, Weights]:
     name = getattr(getattr(config, "net", None), "name", None)
     if name not in ARCHITECTURES or not isinstance(network, architecture(name).cell):
-        raise InputError(f"--format pth: {type(network).__name__} has no published names. Use onnx or ckpt.")
+        raise InputError(f"{flag}: {type(network).__name__} has no published names. {fix}")
     weights, obstacles = snapshot(state_of(network)), []
-    for published in architecture(name).published:
+    for published in getattr(architecture(name), kind):
         try:
             arrays = published.exported(_renamed(weights, their_names(published, network)), network)
             shapes = {key: array.shape for key, array in arrays.items()}
-            if set(published.landmarks) <= set(shapes):
+            if all(name in shapes or is_training_state(name) for name in published.landmarks):
                 differences = list(disagreements(published.detect(shapes), config))
                 if not differences:
                     return published, arrays
@@ -47,7 +72,7 @@ def state_dict(network: nn.Cell, config: Any) -> tuple[Published, Weights]:
         except (LookupError, ValueError):
             continue
     cause = obstacles[0] if obstacles else f"no published code builds this {name}"
-    raise InputError(f"--format pth: {cause}. Nothing was written. Use --format onnx or ckpt.")
+    raise InputError(f"{flag}: {cause}. Nothing was written. {fix}")
 
 
 def disagreements(needs: Settings, config: Any, groups: Sequence[str] = ("",)) -> Iterator[str]:

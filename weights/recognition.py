@@ -1,12 +1,14 @@
 """Which published architecture a file of tensors holds, from their names and shapes."""
 
 import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 import attrs
 
 from stepcell.nets.architectures import ARCHITECTURES, IMPORTED, Published, Settings, Shapes, architecture
+from stepcell.weights.leaves import Value, with_pytorch_leaves
+from stepcell.weights.matching import is_training_state
 
 
 @attrs.frozen
@@ -24,9 +26,11 @@ class Recognised:
         return ARCHITECTURES[self.name].task
 
 
-def recognise(shapes: Shapes, among: Collection[str] = ARCHITECTURES) -> Recognised | None:
+def recognise(
+    shapes: Shapes, among: Collection[str] = ARCHITECTURES, by_mindspore: bool = False
+) -> Recognised | None:
     """Whole networks go before backbones, which they hold too."""
-    for name, published in _all_published(among):
+    for name, published in _all_published(among, by_mindspore):
         if found := recognise_as(published, shapes):
             group = "backbone" if ARCHITECTURES[name].task == "backbone" else "net"
             needs = {f"{group}.name": name, **found.needs}
@@ -36,11 +40,17 @@ def recognise(shapes: Shapes, among: Collection[str] = ARCHITECTURES) -> Recogni
 
 def recognise_as(published: Published, shapes: Shapes) -> Recognised | None:
     """For a part that has no row in the table, such as a discriminator."""
-    for prefix in _prefixes(shapes, published):
-        own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+    for prefix in _prefixes(with_pytorch_leaves(shapes), published):
+        own = own_tensors(shapes, prefix)
         with suppress(LookupError, ValueError):  # It has the landmarks, but not the layers between them.
             return Recognised("", published, published.detect(own), prefix)
     return None
+
+
+def own_tensors(tensors: Mapping[str, Value], prefix: str) -> dict[str, Value]:
+    """A network's arrays or shapes, as a `Published` names them: without a wrapper's prefix or an optimizer's slots."""
+    within = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+    return with_pytorch_leaves({name: value for name, value in within.items() if not is_training_state(name)})
 
 
 def nearest(shapes: Shapes) -> str:
@@ -66,10 +76,10 @@ def nearest(shapes: Shapes) -> str:
     return f"The nearest known architecture is {title}, but the file {differs}."
 
 
-def _all_published(among: Collection[str]) -> Iterator[tuple[str, Published]]:
+def _all_published(among: Collection[str], ports: bool = False) -> Iterator[tuple[str, Published]]:
     """Rows that share a file come once: its `detect` tells which of them it is."""
     for name in {ARCHITECTURES[name].home: name for name in among if name not in IMPORTED.values()}.values():
-        for published in architecture(name).published:
+        for published in (*(architecture(name).ports if ports else ()), *architecture(name).published):
             yield name, published
 
 

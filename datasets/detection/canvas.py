@@ -37,6 +37,10 @@ class Canvas:
         """The canvas on which an image is scored or predicted, and the size that it takes there."""
         return self, self.fit(width, height)
 
+    def scale(self, width: int, height: int) -> NDArray[np.float64]:
+        """The image's pixels for each pixel of its `view`, across and down."""
+        return np.divide((width, height), self.view(width, height)[1])
+
     def paint(
         self, image: NDArray[np.uint8], size: tuple[int, int], corner: tuple[int, int] = (0, 0)
     ) -> Floats:
@@ -66,6 +70,38 @@ class StretchedCanvas(Canvas):
 
     def fit(self, width: int, height: int, shrink: float = 1.0) -> tuple[int, int]:
         return max(round(self.width / shrink), 1), max(round(self.height / shrink), 1)
+
+
+@attrs.frozen
+class ZooCanvas(Canvas):
+    """The model zoo's: resizing does not smooth, and an image that is too high after it is resized once more."""
+
+    def view(self, width: int, height: int) -> tuple[Canvas, tuple[int, int]]:
+        return self, self._resizings(width, height)[0][-1]
+
+    def scale(self, width: int, height: int) -> NDArray[np.float64]:
+        return np.full(2, 1 / self._resizings(width, height)[1])
+
+    def paint(
+        self, image: NDArray[np.uint8], size: tuple[int, int], corner: tuple[int, int] = (0, 0)
+    ) -> Floats:
+        sizes, _ = self._resizings(image.shape[1], image.shape[0])
+        for step in sizes if size == sizes[-1] else [size]:
+            image = cv2.resize(image, step, interpolation=cv2.INTER_LINEAR)
+        return Canvas.paint(self, image, size, corner)
+
+    def _resizings(self, width: int, height: int) -> tuple[list[tuple[int, int]], float]:
+        """The image's size after each, and their joint factor."""
+        sizes, total, limits = (
+            [(width, height)],
+            1.0,
+            sorted((self.width, self.height), reverse=width >= height),
+        )
+        while len(sizes) == 1 or sizes[-1][0] > self.width or sizes[-1][1] > self.height:
+            factor = float(np.divide(limits, sizes[-1]).min())
+            across, down = (max(int(side * factor + 0.5), 1) for side in sizes[-1])
+            sizes, total, limits = [*sizes, (across, down)], total * factor, [self.width, self.height]
+        return sizes[1:], total
 
 
 @attrs.frozen

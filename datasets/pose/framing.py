@@ -37,6 +37,8 @@ class Framing:
     """Whether map pixel x is input pixel 4x, as in Simple Baselines, and not the middle of its 4x4 square."""
     chances: bool = False
     """Whether a heat map is a distribution over the joint's places."""
+    shifts: bool = True
+    """Whether the flip test makes up for the offset of classic maps."""
 
     @property
     def offset(self) -> float:
@@ -76,7 +78,9 @@ class Framing:
         """The heat maps (..., K, h, w) of a mirrored crop, as those of the crop itself."""
         maps = maps[..., list(skeleton.mirror or ()), :, ::-1]
         # Classic maps land three quarters of a pixel to the left. Their authors move them by a whole one.
-        return np.concatenate([maps[..., :1], maps[..., :-1]], axis=-1) if self.classic else maps
+        return (
+            np.concatenate([maps[..., :1], maps[..., :-1]], axis=-1) if self.classic and self.shifts else maps
+        )
 
     @property
     def _shift(self) -> float:

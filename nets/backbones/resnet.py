@@ -1,6 +1,8 @@
 """ResNet backbones (He et al. 2016) as torchvision and timm build them, so that their weights fit."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -48,11 +50,11 @@ def basic_block(cin: int, width: int, stride: int = 1) -> Residual:
     return Residual(branch, cin, width, stride)
 
 
-def bottleneck(cin: int, width: int, stride: int = 1) -> Residual:
-    """1x1, 3x3 (which strides) and 1x1 convolutions, giving `4 * width` channels."""
+def bottleneck(cin: int, width: int, stride: int = 1, early: bool = False) -> Residual:
+    """1x1, 3x3 (which strides, unless the first does `early`) and 1x1 convolutions, giving `4 * width` channels."""
     branch = [
-        he_conv_bn(cin, width, 1, act=nn.ReLU()),
-        he_conv_bn(width, width, 3, stride, act=nn.ReLU()),
+        he_conv_bn(cin, width, 1, stride if early else 1, act=nn.ReLU()),
+        he_conv_bn(width, width, 3, 1 if early else stride, act=nn.ReLU()),
         he_conv_bn(width, 4 * width, 1),
     ]
     return Residual(branch, cin, 4 * width, stride)
@@ -75,6 +77,7 @@ class ResNet(nn.Cell):
         stages: Build only the first few stages.
         frozen_norm: BatchNorm always uses its stored statistics, and its scale and shift do not train.
         frozen_stages: How many parts, of the stem and the stages in order, do not train at all.
+        form: The model zoo's two pool a pixel further right and down, and `zoo_v1` strides in a block's first layer.
     """
 
     def __init__(
@@ -85,13 +88,21 @@ class ResNet(nn.Cell):
         stages: int = 4,
         frozen_norm: bool = False,
         frozen_stages: int = 0,
+        form: str = "torchvision",
     ) -> None:
         super().__init__()
-        block, expansion = (basic_block, 1) if depth < 50 else (bottleneck, 4)
+        block: Callable[..., Residual]
+        block, expansion = (
+            (basic_block, 1) if depth < 50 else (partial(bottleneck, early=form == "zoo_v1"), 4)
+        )
         self.channels = tuple(expansion * width * 2**i for i in range(stages))
         self.strides = tuple(4 * 2**i for i in range(stages))
         self.stem = he_conv_bn(3, width, 7, 2, act=nn.ReLU())
-        self.pool = stem_pool(ms.get_context("device_target"))
+        self.pool = (
+            stem_pool(ms.get_context("device_target"))
+            if form == "torchvision"
+            else nn.MaxPool2d(3, 2, "same")
+        )
         layers = []
         for i, cin in enumerate((width, *self.channels[:-1])):
             first = block(cin, width * 2**i, 2 if i else 1)

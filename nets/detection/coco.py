@@ -14,6 +14,9 @@ _NAMES = """
 """
 COCO_SLOTS = [name.strip() for name in _NAMES.split(",")]
 UNUSED = {i: f"unused {i}" for i, name in enumerate(COCO_SLOTS) if name == "-"}
+_USED_IDS = [i for i in range(len(COCO_SLOTS)) if i not in UNUSED]
+USED_CLASSES: dict[str, list[Any]] = {"classes": [COCO_SLOTS[i] for i in _USED_IDS], "class_ids": _USED_IDS}
+"""The facts of a detector that has rows for the 80 classes alone."""
 
 
 def class_facts(count: int, first_id: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from stepcell.nets.detection.faster_rcnn_names import MODEL_ZOO, TORCHVISION
 from stepcell.nets.detection.fpn import FeaturePyramid
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
 from stepcell.nets.detection.rpn import TIE_BREAK, Anchors, Proposals, RpnHead
+from stepcell.nets.detection.zoo import ZooAnchors, ZooProposals, ZooRoIAlign, inclusive
 from stepcell.runtime.errors import InputError
 
 DELTA_STD = (0.1, 0.1, 0.2, 0.2)  # the box head's deltas are in these units
@@ -70,6 +71,7 @@ class FasterRCNN(nn.Cell):
         self.backbone, self.neck, self.rpn = backbone, neck, rpn
         self.proposals, self.pool, self.head = proposals, pool, head
         self.anchors, self.takes_sizes = anchors, anchors is not None and anchors.torchvision
+        self.is_zoos = isinstance(anchors, ZooAnchors)
         self.delta_std = Tensor(DELTA_STD, ms.float32)
 
     def construct(self, images: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -86,7 +88,7 @@ class FasterRCNN(nn.Cell):
         batch, count = filled.shape
         scores = ops.softmax(logits, -1)[:, 1:].reshape(batch, count, -1) * filled.reshape(batch, count, 1)
         boxes = decode(deltas.reshape(batch, count, -1, 4) * self.delta_std, rois.reshape(batch, count, 1, 4))
-        return clip(boxes, limits) / proposals.limits, scores
+        return (inclusive(boxes, limits) if self.is_zoos else clip(boxes, limits)) / proposals.limits, scores
 
     def proposals_for(self, images: Tensor, levels: tuple[Tensor, ...]) -> Proposals:
         canvas = images.shape[2:]
@@ -109,10 +111,13 @@ def build(
     candidates: int,
     proposals: int,
     torchvision: bool,
+    zoo: bool = False,
 ) -> FasterRCNN:
     """A pyramid level for each of the backbone's stages, and one above them. `canvas` is height and width."""
     strides, shapes = tuple(backbone.strides), _stage_shapes(backbone, canvas)
-    anchors = Anchors((*strides, 2 * strides[-1]), anchor_scale, anchor_ratios, torchvision)
+    anchors = (ZooAnchors if zoo else Anchors)(
+        (*strides, 2 * strides[-1]), anchor_scale, anchor_ratios, torchvision
+    )
     laid = anchors.on(canvas, [*shapes, (-(-shapes[-1][0] // 2), -(-shapes[-1][1] // 2))])
     # A box with the side of a level's anchors pools from that level or the one below.
     finest = 1.75 * strides[0] * anchor_scale
@@ -120,8 +125,12 @@ def build(
         backbone,
         FeaturePyramid(backbone.channels, pyramid),
         RpnHead(pyramid, len(anchor_ratios)),
-        Proposals(laid, canvas, candidates, proposals, tie_break=0.0 if torchvision else TIE_BREAK),
-        PyramidRoIAlign(shapes, strides, finest, bins, bin_samples, aligned=not torchvision),
+        (ZooProposals if zoo else Proposals)(
+            laid, canvas, candidates, proposals, tie_break=0.0 if torchvision or zoo else TIE_BREAK
+        ),
+        (ZooRoIAlign if zoo else PyramidRoIAlign)(
+            shapes, strides, finest, bins, bin_samples, not torchvision
+        ),
         BoxHead(bins**2 * pyramid, head, classes),
         anchors,
     )
@@ -151,7 +160,8 @@ def _stage_shapes(backbone: nn.Cell, canvas: tuple[int, int]) -> list[tuple[int,
 ARCHITECTURE = Architecture(
     cell=FasterRCNN,
     build=build,
-    published=[TORCHVISION, MODEL_ZOO],
+    published=[TORCHVISION],
+    ports=[MODEL_ZOO],
     fine_tuning={
         "steps": 800,
         "batch_size": 2,

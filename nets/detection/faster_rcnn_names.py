@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.nets.architectures import Arrays, Published, Settings, Shapes, by_rules
-from stepcell.nets.backbones.resnet import backbone_path, resnet_settings, torchvision_name
-from stepcell.nets.detection.coco import class_facts
+from stepcell.nets.backbones.resnet import resnet_settings, torchvision_name
+from stepcell.nets.detection.coco import USED_CLASSES, class_facts
 
 NORM_EPSILON = 1e-5  # of our BatchNorm, and of torchvision's unless it has loaded the COCO_V1 weights
 _TEST_TIME = {"net.candidates": 1000, "net.proposals": 1000}
@@ -57,7 +57,7 @@ def _torchvision_name(path: str, network: Any) -> str | None:
 
 def _torchvision_settings(shapes: Shapes) -> Settings:
     sizes = _sizes(shapes, "backbone.body.", *shapes["rpn.head.cls_logits.weight"][:2], *shapes[_FIRST])
-    return {"net.torchvision": True, **sizes, **_ANCHORS}
+    return {"net.torchvision": True, "backbone.form": "torchvision", **sizes, **_ANCHORS}
 
 
 def _from_torchvision(arrays: Arrays, network: Any) -> Arrays:
@@ -94,71 +94,68 @@ TORCHVISION = Published(
 # The model zoo
 
 _ZOO_RPN = "rpn_with_loss.rpn_convs_list.0"
-_ZOO_LAYERS = {
-    r"fpn_n(?:ec|ce)k\.lateral_convs_list\.(\d)": r"neck.laterals.\1",  # older files spell it "ncek"
-    r"fpn_n(?:ec|ce)k\.fpn_convs_list\.(\d)": r"neck.outputs.\1",
-    rf"{_ZOO_RPN}\.rpn_conv": "rpn.hidden.0",
-    rf"{_ZOO_RPN}\.rpn_cls": "rpn.logits",
-    rf"{_ZOO_RPN}\.rpn_reg": "rpn.deltas",
-    r"rcnn\.shared_fc_0": "head.hidden.0",
-    r"rcnn\.shared_fc_1": "head.hidden.2",
-    r"rcnn\.cls_scores": "head.logits",
-    r"rcnn\.reg_scores": "head.deltas",
+_ZOO_DENSE = {
+    r"hidden\.0": "shared_fc_0",
+    r"hidden\.2": "shared_fc_1",
+    "logits": "cls_scores",
+    "deltas": "reg_scores",
 }
-
-
-def from_model_zoo(weights: Arrays) -> Arrays:
-    """A zoo Faster R-CNN or ResNet under our names and in our layout. Other weights pass through."""
-    landmark = "layer1.0.conv1.weight"
-    prefixes = [name.removesuffix(landmark) for name in weights if name.endswith(landmark)]
-    if not prefixes:
-        return weights
-    backbone = min(prefixes, key=len)  # an optimizer's moments add their prefix to the network's
-    paths = {name: _zoo_path(name, backbone) for name in weights}
-    found = {path: weights[name] for name, path in paths.items() if path}
-    is_detector = {"neck.outputs.0.weight", "head.hidden.0.weight"} <= set(found)
-    return found | _zoo_head(found) if is_detector else found
-
-
-def _zoo_head(found: Arrays) -> Arrays:
-    """The zoo keeps dense weights as (in, out)."""
-    head = {path: value.T for path, value in found.items() if path.startswith("head.")}
-    head["head.hidden.0.weight"] = _regrouped(
-        head["head.hidden.0.weight"], len(found["neck.outputs.0.weight"])
-    )
-    if len(head.get("head.deltas.bias", ())) == 4 * len(head.get("head.logits.bias", ())):
-        # Older files have deltas for the background too.
-        head |= {path: value[4:] for path, value in head.items() if path.startswith("head.deltas.")}
-    return head
-
-
-def _zoo_path(name: str, backbone: str) -> str | None:
-    if name.startswith(backbone) and (path := backbone_path(name.removeprefix(backbone))):
-        return f"backbone.{path}"
-    return by_rules(_ZOO_LAYERS)(name.removeprefix(backbone.removesuffix("backbone.")), None)
+_ZOO_FIRST, _ZOO_LOGITS = "rcnn.shared_fc_0.weight", "rcnn.cls_scores.bias"
+_zoo_beyond_backbone = by_rules(
+    {
+        r"neck\.laterals": "fpn_neck.lateral_convs_list",
+        r"neck\.outputs": "fpn_neck.fpn_convs_list",
+        r"rpn\.hidden\.0": f"{_ZOO_RPN}.rpn_conv",
+        r"rpn\.logits": f"{_ZOO_RPN}.rpn_cls",
+        r"rpn\.deltas": f"{_ZOO_RPN}.rpn_reg",
+        **{rf"head\.{ours}": f"rcnn.{theirs}" for ours, theirs in _ZOO_DENSE.items()},
+    }
+)
 
 
 def _zoo_name(path: str, network: Any) -> str | None:
-    """What `from_model_zoo` calls a tensor, whose path here ends as in PyTorch."""
-    name = torchvision_name(path.removeprefix("backbone."), network) if path.startswith("backbone.") else None
-    return f"backbone.{backbone_path(name)}" if name else path
+    if not path.startswith("backbone."):
+        return _zoo_beyond_backbone(path, network)
+    name = torchvision_name(path.removeprefix("backbone."), network)
+    return name and f"backbone.{name}".replace("downsample.0", "conv_down_sample").replace(
+        "downsample.1", "bn_down_sample"
+    )
 
 
 def _zoo_settings(shapes: Shapes) -> Settings:
-    """Whatever its anchors: the file only starts a training, and an RPN that does not fit starts afresh."""
-    rpn, first = shapes[f"{_ZOO_RPN}.rpn_cls.weight"], shapes["rcnn.shared_fc_0.weight"]
-    return _sizes(shapes, "backbone.", 3, rpn[1], *first[::-1])
+    """Whatever its anchors: those are the user's to give, and in training an RPN that does not fit starts afresh."""
+    sizes = _sizes(shapes, "backbone.", 3, shapes[f"{_ZOO_RPN}.rpn_cls.weight"][1], *shapes[_ZOO_FIRST][::-1])
+    return {"net.zoo": True, **sizes}
+
+
+def _from_zoo(arrays: Arrays, network: Any) -> Arrays:
+    """Its dense weights are (in, out). Older files misspell the neck, and have deltas for the background too."""
+    found = {
+        name.replace("ncek", "neck"): x.T if name.startswith("rcnn.") else x for name, x in arrays.items()
+    }
+    found[_ZOO_FIRST] = _regrouped(found[_ZOO_FIRST], found[f"{_ZOO_RPN}.rpn_cls.weight"].shape[1])
+    rows = 4 * (len(found[_ZOO_LOGITS]) - 1)
+    return found | {name: x[-rows:] for name, x in found.items() if name.startswith("rcnn.reg_scores")}
+
+
+def _to_zoo(arrays: Arrays, network: Any) -> Arrays:
+    arrays = arrays | {_ZOO_FIRST: _regrouped(arrays[_ZOO_FIRST], network.pool.bins**2)}
+    return {name: x.T if name.startswith("rcnn.") else x for name, x in arrays.items()}
 
 
 MODEL_ZOO = Published(
     title="Faster R-CNN (MindSpore's model zoo)",
-    landmarks=("rcnn.shared_fc_0.weight", f"{_ZOO_RPN}.rpn_cls.weight", "backbone.conv1.weight"),
+    landmarks=(_ZOO_FIRST, f"{_ZOO_RPN}.rpn_cls.weight", "backbone.conv1.weight"),
     detect=_zoo_settings,
     name=_zoo_name,
-    defaults={**_ANCHORS, **_TEST_TIME, "image_size": 1280, "aspect": 1280 / 768},
-    imported=lambda arrays, network: from_model_zoo(arrays),
-    inexact=(
-        "The zoo pools and places boxes up to half a cell differently, and its resnet_v1_50 strides in other "
-        "layers than resnet_v1.5_50, which a file does not show."
+    defaults={**_ANCHORS, **_TEST_TIME, "image_size": 1280, "aspect": 1280 / 768, "backbone.form": "zoo"},
+    facts=lambda shapes: (
+        dict(USED_CLASSES) if shapes[_ZOO_LOGITS] == (1 + len(USED_CLASSES["classes"]),) else {}
     ),
+    assumed={
+        "backbone.form": "The file does not show its backbone's form. For resnet_v1_50, give --backbone.form zoo_v1; "
+        "the script's others are taken as they are."
+    },
+    imported=_from_zoo,
+    exported=_to_zoo,
 )

@@ -117,13 +117,16 @@ class Proposals(Fusable):
             order = self.top(ranks - ops.gather(self.level_keys, best, 0), self.candidates)[1]
             best, ranks = take(best, order), ops.gather(ranks, order, 0)
         boxes = decode(take(ops.stop_gradient(deltas), best), ops.gather(self.anchors, best, 0))
-        boxes = clip(boxes, self.limits if limits is None else limits)
+        boxes = self.cut(boxes, self.limits if limits is None else limits)
         ranks = self.survivors(boxes + ops.gather(self.places, best, 0)) * ranks
         if limits is not None:
             ranks = ranks * (ops.ReduceMin()(centre_and_size(boxes)[1], 2) > LEAST_SIDE).astype(ms.float32)
         rank, kept = self.top(ranks, self.count)
         filled = ops.minimum(rank, 1.0)
         return take(boxes, kept) * filled.reshape(-1, self.count, 1), filled
+
+    def cut(self, boxes: Tensor, limits: Tensor) -> Tensor:
+        return clip(boxes, limits)
 
     def kernel(self) -> Kernel:
         settings = self.count, self.nms.iou_threshold, MAX_LOG_GROWTH, *sum(self.levels, ())
@@ -154,7 +157,7 @@ class Proposals(Fusable):
 
     def with_anchors(self, anchors: Sequence[NDArray[np.float32]], canvas: tuple[int, int]) -> "Proposals":
         """The same, for another canvas."""
-        return Proposals(anchors, canvas, self.per_level, self.wanted, self.overlap, self.hold_back)
+        return type(self)(anchors, canvas, self.per_level, self.wanted, self.overlap, self.hold_back)
 
     def best_anchors(self, logits: Tensor) -> Tensor:
         """(N, candidates) each level's best anchors, in one falling order."""

@@ -1,26 +1,18 @@
 """Face embedding networks: the model zoo's ResNets with SE and pre-BN, and InsightFace's IResNet."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import Normal, Uniform, initializer
 
-from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
+from stepcell.nets.architectures import Architecture
 from stepcell.nets.blocks import conv_bn
-from stepcell.nets.face.recipes import FINE_TUNING, PUBLISHED
+from stepcell.nets.face.recipes import FINE_TUNING
+from stepcell.nets.face.resnet_names import BLOCKS_PER_STAGE, INSIGHTFACE, MINDFACE, MODEL_ZOO
 from stepcell.runtime.blocks import Channelwise, Paths, Shortcut
 from stepcell.runtime.randomness import Dropout
-
-BLOCKS_PER_STAGE = {
-    9: (1, 1, 1, 1),
-    18: (2, 2, 2, 2),
-    34: (3, 4, 6, 3),
-    50: (3, 4, 14, 3),
-    100: (3, 13, 30, 3),
-    152: (3, 8, 36, 3),
-}
 
 
 @attrs.frozen(kw_only=True)
@@ -30,6 +22,7 @@ class Style:
     se: bool = True
     pre_bn: bool = True
     prelu: bool = False
+    last_bn: bool = True
     insightface: bool = False
     """IResNet's initial weights, and its learned shift of the embedding."""
 
@@ -92,7 +85,7 @@ class Block(Shortcut):
 
 
 class Head(nn.Cell):
-    """(N, C, H, W) -> (N, E). The last BatchNorm stays at inference: its statistics shape the embedding."""
+    """(N, C, H, W) -> (N, E). The last BatchNorm stays at inference, since its statistics shape the embedding."""
 
     def __init__(self, channels: int, cells: int, embedding: int, dropout: float, style: Style) -> None:
         super().__init__()
@@ -102,12 +95,13 @@ class Head(nn.Cell):
         self.dense = style.dense(self.features, embedding)
         self.out = nn.BatchNorm1d(embedding, affine=False)
         self.out.beta.requires_grad = style.insightface
-        self.reshape = ops.Reshape()
+        self.reshape, self.last_bn = ops.Reshape(), style.last_bn
 
     def construct(self, x: Tensor) -> Tensor:
         if self.norm is not None:
             x = self.norm(x)
-        return self.out(self.dense(self.dropout(self.reshape(x, (-1, self.features)))))
+        x = self.dense(self.dropout(self.reshape(x, (-1, self.features))))
+        return self.out(x) if self.last_bn else x
 
 
 class FaceNet(nn.Cell):
@@ -121,6 +115,8 @@ class FaceNet(nn.Cell):
         embedding: E.
         dropout: The share of features dropped before the dense layer.
     """
+
+    is_beta = False
 
     def __init__(
         self,
@@ -163,6 +159,7 @@ def build(
     se: bool | None = None,
     pre_bn: bool | None = None,
     prelu: bool | None = None,
+    last_bn: bool = True,
 ) -> FaceNet:
     """`r50` or `ir50`. The name and the stage choose the style, where the settings leave it open."""
     iresnet, base = name.startswith("ir"), stage == "base"
@@ -170,56 +167,16 @@ def build(
         se=base and not iresnet if se is None else se,
         pre_bn=base if pre_bn is None else pre_bn,
         prelu=iresnet if prelu is None else prelu,
+        last_bn=last_bn,
         insightface=iresnet,
     )
-    return FaceNet(
+    network = FaceNet(
         int(name.lstrip("ir")), style, size=size, width=width, embedding=embedding, dropout=dropout
     )
+    network.is_beta = not base
+    return network
 
 
-def _settings(shapes: Shapes) -> Settings:
-    depths: dict[tuple[int, ...], int] = {blocks: depth for depth, blocks in BLOCKS_PER_STAGE.items()}
-    blocks = tuple(count(shapes, rf"layer{stage}\.(\d+)\.") for stage in (1, 2, 3, 4))
-    (embedding, features), width = shapes["fc.weight"], shapes["conv1.weight"][0]
-    sizes = {side * side: [16 * side, 16 * side] for side in range(1, 33)} | {7 * 6: [112, 96]}
-    return {
-        "net.name": f"ir{depths[blocks]}",
-        "net.width": width,
-        "net.embedding": embedding,
-        "net.se": False,
-        "net.pre_bn": True,
-        "net.prelu": True,
-        "input_size": sizes[features // max(8 * width, 1)],
-    }
-
-
-def _in_block(layer: str) -> Callable[[int, int], str]:
-    return lambda stage, block: f"layer{stage + 1}.{block}.{layer}"
-
-
-_BLOCK = {
-    "norm": "bn1",
-    r"branch\.0\.0": "conv1",
-    r"branch\.0\.1": "bn2",
-    r"branch\.0\.2": "prelu",
-    r"branch\.1\.0": "conv2",
-    r"branch\.1\.1": "bn3",
-    "shortcut": "downsample",
-}
-_INSIGHTFACE = Published(
-    title="IResNet (InsightFace)",
-    landmarks=("features.running_var", "layer1.0.bn1.weight", "layer1.0.prelu.weight", "fc.weight"),
-    detect=_settings,
-    name=by_rules(
-        {
-            r"stem\.(\d)": lambda layer: ("conv1", "bn1", "prelu")[layer],
-            **{rf"stages\.(\d)\.(\d+)\.{ours}": _in_block(theirs) for ours, theirs in _BLOCK.items()},
-            r"head\.norm": "bn2",
-            r"head\.dense": "fc",
-            r"head\.out": "features",
-        }
-    ),
-    defaults={**PUBLISHED, "stage": "base"},
+ARCHITECTURE = Architecture(
+    cell=FaceNet, build=build, published=(INSIGHTFACE,), ports=(MODEL_ZOO, MINDFACE), fine_tuning=FINE_TUNING
 )
-
-ARCHITECTURE = Architecture(cell=FaceNet, build=build, published=(_INSIGHTFACE,), fine_tuning=FINE_TUNING)

@@ -141,7 +141,7 @@ class HRNet(Branches):
         return self.maps(self.features(image)[0])
 
 
-def _settings(shapes: Shapes) -> Settings:
+def sizes_in(shapes: Shapes) -> Settings:
     stages = range(2, 2 + count(shapes, r"stage(\d)\."))
     return {
         "net.width": shapes["transition1.0.0.weight"][0],
@@ -155,18 +155,18 @@ def _layer(run: int, part: int) -> str:
     return f"{('conv', 'bn')[part]}{run + 1}"
 
 
-_MODULE = r"stages\.(\d)\.exchanges\.(\d+)"
-_NAMES: dict[str, Any] = {
+MODULE = r"stages\.(\d)\.exchanges\.(\d+)"
+NAMES: dict[str, Any] = {
     r"stem\.([01])\.(\d)": _layer,
     r"stem\.(\d+)\.branch\.(\d)\.(\d)": lambda block, *layer: f"layer1.{block - 2}.{_layer(*layer)}",
     r"stem\.2\.shortcut": "layer1.0.downsample",
     "finest": "transition1.0",
     r"stages\.(\d)\.coarser": lambda stage: f"transition{stage + 1}.{stage + 1}.0",
-    rf"{_MODULE}\.branches\.(\d)\.(\d+)\.branch\.(\d)\.(\d)": lambda stage, module, branch, block, *layer: (
+    rf"{MODULE}\.branches\.(\d)\.(\d+)\.branch\.(\d)\.(\d)": lambda stage, module, branch, block, *layer: (
         f"stage{stage + 2}.{module}.branches.{branch}.{block}.{_layer(*layer)}"
     ),
     # Their list of paths has a gap at the target itself.
-    rf"{_MODULE}\.fusions\.(\d)\.paths\.(\d)": lambda stage, module, target, path: (
+    rf"{MODULE}\.fusions\.(\d)\.paths\.(\d)": lambda stage, module, target, path: (
         f"stage{stage + 2}.{module}.fuse_layers.{target}.{path + (path >= target)}"
     ),
     "maps": "final_layer",
@@ -179,8 +179,8 @@ ARCHITECTURE = Architecture(
         Published(
             title="HRNet for pose",
             landmarks=("stage2.0.branches.0.0.conv1.weight", "transition1.0.0.weight", published.HEAD),
-            detect=_settings,
-            name=by_rules(_NAMES),
+            detect=sizes_in,
+            name=by_rules(NAMES),
             defaults={**published.DEFAULTS, "bgr": False},
             hinted=published.hinted,
             facts=published.facts,

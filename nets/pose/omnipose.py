@@ -1,13 +1,23 @@
 """OmniPose (Artacho and Savakis 2021): an HRNet backbone with Gaussian modulation, and the WASPv2 head."""
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.architectures import Architecture, architecture
+from stepcell.nets.architectures import (
+    Architecture,
+    Arrays,
+    Published,
+    Settings,
+    Shapes,
+    architecture,
+    by_rules,
+)
 from stepcell.nets.blocks import conv, conv_bn
-from stepcell.nets.pose import hrnet
+from stepcell.nets.pose import hrnet, published
 from stepcell.nets.pose.pose_resnet import heat_map_layer
 
 ConvFactory, Stage = hrnet.ConvFactory, hrnet.Stage
@@ -112,5 +122,69 @@ class OmniPose(hrnet.Branches):
         return self.maps(self.waterfall(finest, stem))
 
 
+_HEAD = "waspv2.last_conv.6.weight"
+_ENLARGING = re.compile(rf"({hrnet.MODULE}\.fusions\.(\d)\.paths\.(\d))\.(\d)(?:\.(\d))?\.(\w+)")
+_TRANSPOSED = re.compile(r"fuse_layers\.\d\.\d\.(3|8|13)\.weight")
+_named = by_rules(
+    {
+        r"waterfall\.cascade\.(\d)\.(\d)": lambda step, layer: (
+            f"waspv2.aspp{step + 1}.{('atrous_conv.spatialConv', '', 'atrous_conv.pointConv', 'bn')[layer]}"
+        ),
+        r"waterfall\.context\.(\d)": lambda layer: f"waspv2.global_avg_pool.{layer + 1}",
+        r"waterfall\.(merge|detail)\.(\d)": lambda part, layer: (
+            f"waspv2.{('conv', 'bn')[layer]}{1 + (part == 'detail')}"
+        ),
+        r"waterfall\.refine\.(\d)\.(\d)": lambda step, layer: f"waspv2.last_conv.{3 * step + layer}",
+        **hrnet.NAMES,
+        "maps": _HEAD.removesuffix(".weight"),
+    }
+)
+
+
+def _name(path: str, network: Any) -> str | None:
+    """Their enlarging path is one list, with five cells for each doubling."""
+    if not (found := _ENLARGING.fullmatch(path)) or int(found[5]) < int(found[4]):
+        return _named(path, network)
+    step, layer = int(found[6]), found[7] and int(found[7])
+    place = layer if not step else 5 * step - 3 + (0 if layer is None else 1 + 2 * int(layer))
+    return f"{_named(found[1], network)}.{place}.{found[8]}"
+
+
+def _settings(shapes: Shapes) -> Settings:
+    if shapes["transition1.0.0.weight"] != (48, 256, 3, 3):
+        raise ValueError("the script fixes the widths")
+    return {**hrnet.sizes_in(shapes), "net.separable": False}
+
+
+def _from_port(arrays: Arrays, network: OmniPose) -> Arrays:
+    """Its transposed convolutions are 3D ones of depth 1. The last module's coarser outputs feed nothing."""
+    unused = re.compile(
+        rf"stage{len(network.stages) + 1}\.{len(network.stages[-1].exchanges) - 1}\.fuse_layers\.[1-9]"
+    )
+    return {name: x[:, :, 0] if x.ndim == 5 else x for name, x in arrays.items() if not unused.match(name)}
+
+
+def _to_port(arrays: Arrays, network: OmniPose) -> Arrays:
+    return {name: x[:, :, None] if _TRANSPOSED.search(name) else x for name, x in arrays.items()}
+
+
+_PORT = Published(
+    title="OmniPose (OmniPose-Ascend)",
+    wrapper="network.",
+    landmarks=(_HEAD, "waspv2.aspp1.atrous_conv.spatialConv.weight", "transition1.0.0.weight"),
+    detect=_settings,
+    name=_name,
+    defaults={**published.DEFAULTS, "input_size": [384, 288], "sigma": 3.0, "bgr": True, "flip_shift": False},
+    facts=lambda shapes: published.facts({published.HEAD: shapes[_HEAD]}),
+    imported=_from_port,
+    exported=_to_port,
+)
+
 # BatchNorm follows a global mean, which is one value for each sample.
-ARCHITECTURE = Architecture(cell=OmniPose, smallest_batch=2, stride=architecture("hrnet").stride)
+ARCHITECTURE = Architecture(
+    cell=OmniPose,
+    smallest_batch=2,
+    stride=architecture("hrnet").stride,
+    ports=(_PORT,),
+    fine_tuning=published.FINE_TUNING,
+)

@@ -32,7 +32,13 @@ _MPII_CHAINS = [
 ]
 _SKELETONS = {17: ("COCO's", _COCO, _COCO_CHAINS), 16: ("MPII's", _MPII, _MPII_CHAINS)}
 
-DEFAULTS: Settings = {"convention": "classic", "padding": 1.25, "flip_pairs": None, "oks_sigmas": None}
+DEFAULTS: Settings = {
+    "convention": "classic",
+    "flip_shift": True,
+    "padding": 1.25,
+    "flip_pairs": None,
+    "oks_sigmas": None,
+}
 # The authors' last rate but one. Joints that are new need more than that.
 FINE_TUNING: Settings = {
     "steps": 500,

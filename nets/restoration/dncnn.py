@@ -60,9 +60,11 @@ class DnCNN(nn.Cell):
 Layers = Callable[[int, int, bool], tuple[str, str]]
 
 
-def _published(title: str, layers: Layers, eps: Callable[[bool], float], **more: Any) -> Published:
+def _published(
+    title: str, layers: Layers, eps: Callable[[bool], float], slots: str = "", **more: Any
+) -> Published:
     """One way to name the layers. No file stores BatchNorm's epsilon: `eps` gives it, from whether the first
-    convolution alone has a bias.
+    convolution alone has a bias. `slots` is the prefix of an optimizer's tensors that the file must have too.
     """
 
     def detect(shapes: Shapes) -> Settings:
@@ -75,8 +77,8 @@ def _published(title: str, layers: Layers, eps: Callable[[bool], float], **more:
         kernels = [(width, channels), *[(width, width)] * (depth - 2), (channels, width)]
         if [shapes[f"{name}.weight"] for name in convs] != [(*kernel, 3, 3) for kernel in kernels]:
             raise ValueError("another chain of convolutions")
-        if channels not in (1, 3) or any(name.endswith("gamma") for name in shapes):
-            raise ValueError("not images, or not PyTorch's names")
+        if channels not in (1, 3):
+            raise ValueError("neither grey nor RGB")
         if (convs[0], depth, width, batch_norm) == ("model.0", 7, 64, False):
             raise ValueError("KAIR's IRCNN has these shapes too, but dilates them")
         first_bias, bias = (f"{name}.bias" in shapes for name in (convs[0], convs[-1]))
@@ -105,7 +107,7 @@ def _published(title: str, layers: Layers, eps: Callable[[bool], float], **more:
     landmarks = [f"{layers(index, 3, False)[0]}.weight" for index in (0, 1)]
     return Published(
         title=title,
-        landmarks=landmarks,
+        landmarks=landmarks + [slots + landmarks[0]] * bool(slots),
         detect=detect,
         name=name,
         common_names=True,
@@ -157,6 +159,11 @@ ARCHITECTURE = Architecture(
         _published(
             "DnCNN (MatConvNet)", lambda index, *_: (f"conv{index + 1}", f"bn{index + 1}"), lambda _: 1e-5
         ),
+    ),
+    # The zoo has had two scripts. They differ in BatchNorm's epsilon, and in their optimizer, which a checkpoint shows.
+    ports=(
+        _published("DnCNN (the model zoo's GPU script)", _in_sequence("dncnn"), lambda _: 1e-5, "adam_m."),
+        _published("DnCNN (MindSpore's model zoo)", _in_sequence("dncnn"), lambda _: 1e-4),
     ),
     fine_tuning={**GENTLY, "patch": 50},
 )

@@ -64,6 +64,17 @@ class Nearest(nn.Cell):
         return self.shuffle(copies.reshape(n, c * self.scale**2, h, w))
 
 
+class Bilinear(nn.Cell):
+    """(N, C, H, W) -> (N, C, sH, sW)."""
+
+    def __init__(self, scale: int) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.interpolate(x, (x.shape[2] * self.scale, x.shape[3] * self.scale), mode="bilinear")
+
+
 class Unshuffle(nn.Cell):
     """Squares of pixels become channels: (N, C, H, W) -> (N, ssC, H/s, W/s). Mirroring fills the last squares."""
 

@@ -1,11 +1,13 @@
 """FSRCNN (Dong, Loy and Tang, 2016)."""
 
+import re
+
 from mindspore import Tensor, nn
 from mindspore.common.initializer import Normal
 
-from stepcell.nets.architectures import Architecture
+from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.restoration.enlarge import Bicubic
-from stepcell.nets.restoration.parts import he_conv
+from stepcell.nets.restoration.parts import enlarging, he_conv
 
 
 class FSRCNN(nn.Cell):
@@ -56,4 +58,40 @@ class FSRCNN(nn.Cell):
         return self.bicubic(x) + self.enlarge(self.body(x - 0.5))
 
 
-ARCHITECTURE = Architecture(cell=FSRCNN, on_luma=True)
+def _settings(shapes: Shapes) -> Settings:
+    width, channels, _, *kernel = shapes["last_part.weight"]
+    if kernel != [9, 9]:
+        raise ValueError("the script's kernel is the same at every scale")
+    net = {
+        "net.width": width,
+        "net.depth": count(shapes, r"mid_part\.(\d+)\.bias") - 2,
+        "net.residual": False,
+    }
+    return {name: value for name, value in enlarging(channels, 4).items() if name != "scale"} | net
+
+
+def _named_scale(shapes: Shapes, file: str) -> Settings:
+    named = re.search(r"(?i)(?<![a-z\d])x([234])(?!\d)", file)
+    return {"scale": int(named[1]) if named else 4}
+
+
+_MINDEDITING = Published(
+    title="FSRCNN (MindEditing)",
+    landmarks=("last_part.weight", "first_part.0.weight", "mid_part.0.weight"),
+    detect=_settings,
+    name=by_rules(
+        {
+            r"body\.(\d+)": lambda n: f"first_part.{n}" if n < 2 else f"mid_part.{n - 2}",
+            "enlarge": "last_part",
+        }
+    ),
+    hinted=_named_scale,
+    assumed={
+        "scale": "FSRCNN's tensors do not show its scale. Taking the x2 or x3 in its name, or else 4; see --scale."
+    },
+    # Its transposed convolution is a 3D one of depth 1.
+    imported=lambda arrays, _: arrays | {"last_part.weight": arrays["last_part.weight"][:, :, 0]},
+    exported=lambda arrays, _: arrays | {"last_part.weight": arrays["last_part.weight"][:, :, None]},
+)
+
+ARCHITECTURE = Architecture(cell=FSRCNN, on_luma=True, ports=(_MINDEDITING,))

@@ -1,5 +1,8 @@
 """MIMO-UNet, a U-Net that takes and gives the image at three sizes (Cho, Ji, Hong, Jung and Ko, 2021)."""
 
+from functools import partial
+
+import attrs
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
@@ -45,16 +48,24 @@ class MIMOUNet(nn.Cell):
     """(N, in_channels, H, W) -> (N, out_channels, sH, sW), added to the input. The defaults are the paper's.
 
     Each of its six stages has `depth` residual blocks; MIMO-UNet+ has 20. Past scale 1, the correction is
-    pixel-shuffled and added to the bicubic enlargement.
+    pixel-shuffled and added to the bicubic enlargement. MindEditing's and the model zoo's enlarge their features by
+    `bilinear` interpolation, where the authors repeat pixels.
     """
 
     size_multiple = 4
 
     def __init__(
-        self, in_channels: int = 3, out_channels: int = 3, scale: int = 1, width: int = 32, depth: int = 8
+        self,
+        in_channels: int = 3,
+        out_channels: int = 3,
+        scale: int = 1,
+        width: int = 32,
+        depth: int = 8,
+        bilinear: bool = False,
     ) -> None:
         super().__init__()
         self.scale, self.receptive_field = scale, 28 * depth + 24
+        self.resize = ops.ResizeBilinearV2(False, False) if bilinear else None
         widths = (width, 2 * width, 4 * width)
 
         def stages() -> nn.CellList:
@@ -91,9 +102,9 @@ class MIMOUNet(nn.Cell):
         full = self.encoders[0](self.downs[0](x))
         half = self.encoders[1](self.inputs[0](self.downs[1](full), images[1]))
         quarter = self.encoders[2](self.inputs[1](self.downs[2](half), images[2]))
-        coarse = ops.concat((half, _nearest(quarter, h // 2, w // 2)), 1)
+        coarse = ops.concat((half, self.enlarged(quarter, h // 2, w // 2)), 1)
         all_sizes = (
-            ops.concat((full, _nearest(coarse, h, w)), 1),
+            ops.concat((full, self.enlarged(coarse, h, w)), 1),
             ops.concat((_nearest(full, h // 2, w // 2), coarse), 1),
         )
         features = [self.decoders[2](quarter)]
@@ -101,6 +112,9 @@ class MIMOUNet(nn.Cell):
             joined = ops.concat((self.ups[level](features[0]), self.skips[level](all_sizes[level])), 1)
             features = [self.decoders[level](self.joins[level](joined))] + features
         return images, features
+
+    def enlarged(self, x: Tensor, height: int, width: int) -> Tensor:
+        return _nearest(x, height, width) if self.resize is None else self.resize(x, (height, width))
 
     def picture(self, level: int, image: Tensor, features: Tensor, shape: tuple[int, ...]) -> Tensor:
         height, width = shape[2] // 2**level, shape[3] // 2**level
@@ -112,11 +126,12 @@ class MIMOUNet(nn.Cell):
         )
 
 
-def _settings(shapes: Shapes) -> Settings:
+def _settings(shapes: Shapes, bilinear: bool = False) -> Settings:
     width, channels, _, _ = shapes["feat_extract.0.main.0.weight"]
     if (channels, shapes["feat_extract.5.main.0.weight"][0]) != (3, 3):
         raise ValueError("the authors' network maps RGB to RGB of the same size")
-    return {**enlarging(3, 1), "net.width": width, "net.depth": count(shapes, r"Encoder\.0\.layers\.(\d+)")}
+    depth = count(shapes, r"Encoder\.0\.layers\.(\d+)")
+    return {**enlarging(3, 1), "net.width": width, "net.depth": depth, "net.options": {"bilinear": bilinear}}
 
 
 def _block(kind: str, level: int, block: int, layer: int) -> str:
@@ -143,12 +158,16 @@ _AUTHORS = Published(
             r"heads\.(\d)": lambda level: f"ConvsOut.{2 - level}.main.0",
         }
     ),
-    look_alike="MindEditing's and the model zoo's resize bilinearly, which is not built in. Take the authors' file.",
 )
 
 ARCHITECTURE = Architecture(
     cell=MIMOUNet,
     preset="mimo",
     published=(_AUTHORS,),
+    ports=(
+        attrs.evolve(
+            _AUTHORS, title="MIMO-UNet (MindEditing)", wrapper="", detect=partial(_settings, bilinear=True)
+        ),
+    ),
     fine_tuning={**FINE_TUNING, "loss.frequency": 0.1, "patch": 256, "batch_size": 1},
 )

@@ -45,12 +45,16 @@ class Gate(nn.Cell):
 class ChannelAttention(nn.Cell):
     """Weighs each channel by a linear function of all the channels' means."""
 
+    pooled = True
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weigh, self.scaled = conv(width, width, 1, bias=True), Channelwise()
 
     def construct(self, x: Tensor) -> Tensor:
         n, c = x.shape[:2]
+        if not self.pooled:
+            return x * self.weigh(x)
         # On CPU this is several times faster than a mean over two axes.
         return self.scaled(x, self.weigh(x.reshape(n * c, -1).mean(1).reshape(n, c, 1, 1)))
 
@@ -109,7 +113,8 @@ class NAFNet(nn.Cell):
 
     Past scale 1, the correction is pixel-shuffled and added to the bicubic enlargement. The last encoder
     has `depth` blocks and every other stage one, unless `blocks` lists them all along the U: the encoders', the
-    middle's and the decoders'.
+    middle's and the decoders'. Unless `pooled`, attention weighs by each pixel's own values, as MindEditing's does
+    on Ascend.
     """
 
     receptive_field = None
@@ -123,6 +128,7 @@ class NAFNet(nn.Cell):
         depth: int = 28,
         levels: int = 4,
         blocks: Sequence[int] | None = None,
+        pooled: bool = True,
     ) -> None:
         super().__init__()
         if blocks and len(blocks) != 2 * levels + 1:
@@ -134,6 +140,9 @@ class NAFNet(nn.Cell):
         self.body = Level(width, levels, depth, blocks)
         self.head = last_conv(width, out_channels * scale**2)
         self.bicubic = Bicubic(out_channels, scale)
+        for _, cell in self.cells_and_names():
+            if isinstance(cell, ChannelAttention):
+                cell.pooled = pooled
 
     def construct(self, x: Tensor) -> Tensor:
         n, c, h, w = x.shape
@@ -201,13 +210,28 @@ _AUTHORS = Published(
     title="NAFNet",
     wrapper="params",
     landmarks=("intro.weight", "ending.weight", "downs.0.weight", "ups.0.0.weight"),
-    detect=_settings,
+    detect=lambda shapes: {
+        **(found := _settings(shapes)),
+        "net.options": {**found["net.options"], "pooled": True},
+    },
     name=_name,
+)
+_MINDEDITING = Published(
+    title="NAFNet (MindEditing)",
+    landmarks=(*_AUTHORS.landmarks[:3], "ups.0.weight"),
+    detect=_settings,
+    name=lambda path, network: re.sub(r"(sca|ups\.\d+)\.\d", r"\1", _name(path, network) or ""),
+    assumed={
+        "net.options": "Taking it as trained on a GPU or CPU. From Ascend, give --net.options '{pooled: false}'."
+    },
+    imported=lambda arrays, _: {name: x[None] if x.ndim == 3 else x for name, x in arrays.items()},
+    exported=lambda arrays, _: {n: x[0] if n.endswith(("beta", "gamma")) else x for n, x in arrays.items()},
 )
 
 # Its attention weighs by a patch's means, so a small patch would teach it other statistics than an image has.
 ARCHITECTURE = Architecture(
     cell=NAFNet,
     published=(_AUTHORS,),
+    ports=(_MINDEDITING,),
     fine_tuning={**FINE_TUNING, "loss.name": "psnr", "patch": 256, "batch_size": 2, "optimizer.beta2": 0.9},
 )

@@ -34,10 +34,12 @@ def shuffled_scale(many: int, channels: int) -> int:
     return scale
 
 
-def he_conv(cin: int, cout: int, kernel: int = 3, stride: int = 1, *, gain: float = 1.0) -> nn.Conv2d:
+def he_conv(
+    cin: int, cout: int, kernel: int = 3, stride: int = 1, *, gain: float = 1.0, bias: bool = True
+) -> nn.Conv2d:
     """A convolution with bias and He's initialisation times `gain`. With the stock one, signals fade."""
     deviation = gain * (2 / (cin * kernel**2)) ** 0.5
-    return conv(cin, cout, kernel, stride, bias=True, weight_init=Normal(deviation), bias_init="zeros")
+    return conv(cin, cout, kernel, stride, bias=bias, weight_init=Normal(deviation), bias_init="zeros")
 
 
 def last_conv(cin: int, cout: int, kernel: int = 3) -> nn.Conv2d:

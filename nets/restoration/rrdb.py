@@ -5,26 +5,29 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.restoration.enlarge import Bicubic, Nearest, Unshuffle, enlargement_steps
+from stepcell.nets.restoration.enlarge import Bicubic, Bilinear, Nearest, Unshuffle, enlargement_steps
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
 
 
 class DenseBlock(nn.Cell):
     """Five convolutions, each of which sees the input and all earlier outputs."""
 
-    def __init__(self, width: int, growth: int | None = None) -> None:
+    def __init__(self, width: int, growth: int | None = None, bias: bool = True) -> None:
         super().__init__()
         growth = growth or max(1, width // 2)
         self.grow = nn.CellList(
             [
-                nn.SequentialCell([he_conv(width + i * growth, growth, gain=0.1), nn.LeakyReLU(0.2)])
+                nn.SequentialCell(
+                    [he_conv(width + i * growth, growth, gain=0.1, bias=bias), nn.LeakyReLU(0.2)]
+                )
                 for i in range(4)
             ]
         )
-        self.merge = he_conv(width + 4 * growth, width, gain=0.1)
+        self.merge = he_conv(width + 4 * growth, width, gain=0.1, bias=bias)
 
     def construct(self, x: Tensor) -> Tensor:
         seen = x
@@ -36,9 +39,9 @@ class DenseBlock(nn.Cell):
 class NestedBlock(nn.Cell):
     """Three dense blocks with a skip around them."""
 
-    def __init__(self, width: int, growth: int | None = None) -> None:
+    def __init__(self, width: int, growth: int | None = None, bias: bool = True) -> None:
         super().__init__()
-        self.body = nn.SequentialCell([DenseBlock(width, growth) for _ in range(3)])
+        self.body = nn.SequentialCell([DenseBlock(width, growth, bias) for _ in range(3)])
 
     def construct(self, x: Tensor) -> Tensor:
         return x + 0.2 * self.body(x)
@@ -50,6 +53,7 @@ class RRDB(nn.Cell):
     With `residual`, it sees a centred input and its output is added to the bicubic enlargement. A dense
     layer adds `growth` channels, by default half the width. With `unshuffle`, squares of that side become
     channels first, so that Real-ESRGAN's x2 and x1 cost no more for an output pixel than its x4.
+    `mindediting`'s form has no biases in its dense blocks, enlarges bilinearly into two more, and clips its output.
     """
 
     def __init__(
@@ -62,15 +66,17 @@ class RRDB(nn.Cell):
         residual: bool = False,
         growth: int | None = None,
         unshuffle: int = 1,
+        mindediting: bool = False,
     ) -> None:
         super().__init__()
         self.scale, self.size_multiple, self.receptive_field = scale, unshuffle, (15 * depth + 5) * unshuffle
+        self.clips, self.receptive_field = mindediting, self.receptive_field + 4 * mindediting
         self.unshuffle = Unshuffle(unshuffle) if unshuffle > 1 else None
         self.stem = he_conv(in_channels * unshuffle**2, width)
         # Every block multiplies its input by about 1.2 at the start; the gain takes that out again.
         self.body = nn.SequentialCell(
             [
-                *(NestedBlock(width, growth) for _ in range(depth)),
+                *(NestedBlock(width, growth, not mindediting) for _ in range(depth)),
                 he_conv(width, width, gain=0.5 / 1.2**depth),
             ]
         )
@@ -78,7 +84,11 @@ class RRDB(nn.Cell):
         factor = scale * unshuffle
         # No published network unshuffles and then enlarges by more than 4. Those trained here do it in one step.
         for step in (factor,) if unshuffle > 1 and factor > 4 else enlargement_steps(factor):
-            head += [Nearest(step), he_conv(width, width), nn.LeakyReLU(0.2)]
+            if mindediting:
+                layer = DenseBlock(width, bias=False) if len(head) < 6 else he_conv(width, width)
+                head += [Bilinear(step), layer, nn.LeakyReLU(0.2)]
+            else:
+                head += [Nearest(step), he_conv(width, width), nn.LeakyReLU(0.2)]
         self.head = nn.SequentialCell(
             [*head, he_conv(width, width), nn.LeakyReLU(0.2), last_conv(width, out_channels)]
         )
@@ -90,7 +100,8 @@ class RRDB(nn.Cell):
         out = self.head(features + self.body(features))
         if self.unshuffle is not None:
             out = out[:, :, : x.shape[2] * self.scale, : x.shape[3] * self.scale]
-        return out if self.bicubic is None else out + self.bicubic(x)
+        out = out if self.bicubic is None else out + self.bicubic(x)
+        return out.clip(0, 1) if self.clips and not self.training else out
 
 
 def _published(title: str, stem: str, dense: str, joint: str, head: Callable[[int], list[str]]) -> Published:
@@ -115,7 +126,7 @@ def _published(title: str, stem: str, dense: str, joint: str, head: Callable[[in
             "net.width": width,
             "net.depth": count(shapes, dense.format(block=r"(\d+)", dense=1, layer=1)),
             "net.residual": False,
-            "net.options": {"growth": layers[first][0], "unshuffle": unshuffle},
+            "net.options": {"growth": layers[first][0], "unshuffle": unshuffle, "mindediting": False},
         }
 
     def name(path: str, network: RRDB) -> str | None:
@@ -172,8 +183,52 @@ _NEW = _published(
     lambda doublings: [*(f"upconv{n + 1}" for n in range(doublings)), "HRconv", "conv_last"],
 )
 
+
+def _port_settings(shapes: Shapes) -> Settings:
+    (width, channels, _, _), doublings = shapes["conv_first.weight"], count(shapes, r"upconv(\d)")
+    if shapes["conv_last.weight"][0] != channels or "RRDB_trunk.0.RDB1.conv1.bias" in shapes:
+        raise ValueError("other channels, or the authors' own form")
+    options = {"growth": shapes["RRDB_trunk.0.RDB1.conv1.weight"][0], "unshuffle": 1, "mindediting": True}
+    net = {
+        "width": width,
+        "depth": count(shapes, r"RRDB_trunk\.(\d+)"),
+        "residual": False,
+        "options": options,
+    }
+    return {**enlarging(channels, 2**doublings), **{f"net.{name}": value for name, value in net.items()}}
+
+
+def _port_name(path: str, network: RRDB) -> str | None:
+    last = len(network.head) - 1
+    rules: dict[str, Any] = {
+        r"head\.(\d)\.(?:grow\.(\d)\.0|merge)": lambda index, layer: (
+            f"upconv{index // 3 + 1}.conv{5 if layer is None else layer + 1}"
+        ),
+        r"head\.(\d+)": lambda index: {last: "conv_last", last - 2: "HRconv"}.get(index, "upconv3"),
+    }
+    return by_rules(rules)(path, network) or _NEW.name(path, network)
+
+
+def _with_outer_biases(arrays: Arrays, network: RRDB) -> Arrays:
+    """Its setting `bias` may have left those out too."""
+    outer = [name for name in arrays if re.fullmatch(r"\w+\.weight", name)]
+    return {
+        name.replace(".weight", ".bias"): np.zeros(len(arrays[name]), np.float32) for name in outer
+    } | arrays
+
+
+_MINDEDITING = attrs.evolve(
+    _NEW,
+    title="RRDB (MindEditing)",
+    detect=_port_settings,
+    name=_port_name,
+    hinted=lambda shapes, file: {},
+    imported=_with_outer_biases,
+)
+
 ARCHITECTURE = Architecture(
     cell=RRDB,
+    ports=(_MINDEDITING,),
     # BasicSR's code always doubles twice, so other networks are exported under the old names.
     published=(
         attrs.evolve(

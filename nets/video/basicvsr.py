@@ -5,7 +5,16 @@ from typing import Any
 
 from mindspore import Tensor, nn, ops
 
-from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
+from stepcell.nets.architectures import (
+    Architecture,
+    Arrays,
+    Published,
+    Settings,
+    Shapes,
+    by_rules,
+    count,
+    unchanged,
+)
 from stepcell.nets.restoration.enlarge import Bicubic, enlargement_steps
 from stepcell.nets.restoration.parts import FINE_TUNING, ResidualBlock, he_conv, last_conv
 from stepcell.nets.video.spynet import SPyNet, warp
@@ -14,9 +23,9 @@ from stepcell.nets.video.spynet import SPyNet, warp
 class Propagation(nn.Cell):
     """Carries a state along T frames (N, C, H, W), moved by the T - 1 flows between them, and lists it."""
 
-    def __init__(self, channels: int, width: int, depth: int) -> None:
+    def __init__(self, channels: int, width: int, depth: int, outside: str = "zeros") -> None:
         super().__init__()
-        self.width = width
+        self.width, self.outside = width, outside
         # A gain below 1 keeps the state from growing with the length of the clip.
         join = he_conv(channels + width, width, gain=0.7)
         self.body = nn.SequentialCell(
@@ -29,7 +38,7 @@ class Propagation(nn.Cell):
         states: tuple[Tensor, ...] = ()
         for t in range(len(frames)):
             if t > 0:
-                state = warp(state, flows[t - 1])
+                state = warp(state, flows[t - 1], self.outside)
             state = self.body(ops.concat((frames[t], state), 1))
             states += (state,)
         return states
@@ -83,7 +92,10 @@ class ClipNetwork(nn.Cell):
 
 
 class BasicVSR(ClipNetwork):
-    """The defaults are the paper's. Each direction has `depth` residual blocks."""
+    """The defaults are the paper's. Each direction has `depth` residual blocks.
+
+    `mindediting`'s form has SPyNet's mean and deviation in reverse order, and repeats the border of a moved state.
+    """
 
     def __init__(
         self,
@@ -96,10 +108,17 @@ class BasicVSR(ClipNetwork):
         flow_width: int = 32,
         residual: bool = False,
         head_width: int | None = None,
+        mindediting: bool = False,
     ) -> None:
         super().__init__(in_channels, out_channels, scale, levels, flow_width, residual)
-        self.backwards = Propagation(in_channels, width, depth)
-        self.forwards = Propagation(in_channels, width, depth)
+        if mindediting:
+            self.flow.mean, self.flow.std = (
+                Tensor(x.asnumpy()[:, ::-1].copy()) for x in (self.flow.mean, self.flow.std)
+            )
+        self.backwards = Propagation(
+            in_channels, width, depth, outside := "border" if mindediting else "zeros"
+        )
+        self.forwards = Propagation(in_channels, width, depth, outside)
         join = [he_conv(2 * width, width, 1), nn.LeakyReLU(0.1)]
         self.head = nn.SequentialCell(join + enlarging_layers(width, out_channels, scale, head_width))
 
@@ -145,7 +164,7 @@ def with_statistics(arrays: Arrays, network: ClipNetwork) -> Arrays:
     return {**arrays, "spynet.mean": network.flow.mean.asnumpy(), "spynet.std": network.flow.std.asnumpy()}
 
 
-def _published(base: str, branch: str) -> Published:
+def _published(base: str, branch: str, is_port: bool = False) -> Published:
     """With the code base's name for a direction's `branch`."""
     backward, (enlarge, flow_layer) = f"backward_{branch}.main", CODE_BASES[base]
     rules: dict[str, Any] = {
@@ -158,21 +177,18 @@ def _published(base: str, branch: str) -> Published:
         **head_names(enlarge, 2),
     }
     return Published(
-        title=f"BasicVSR ({base})",
+        title=f"BasicVSR ({'MindEditing' if is_port else base})",
         wrapper="params" if base == "BasicSR" else "",
         landmarks=(f"{backward}.0.weight", "fusion.weight", f"{enlarge.format(2)}.weight"),
         detect=lambda shapes: published_settings(
-            shapes, shapes[f"{backward}.0.weight"][0], count(shapes, rf"{backward}\.2\.(\d+)"), {}
+            shapes,
+            shapes[f"{backward}.0.weight"][0],
+            count(shapes, rf"{backward}\.2\.(\d+)"),
+            {"mindediting": is_port},
         ),
         name=by_rules(rules),
         ignored=r"^spynet\.(mean|std)$",
-        exported=with_statistics,
-        look_alike=(
-            "MindEditing's has SPyNet's mean and deviation in reverse order, which is not built in. "
-            "Take the file of MMEditing or BasicSR."
-        )
-        if base == "MMEditing"
-        else "",
+        exported=unchanged if is_port else with_statistics,
     )
 
 
@@ -181,6 +197,7 @@ ARCHITECTURE = Architecture(
     rates={"flow": 0.125},
     thaw={"flow": 0.25},
     published=(_published("BasicSR", "trunk"), _published("MMEditing", "resblocks")),
+    ports=(_published("MMEditing", "resblocks", is_port=True),),
     # SPyNet's six levels need a patch of 64 pixels.
     fine_tuning={
         **FINE_TUNING,

@@ -6,7 +6,7 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -174,13 +174,19 @@ def _round_trip(network: nn.Cell, example: Arrays, path: Path, rebuild: Callable
         ]
     # Training wraps the network, which renames its parameters: the file gets the names of a new one.
     fresh, trained = rebuild(), dict(network.parameters_and_names())
-    entries = [
-        {"name": new.name, "data": ms.Tensor(trained[at].asnumpy())}
-        for at, new in fresh.parameters_and_names()
-    ]
-    ms.save_checkpoint(entries, str(path))
+    write_checkpoint(path, {new.name: trained[at].asnumpy() for at, new in fresh.parameters_and_names()})
     ms.load_param_into_net(fresh, ms.load_checkpoint(str(path)), strict_load=True)
     return run_network(fresh.set_train(False), example)
+
+
+def write_checkpoint(path: Path, arrays: Mapping[str, Any]) -> None:
+    """By way of a folder of its own: MindSpore refuses some characters in paths, and changes the permissions."""
+    with tempfile.TemporaryDirectory(prefix="stepcell-export-") as folder:
+        file = str(Path(folder, "model.ckpt"))
+        ms.save_checkpoint(
+            [{"name": name, "data": ms.Tensor(array.copy())} for name, array in arrays.items()], file
+        )
+        shutil.copyfile(file, path)
 
 
 def _first_line(error: Exception) -> str:

@@ -83,14 +83,15 @@ def require_tame(text: str) -> None:
         pass
 
 
-def read_yaml(path: Path, as_text: bool = False) -> dict[Any, Any]:
+def read_yaml(path: Path, as_text: bool = False, first_document: bool = False) -> dict[Any, Any]:
     """Read a file of `key: value` lines. Tabs count as spaces, and tags that would run code are refused.
 
     With `as_text`, values such as `no`, `007` and `1.10` stay as they were typed.
     """
     try:
         text = path.read_text(encoding="utf-8-sig").expandtabs(4)
-        content = yaml.load(text, _TextLoader if as_text else _Loader)
+        loader = _TextLoader if as_text else _Loader
+        content = next(yaml.load_all(text, loader), None) if first_document else yaml.load(text, loader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from error
     except (UnicodeError, yaml.reader.ReaderError) as error:

@@ -4,8 +4,10 @@ import importlib.util
 import logging
 import os
 import queue
+import re
 import threading
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,18 +43,20 @@ class _MLflow:
         from mlflow import MlflowClient, entities
 
         self._client, self._entities = MlflowClient(), entities
-        client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-        known = client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else client.create_experiment(name)
-        if found := client.search_runs([experiment], f"tags.stepcell_key = '{record.key}'"):
-            self._id, stored = found[0].info.run_id, found[0].data.params
-            client.update_run(self._id, "RUNNING")
-        else:
-            tags = {"stepcell_key": record.key, "task": record.task, "folder": str(record.folder)}
-            run = client.create_run(experiment, tags=tags, run_name=record.folder.name)
-            self._id, stored = run.info.run_id, {}
+        client, tags = (
+            self._client,
+            {"stepcell_key": record.key, "task": record.task, "folder": str(record.folder)},
+        )
+        run = (
+            client.get_run(hosted)
+            if (hosted := os.environ.get("MLFLOW_RUN_ID"))
+            else self._own_run(record, tags)
+        )
+        self._id, stored = run.info.run_id, run.data.params
+        client.update_run(self._id, "RUNNING")
+        client.log_batch(self._id, tags=[entities.RunTag(name, value) for name, value in tags.items()])
         # MLflow lets no parameter change, so what a resumed run changes gets a name of its own.
-        settings = {name: str(value) for name, value in record.settings.items()}
+        settings = {_mlflow_name(name): str(value) for name, value in record.settings.items()}
         params = {
             f"{name} from step {record.step}" if name in stored else name: value
             for name, value in settings.items()
@@ -62,9 +66,19 @@ class _MLflow:
             self._id, params=[entities.Param(k, v) for k, v in params.items() if k not in stored]
         )
 
+    def _own_run(self, record: Record, tags: Mapping[str, str]) -> Any:
+        """The one of an earlier part of the run, or a new one."""
+        client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            known = client.get_experiment_by_name(name)
+            experiment = known.experiment_id if known else client.create_experiment(name)
+        found = client.search_runs([experiment], f"tags.stepcell_key = '{record.key}'")
+        return (
+            found[0] if found else client.create_run(experiment, tags=dict(tags), run_name=record.folder.name)
+        )
+
     def add(self, step: int, values: Mapping[str, float]) -> None:
-        now, allowed = int(time.time() * 1000), "_-./ "
-        names = ("".join(c if c.isalnum() or c in allowed else "_" for c in name) for name in values)
+        now, names = int(time.time() * 1000), map(_mlflow_name, values)
         metrics = [
             self._entities.Metric(n, float(v), now, step) for n, v in zip(names, values.values(), strict=True)
         ]
@@ -72,6 +86,12 @@ class _MLflow:
 
     def close(self, outcome: str) -> None:
         self._client.set_terminated(self._id, {"done": "FINISHED", "paused": "KILLED"}.get(outcome, "FAILED"))
+
+
+def _mlflow_name(name: str) -> str:
+    """MLflow refuses a whole batch for one name that has other characters, is long, or is no plain relative path."""
+    plain = re.sub(r"[^\w./ -]|(?<![^/])[./]|/$", "_", name)
+    return f"{plain[:200]} {zlib.crc32(name.encode()):08x}" if len(name) > 200 else plain
 
 
 class _WandB:

@@ -7,6 +7,7 @@ from pathlib import Path
 import mindspore as ms
 import onnx_graphs
 import stand_in_data as data
+import zoo_files
 from commands import ROOT
 from commands import stepcell as cli
 from made_noise import shot
@@ -105,6 +106,7 @@ STAND_INS = {
     "classifier.onnx": onnx_graphs.classifier,
     "heatmaps.onnx": onnx_graphs.heat_maps,
     MODELS["yunet"].file: _yunet,
+    "dncnn-95_1862.ckpt": partial(zoo_files.checkpoint, "dncnn"),
     "mine.py": partial(shutil.copy, ROOT / "tests/manual/own_backbone.py"),
     ("onnx_detector.py", "runs/cells/best.safetensors"): _trained_detector,
     ("reliability.md", "runs/a/blackbox"): _black_box,

@@ -44,6 +44,22 @@ def test_a_resumed_run_goes_on_in_its_mlflow_record(tmp_path):
     assert record.info.status == "FINISHED"
 
 
+@pytest.mark.parametrize("variable", ["MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"])
+def test_a_hosted_job_names_its_mlflow_record_and_odd_names_lose_nothing(tmp_path, monkeypatch, variable):
+    client = pytest.importorskip("mlflow").MlflowClient()
+    experiment = client.create_experiment("hosted")
+    monkeypatch.setenv(
+        variable, client.create_run(experiment).info.run_id if "RUN" in variable else experiment
+    )
+    odd = ["rates.a[0]", "options./x/../y/", "größe?", ".", "n" * 300, "n" * 301]
+    record = trackers.Record("key", "toy", tmp_path, {"lr": 0.5, **dict.fromkeys(odd, "x" * 7000)}, 0)
+    (tracker := trackers._MLflow(record)).add(1, {"val/ap (cat/dog)": 0.25, "loss": 2.0})
+    tracker.close("done")
+    [found] = client.search_runs([experiment])
+    assert (found.data.params["lr"], len(found.data.params)) == ("0.5", 1 + len(odd))
+    assert (sorted(found.data.metrics.values()), found.data.tags["task"]) == ([0.25, 2.0], "toy")
+
+
 def test_a_resumed_run_keeps_its_wandb_id(tmp_path):
     pytest.importorskip("wandb")
     result = in_two_parts(tmp_path / "run", "wandb")

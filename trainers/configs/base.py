@@ -96,6 +96,7 @@ class ScheduleConfig:
         power: The exponent of `polynomial`.
         floor: The share of `--lr` at which `cosine` and `polynomial` end, and below which `plateau` does not go.
         patience: `plateau` drops after this many validations without a new best score.
+        counting: Count steps as this model-zoo script does, so that the rates are its own, step for step.
     """
 
     name: Literal["constant", "multistep", "cosine", "polynomial", "exponential", "plateau"] = "cosine"
@@ -108,6 +109,7 @@ class ScheduleConfig:
     power: float = field(default=2.0, validator=gt(0))
     floor: float = field(default=0.0, validator=[ge(0), le(1)])
     patience: int = field(default=2, validator=ge(1))
+    counting: Literal["dncnn", "dncnn_gpu", "face", "faster_rcnn", "omnipose", "mindediting"] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -164,6 +166,7 @@ class TrainConfig:
         format: For `export`: mindir, onnx, ckpt or pth. For labels from `predict` and `convert`: coco, yolo or voc.
             For the pictures of `predict`: png, jpg, webp, tif, or the same as the input.
         dynamic: For `export` as ONNX: leave the batch size free, and the image's size where the network allows.
+        zoo_names: For `export` as ckpt: name and lay out the tensors as the network's model-zoo script does.
         preset: `quick` takes minutes on a CPU; `paper` is the published recipe. Where a task has `auto`, that picks
             one from the data, and is the default with `--data`.
         steps: The run's length in updates.
@@ -236,6 +239,7 @@ class TrainConfig:
     input: str | None = field(default=None, metadata=read_by("predict replay"))
     format: Format = field(default="mindir", metadata=read_by("export convert"))
     dynamic: bool = field(default=False, metadata=read_by("export"))
+    zoo_names: bool = field(default=False, metadata=read_by("export"))
     preset: str = field(default="quick", metadata=read_by("train check find_lr"))
 
     steps: int | None = 1000

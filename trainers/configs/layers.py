@@ -16,6 +16,7 @@ from stepcell.trainers.configs.flags import Flags, build, from_file
 from stepcell.trainers.configs.model_settings import model_settings
 from stepcell.trainers.configs.recipes import AUTO, Recipe, Undecided, given_settings
 from stepcell.trainers.configs.storing import read_settings, with_copies
+from stepcell.trainers.configs.zoo.translating import translated
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -24,9 +25,14 @@ DEMO_LIMITS = {"steps": 20, "batch_size": 4}
 
 
 def resolve(cls: type[Config], settings: Settings, verb: str = "train") -> Config:
-    """The config that the command line would make of `settings`, whose key `config` may name a YAML file."""
+    """The config that the command line would make of `settings`, whose key `config` may name a YAML file.
+
+    That file and the other keys may also be those of the task's model-zoo script.
+    """
     flags, verb = Flags(cls), "train" if verb == "find_lr" else verb
-    given = [flags.check({key: value for key, value in settings.items() if key != "config"})]
+    of_script, settings = translated(cls.TASK, flags.flags, settings, verb)
+    given = [flags.check(of_script, "The script's settings")] if of_script else []
+    given += [flags.check({key: value for key, value in settings.items() if key != "config"})]
     if settings.get("config"):
         given.insert(0, _read(flags, Path(settings["config"]).expanduser()))
     own = _merge(given)

@@ -70,6 +70,9 @@ def model_settings(cls: type[TrainConfig], flags: Flags, given: Settings, verb: 
     if verb not in ("train", "check"):
         _require_its_job(file, given)
     settings = _with_pixels(file, "net", _from_model(cls, flags, file, given, verb), given)
+    for name, warning in file.recognised.published.assumed.items() if file.recognised else ():
+        if name not in given:
+            log.warning("%s: %s", file.label, warning)
     if verb == "predict" and is_name(spec) and MODELS[spec].detector and not given.get("boxes"):
         settings["detector"] = MODELS[spec].detector
     if verb in ("train", "check") and "preset" not in given:

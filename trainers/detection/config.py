@@ -79,6 +79,7 @@ class DetectorConfig(NamedNetwork):
         candidates: At test time, how many of each level's best anchors become boxes.
         proposals: At test time, how many of those reach the box head.
         torchvision: Lay anchors, pool RoIs and resize images as torchvision does, so that weights carry over.
+        zoo: Likewise, as the MindSpore model zoo does.
         softmax: For an ONNX file: its last logit is "no object", as DETR's is. Otherwise each class has a sigmoid.
     """
 
@@ -96,6 +97,7 @@ class DetectorConfig(NamedNetwork):
     candidates: int = field(default=600, validator=ge(1), metadata=read_by("train eval predict export"))
     proposals: int = field(default=300, validator=ge(1), metadata=read_by("train eval predict export"))
     torchvision: bool = False
+    zoo: bool = False
     softmax: bool | None = field(default=None, metadata=read_by("train check eval predict export"))
 
 

@@ -60,9 +60,15 @@ class DetectionPredictor(PicturePredictor[Sequence[int | str]]):
         return self.forward(*self._inputs(batch[0], [self._placed(size) for size in batch[-1]]))
 
     def decode(self, sample: Sample, outputs: Outputs) -> Detections:
-        config, scale = self.config, np.tile(sample[-1] / self._placed(sample[-1]), 2)
-        boxes = (outputs[0] * _extent(sample) * scale).clip(0, np.tile(sample[-1], 2))
-        return suppress(boxes, outputs[1], config.min_score, config.nms_iou, config.max_detections)
+        config, limits = self.config, np.tile(sample[-1], 2)
+        boxes = outputs[0] * _extent(sample) * np.tile(self.canvas.scale(*sample[-1].tolist()), 2)
+        choice = outputs[1], config.min_score, config.nms_iou, config.max_detections
+        if not config.net.zoo:
+            return suppress(boxes.clip(0, limits), *choice)
+        found = suppress(boxes, *choice)  # The zoo compares boxes before they are cut to the image.
+        boxes = found.boxes.clip(0, limits)
+        inside = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        return Detections(boxes[inside], found.labels[inside], found.scores[inside])
 
     def ideal(self, sample: Sample) -> Outputs:
         _, boxes, labels, *_ = sample

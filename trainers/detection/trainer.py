@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from mindspore import nn
 
-from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas, StretchedCanvas
+from stepcell.datasets.detection.canvas import Canvas, OwnShapeCanvas, StretchedCanvas, ZooCanvas
 from stepcell.datasets.detection.samples import (
     Augmentation,
     DetectionSamples,
@@ -171,7 +171,9 @@ class DetectionTrainer(PictureTrainer):
         config = self.config
         if config.stretch:
             return StretchedCanvas.of(config.image_size, config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
-        canvas = Canvas.of(config.image_size, config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD)
+        canvas = (ZooCanvas if config.net.zoo else Canvas).of(
+            config.image_size, config.aspect or aspect, IMAGENET_MEAN, IMAGENET_STD
+        )
         if config.short_side is None:
             return canvas
         return OwnShapeCanvas.like(canvas, config.short_side, config.image_size, config.net.torchvision)

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from mindspore import nn
 
-from stepcell.nets.detection.detr import SetDetector
-from stepcell.nets.detection.faster_rcnn_names import from_model_zoo
 from stepcell.runtime.errors import listed
 from stepcell.runtime.state import Weights, snapshot, state_of
 
@@ -19,9 +17,7 @@ OUTPUT_LAYERS = ("head.logits.", "head.deltas.")
 def fitted(weights: Weights, network: nn.Cell, known: Sequence[str] | None, wanted: Sequence[str]) -> Weights:
     """`weights`, which are for the `known` classes, as far as they serve a `network` for the `wanted` ones."""
     fresh = snapshot({path: p for path, p in state_of(network).items() if path.startswith(OUTPUT_LAYERS)})
-    return for_classes(
-        weights if isinstance(network, SetDetector) else from_model_zoo(weights), known, wanted, fresh
-    )
+    return for_classes(weights, known, wanted, fresh)
 
 
 def for_classes(

@@ -68,6 +68,8 @@ class Progress:
 
     def total_steps(self, config: TrainConfig, epoch: int, per_step: int) -> int:
         """The run's length, for `epoch` samples in an epoch and `per_step` in a step."""
+        if counting := config.schedule.counting:  # A script's epoch is a whole number of steps.
+            epoch = per_step * (-(-epoch // per_step) if counting == "face" else max(epoch // per_step, 1))
         if config.epochs is not None:
             return max(1, self.step + max(0, config.epochs * epoch - self.consumed) // per_step)
         assert config.steps is not None

@@ -36,6 +36,7 @@ class FaceNetConfig(NamedNetwork):
         se: Squeeze-and-excitation in each block. By default only in a ResNet's base stage.
         pre_bn: A BatchNorm before each block and before the head. By default only in the base stage.
         prelu: PReLU in place of ReLU. By default only in IResNet.
+        last_bn: A ResNet's embedding ends in a BatchNorm. The model zoo's `eval.py` and `export.py` leave it out.
         dropout: The share of features that a ResNet's head drops.
     """
 
@@ -47,6 +48,7 @@ class FaceNetConfig(NamedNetwork):
     se: bool | None = None
     pre_bn: bool | None = None
     prelu: bool | None = None
+    last_bn: bool | None = None
     dropout: float = field(default=0.2, validator=[ge(0), lt(1)])
 
 

@@ -128,6 +128,7 @@ class PoseConfig(PictureConfig):
         convention: How heat maps lie on the crop and are read. `unbiased`: edge to edge, with DARK. `classic`:
             as in the published models, with map pixel x at input pixel 4x and peaks moved by a quarter pixel.
         flip_test: Average each prediction with that of the mirrored crop, if the flip pairs are known.
+        flip_shift: With `classic` heat maps, move the mirrored ones by a pixel first, as their authors do.
         flip_pairs: The joints that swap in a mirror, by name or by number from 0: pairs, as
             `[[1, 2], [3, 4]]`, or a partner for every joint; `[]` if none swap. By default from left and
             right in the names.
@@ -199,6 +200,7 @@ class PoseConfig(PictureConfig):
     bgr: bool = False
     convention: Literal["unbiased", "classic"] = "unbiased"
     flip_test: bool = True
+    flip_shift: bool = True
     flip_pairs: list[list[int | str] | int | str] | None = field(
         default=None, metadata=read_by("train check eval convert")
     )

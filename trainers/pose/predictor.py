@@ -33,7 +33,7 @@ from stepcell.trainers.prediction.results import Found, write_records
 
 log = logging.getLogger(__name__)
 
-FLAGS = ("input_size", "padding", "sigma", "bgr", "convention", "flip_pairs", "oks_sigmas")
+FLAGS = ("input_size", "padding", "sigma", "bgr", "convention", "flip_shift", "flip_pairs", "oks_sigmas")
 """What an exported state dict cannot tell of itself."""
 SURE_BOX = 0.5
 """The score above which a box of `--boxes` is drawn and labelled. COCO's results list far weaker ones."""

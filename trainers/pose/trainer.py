@@ -146,7 +146,9 @@ class PoseTrainer(PictureTrainer):
             config.net.options.get("chances")
         )
         classic = config.convention == "classic"
-        return Framing(config.input_size, config.padding, config.sigma, *colours, classic, chances)
+        return Framing(
+            config.input_size, config.padding, config.sigma, *colours, classic, chances, config.flip_shift
+        )
 
     def _model_skeleton(self) -> Skeleton:
         return self._skeleton(self.facts["joints"], self.facts["limbs"], self.facts.get("flip_idx"))

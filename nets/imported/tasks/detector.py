@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture, Arrays
-from stepcell.nets.detection.coco import COCO_SLOTS, UNUSED, class_facts
+from stepcell.nets.detection.coco import COCO_SLOTS, USED_CLASSES, class_facts
 from stepcell.nets.detection.detr import SetDetector, shares_of
 from stepcell.nets.imported.cell import ImportedGraph
 from stepcell.nets.imported.graph import Graph
@@ -26,7 +26,6 @@ from stepcell.nets.imported.tasks.pictures import (
 from stepcell.nets.imported.values import Unsupported
 
 _USUAL_SIZE = (640, 640)
-_COCO_IDS = [i for i in range(len(COCO_SLOTS)) if i not in UNUSED]
 
 
 class Head(nn.Cell):
@@ -170,8 +169,7 @@ def fit(graph: Graph, task: str, note: Note) -> Fit:
     else:
         sizes = {"short_side": 800, "image_size": 1333}
     facts = class_facts(count - softmax, first_id=0)
-    if count - softmax == len(_COCO_IDS):
-        facts = {"classes": [COCO_SLOTS[i] for i in _COCO_IDS], "class_ids": _COCO_IDS}
+    facts |= USED_CLASSES if count - softmax == len(USED_CLASSES["classes"]) else {}
     defaults = {**sizes, "net.softmax": softmax, "nms_iou": 1.0, "min_score": 0.0}
     assumed = [f"--{name} {str(defaults.get(name, False)).lower()}" for name in ("stretch", "net.softmax")]
     assumed += ["COCO's classes"] if facts else []

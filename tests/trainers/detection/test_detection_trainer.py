@@ -15,10 +15,9 @@ from safetensors.numpy import load_file
 from stepcell.datasets.labels.formats.coco import read_coco, read_results
 from stepcell.kernels.fastpath import accelerate
 from stepcell.nets.detection.boxes import overlaps
-from stepcell.nets.detection.faster_rcnn_names import from_model_zoo
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.samples import stack
-from stepcell.runtime.state import load_state, snapshot, state_of
+from stepcell.runtime.state import state_of
 from stepcell.trainers.configs.layers import resolve
 from stepcell.trainers.detection.config import DetectionConfig
 from stepcell.trainers.detection.trainer import DetectionTrainer
@@ -191,49 +190,6 @@ def test_fine_tuning_keeps_the_output_layers_of_known_classes_only():
     assert kept["head.deltas.bias"].tolist() == [8, 9, 10, 11, 0, 1, 2, 3]
     assert list(for_classes(weights, ["a", "b", "c"], ["a", "b", "x"])) == ["rpn.logits.bias"]
     assert list(for_classes(weights, None, ["a"])) == ["rpn.logits.bias"]
-
-
-@pytest.mark.parametrize("background_deltas", [0, 4])
-def test_a_model_zoo_detector_loads_by_its_names(coco, background_deltas):
-    network, rng = trainer(**TINY, data=coco).build_network(), np.random.default_rng(0)
-    ours = snapshot(state_of(network))
-    dense = {
-        "shared_fc_0": (32, 16),
-        "shared_fc_1": (16, 16),
-        "cls_scores": (16, 4),
-        "reg_scores": (16, 12 + background_deltas),
-    }
-    shapes = {f"rcnn.{name}": (shape, shape[1]) for name, shape in dense.items()}
-    for theirs, path in (("rpn_conv", "hidden.0"), ("rpn_cls", "logits"), ("rpn_reg", "deltas")):
-        shapes[f"rpn_with_loss.rpn_convs_list.0.{theirs}"] = (
-            shape := ours[f"rpn.{path}.weight"].shape,
-            shape[0],
-        )
-    for i in range(4):
-        shapes[f"fpn_ncek.lateral_convs_list.{i}"] = ((8, 4 << i, 1, 1), 8)
-        shapes[f"fpn_ncek.fpn_convs_list.{i}"] = ((8, 8, 3, 3), 8)
-    zoo = {
-        f"{layer}.{leaf}": rng.standard_normal(shape).astype(np.float32)
-        for layer, pair in shapes.items()
-        for leaf, shape in zip(("weight", "bias"), pair, strict=True)
-    }
-    zoo["backbone.layer1.0.conv1.weight"] = ours["backbone.stages.0.0.branch.0.0.weight"]
-    found = from_model_zoo(zoo | {f"accum.{name}": 0 * value for name, value in zoo.items()})
-    assert set(found) == {p for p in ours if not p.startswith("backbone.")} | {
-        "backbone.stages.0.0.branch.0.0.weight"
-    }
-    load_state(network, found)
-
-    def layer(name, x):
-        return x @ zoo[f"rcnn.{name}.weight"] + zoo[f"rcnn.{name}.bias"]
-
-    pooled = rng.standard_normal((5, 8, 2, 2)).astype(np.float32)  # the zoo flattens channels first
-    hidden = layer("shared_fc_1", layer("shared_fc_0", pooled.reshape(5, -1)).clip(0)).clip(0)
-    logits, deltas = network.head(ms.Tensor(pooled.transpose(0, 2, 3, 1).reshape(5, -1)))
-    np.testing.assert_allclose(logits.asnumpy(), layer("cls_scores", hidden), atol=1e-3)
-    np.testing.assert_allclose(
-        deltas.asnumpy().reshape(5, -1), layer("reg_scores", hidden)[:, -12:], atol=1e-3
-    )
 
 
 def test_two_ranks_train_from_one_pack(coco, tmp_path):
