@@ -47,7 +47,7 @@ for file in importlib.metadata.files("stepcell"):
         try:
             print(importlib.import_module(name).__file__)
         except ModuleNotFoundError as error:
-            if not (name.startswith("stepcell.runtime.export.") and error.name in ("onnx", "onnxruntime")):
+            if not (name.startswith("stepcell.runtime.export.") and error.name == "onnxruntime"):
                 raise
 """
 

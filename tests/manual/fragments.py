@@ -110,8 +110,19 @@ def _task(cls, source):
 
 
 def _config(cls, source):
+    class Named(nn.Cell):
+        def __init__(self, layers):
+            super().__init__()
+            self.backbone, self.head = layers[:2], layers[2]
+
+        def construct(self, x):
+            return self.head(self.backbone(x))
+
     class Configured(Segment):
         config: cls
+
+        def build_network(self):
+            return Named(super().build_network())
 
     for preset, settings in cls.PRESETS.items():
         config = stepcell.resolve(cls, {"preset": preset})

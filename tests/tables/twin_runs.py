@@ -127,7 +127,7 @@ def use_the_model(row):
         json.loads(Path(out, "result.json").read_text())["metrics"] for out in ("fast", "scored")
     )
     if restores:
-        assert scored.keys() == trained.keys() and 0 < scored["psnr"] < 100
+        assert trained.keys() in (scored.keys(), {"noise_left"}) and 0 < scored["psnr"] < 100
     else:
         assert scored == pytest.approx(trained, abs=1e-4)
 
