@@ -1,9 +1,9 @@
 """What the settings of every network start with."""
 
+import math
 from typing import Any, ClassVar
 
 import attrs
-import numpy as np
 
 from stepcell.nets.architectures import Architecture, architecture, names_for
 from stepcell.trainers.configs.base import CODE, RUN_ONLY, read_by
@@ -32,17 +32,21 @@ class OnnxConfig:
     bgr: bool = attrs.field(default=False, metadata=_OF_THE_MODEL)
 
     def __attrs_post_init__(self) -> None:
-        if not (np.size(self.std) and 0 < np.min(self.std) <= np.max(self.std) < np.inf):
+        if not (_each(self.std) and all(0 < std < math.inf for std in _each(self.std))):
             raise ValueError(f"'std' must be above 0, not {self.std}")
-        if not (np.size(self.mean) and np.abs(self.mean).max() <= self.white):
+        if not (_each(self.mean) and all(abs(mean) <= self.white for mean in _each(self.mean))):
             raise ValueError(
                 f"'mean' {self.mean} is beyond white. For pixels from 0 to 255, set `white` to 255 too"
             )
 
     def __str__(self) -> str:
         steps = [f"{'BGR' if self.bgr else 'RGB'} from 0 to {self.white:g}"]
-        steps += [f"less {self.mean}"] if np.any(self.mean) else []
-        return ", ".join(steps + ([f"over {self.std}"] if np.any(np.not_equal(self.std, 1)) else []))
+        steps += [f"less {self.mean}"] if any(_each(self.mean)) else []
+        return ", ".join(steps + ([f"over {self.std}"] if set(_each(self.std)) != {1} else []))
+
+
+def _each(numbers: list[float] | float) -> list[float]:
+    return [numbers] if isinstance(numbers, int | float) else numbers
 
 
 def onnx_inputs(config: Any) -> dict[str, str]:

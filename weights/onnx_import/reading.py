@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, inliner, numpy_helper, version_converter
 
 from stepcell.nets.imported.graph import MOST_NODES, OWN, Graph, Node, attributes_of, kind_of, port_of
@@ -31,7 +30,7 @@ def read_graph(content: bytes, folder: Path) -> tuple[Graph, dict[str, str]]:
     """The graph with all its arrays as constants, and the file's metadata. External data must lie in `folder`."""
     try:
         model = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except Exception:  # protobuf's own kinds
         model = onnx.ModelProto()
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if not (model.graph.output and opset):
