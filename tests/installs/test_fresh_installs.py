@@ -108,7 +108,9 @@ def test_a_task_trains_and_predicts_on_pictures_and_video(installed, task, tmp_p
     else:
         np.testing.assert_array_equal(Image.open(out / "scan.tif"), Image.open(out / "photo.png"))
     [clip] = out.rglob("clip.mp4")
-    assert timing(clip)[1:] == timing(inputs / "clip.mp4")[1:]
+    (*times, sound), (*given_times, given_sound) = timing(clip)[1:], timing(inputs / "clip.mp4")[1:]
+    # An older FFmpeg keeps the padding of the last packet of sound, which a newer one trims.
+    assert times == given_times and sound.startswith(given_sound) and len(sound) < len(given_sound) + 4 * 1024
 
 
 def test_data_is_read_over_http(installed, served_photos, tmp_path):
