@@ -1,8 +1,9 @@
-"""Compiles the C++ kernels on first use, into the user's cache."""
+"""Compiles the C++ kernels on first use, into the user's cache, and has them tested."""
 
 import hashlib
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ FLAGS = (
     "-Wl,-Bsymbolic",
     "-pthread",
 )
+SELF_TEST_SECONDS = 300  # A wrong kernel may loop for ever; a right library needs about one.
 
 
 class BuildError(Exception):
@@ -42,6 +44,37 @@ def build_library(extra_flags: Sequence[str] = ()) -> Path:
     except OSError as error:
         raise BuildError(f"{error.filename}: {error.strerror}") from error
     return library
+
+
+def prove(library: Path) -> None:
+    """Raises `BuildError` unless the library passes its self-test, or has passed.
+
+    That runs in a new process, since it might crash.
+    """
+    passed = library.with_suffix(".passed")
+    if passed.exists():
+        return
+    command = [sys.executable, "-m", f"{__package__}.selftest", str(library)]
+    paths = {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    try:
+        done = subprocess.run(
+            command,
+            cwd=library.parent,
+            env=os.environ | paths,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=SELF_TEST_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise BuildError("their self-test did not end") from None
+    if done.returncode < 0:
+        raise BuildError(f"their self-test crashed: {signal.strsignal(-done.returncode)}")
+    if done.returncode > 0:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise BuildError(f"their self-test failed: {cause}")
+    passed.touch()
 
 
 def _fingerprint(command: list[str]) -> str:

@@ -91,19 +91,24 @@ def pads_same(operator: Any) -> bool:
 
 class MaxPool:
     @staticmethod
-    def plan(cell: Any) -> Plan:
+    def window(cell: Any) -> Window | None:
+        """None where no kernel covers the cell."""
         stock = cell.max_pool
         if type(stock) is not (ops.MaxPool3DWithArgmax if cell.use_pad else ops.MaxPool):
-            return STOCK
+            return None
         size, (top, left) = pair(stock.ksize if cell.use_pad else stock.kernel_size), (0, 0)
         if cell.use_pad:
             top, left = pair(stock.pads)
             unusual = cell.return_indices or stock.ceil_mode or pair(stock.dilation) != (1, 1)
             if unusual or top >= size[0] or left >= size[1]:
-                return STOCK
+                return None
         padding = None if not cell.use_pad and pads_same(stock) else (top, top, left, left)
-        window = Window(size, pair(stock.strides), (1, 1), padding)
-        return Plan(_IMAGE, MaxPool.kernel(window), state=floats(*window.pool_settings))
+        return Window(size, pair(stock.strides), (1, 1), padding)
+
+    @staticmethod
+    def plan(cell: Any) -> Plan:
+        window = MaxPool.window(cell)
+        return Plan(_IMAGE, MaxPool.kernel(window), state=floats(*window.pool_settings)) if window else STOCK
 
     @staticmethod
     @functools.cache

@@ -4,10 +4,10 @@ import copyreg
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from mindspore import nn
 
@@ -15,11 +15,12 @@ from stepcell.kernels.build import BuildError
 from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, FastPath
 from stepcell.kernels.layers import is_fast, kind_of
 from stepcell.kernels.operators import library, set_threads
+from stepcell.kernels.planned.runner import Runner
 from stepcell.runtime.errors import RunError
+from stepcell.runtime.predictor import PLANS
 from stepcell.runtime.process import device
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 REQUIRED = "STEPCELL_REQUIRE_KERNELS"
 """Set to 1, this variable makes it an error to fall back on the stock operators."""
@@ -41,6 +42,15 @@ def accelerate(cell: nn.Cell, threads: int) -> None:
             _switch_on(child)
 
 
+def plan_ahead(network: nn.Cell, threads: int, bfloat16: bool = False) -> None:
+    """Makes a predictor run the accelerated `network`, or the library's parts of it, by plans: see `planned`.
+
+    With `bfloat16`, their dense layers and convolutions may round their factors to that.
+    """
+    if available():
+        vars(network)[PLANS] = Runner(network, threads, bfloat16)
+
+
 def multiply_in_bfloat16(cell: nn.Cell) -> None:
     """In training, the fast convolutions and dense layers under `cell` may round their factors to bfloat16.
 
@@ -53,6 +63,7 @@ def multiply_in_bfloat16(cell: nn.Cell) -> None:
 
 def decelerate(cell: nn.Cell) -> None:
     """The reverse of `accelerate`. Graphs that are compiled already keep their kernels."""
+    vars(cell).pop(PLANS, None)
     for child in filter(is_fast, _tree(cell)):
         del vars(child)[ATTRIBUTE], vars(child)["construct"]
 
@@ -60,7 +71,7 @@ def decelerate(cell: nn.Cell) -> None:
 @contextmanager
 def stock_operators(cell: nn.Cell) -> Iterator[None]:
     """Uncompiled runs inside the block bypass the fast path. After it, the same cells use it as before."""
-    before = list(filter(is_fast, _tree(cell)))
+    before, plans = list(filter(is_fast, _tree(cell))), vars(cell).get(PLANS)
     decelerate(cell)
     try:
         yield
@@ -68,14 +79,8 @@ def stock_operators(cell: nn.Cell) -> Iterator[None]:
         decelerate(cell)
         for child in before:
             _switch_on(child)
-
-
-def without_and_with(cell: nn.Cell, threads: int, run: Callable[[], T]) -> tuple[T, T]:
-    """What the uncompiled `run` returns with `cell` on the stock operators, and then on the fast path."""
-    with stock_operators(cell):
-        stock = run()
-        accelerate(cell, threads)
-        return stock, run()
+        if plans:
+            vars(cell)[PLANS] = plans
 
 
 def _tree(cell: nn.Cell) -> list[nn.Cell]:

@@ -1,4 +1,4 @@
-"""The cells that name a kernel of their own: see `Fusable` in runtime/blocks.py."""
+"""The cells that name a kernel of their own (see `Fusable` in runtime/blocks.py), and `nn.LayerNorm`."""
 
 import functools
 from typing import Any
@@ -6,33 +6,18 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from stepcell.kernels.cells import STOCK, Plan
-from stepcell.kernels.layouts import Product
+from stepcell.kernels.cells import STOCK, Plan, is_float32
 from stepcell.kernels.operators import Operator, ShapeGuard, custom, floats
-from stepcell.kernels.stages import Stage
-from stepcell.runtime.blocks import Kernel
+from stepcell.runtime.blocks import Kernel, layer_norm_kernel
 
 
 class FusableKind:
-    """The fast path of a `Fusable` cell. `builder` is the `ChainBuilder` class, which reads a kernel's layers."""
+    """The fast path of a `Fusable` cell."""
 
-    def __init__(self, builder: Any) -> None:
-        self.builder = builder
-
-    def plan(self, cell: Any) -> Plan:
+    @staticmethod
+    def plan(cell: Any) -> Plan:
         kernel = cell.kernel()
-        if kernel is None or (kernel.gradients is None and cell.training):
-            return STOCK
-        settings = kernel.settings
-        weights: list[Tensor] = []
-        for cells in kernel.layers:
-            chain = self.builder()
-            is_one_stage = chain.call(*cells) and len(chain.stages) == 1
-            if not is_one_stage or not (layer := _layer_settings(chain.stages[0])):
-                return STOCK
-            settings, weights = settings + layer, weights + chain.weights
-        guard, operator = _guarded(kernel._replace(settings=settings, layers=()))
-        return _FusablePlan(guard, operator, tuple(weights), floats(*settings))
+        return STOCK if kernel is None else _FusablePlan(*_guarded(kernel), state=floats(*kernel.settings))
 
     @staticmethod
     def construct(self: Any, *inputs: Any, **named: Any) -> Any:
@@ -42,20 +27,31 @@ class FusableKind:
         return self._stepcell_fast_path.stock(*inputs, **named)
 
 
-def _layer_settings(stage: Stage) -> tuple[float, ...]:
-    """A layer's settings. Empty unless it is a product that keeps the size, with or without an activation."""
-    sides = () if stage.product == Product.DENSE else (99, 99)
-    given, expected = ((1, channels, *sides) for channels in stage.channels)
-    plain = stage.product in (Product.CONVOLUTION, Product.DENSE) and not stage.norm and stage.skip is None
-    if not plain or stage.output([given]) != expected:
-        return ()
-    return stage._replace(bfloat16=False).settings(expected)
+class LayerNorm:
+    """The fast path of `nn.LayerNorm` over the last axis."""
+
+    @staticmethod
+    def plan(cell: Any) -> Plan:
+        stock, weights = cell.layer_norm, (cell.gamma, cell.beta)
+        usual = type(stock) is ops.LayerNorm and stock.begin_norm_axis == stock.begin_params_axis == -1
+        if not (
+            usual and is_float32(cell, *weights) and cell.gamma.shape == cell.beta.shape == (cell.gamma.size,)
+        ):
+            return STOCK
+        kernel = layer_norm_kernel(cell.gamma.size, stock.epsilon, channels_last=True)
+        return Plan(*_guarded(kernel), state=floats(*kernel.settings))
+
+    def construct(self: Any, input_x: Tensor) -> Tensor:
+        plan = self._stepcell_fast_path.plan
+        if plan.guard(input_x):
+            return plan.kernel(input_x, (self.gamma, self.beta, plan.state))
+        return self._stepcell_fast_path.stock(input_x)
 
 
 @functools.cache
 def _guarded(kernel: Kernel) -> tuple[ShapeGuard, Operator]:
     """A kernel's guard, and its operator with a gradient."""
-    count, zeros, each = kernel.gradients or 0, ops.ZerosLike(), ops.Map()
+    count, zeros, each = kernel.gradients, ops.ZerosLike(), ops.Map()
     grad = custom(
         f"{kernel.name}Grad", lambda *shapes: shapes[:count] if count > 1 else shapes[0], None, max(count, 1)
     )
@@ -72,7 +68,7 @@ def _guarded(kernel: Kernel) -> tuple[ShapeGuard, Operator]:
         return grads[0], grads[1:] + each(zeros, rest[others:])
 
     bprop, others = (none, one, several)[min(count, 2)], count - 1
-    guard = ShapeGuard(functools.partial(kernel.fits, kernel.settings), forward_only=kernel.gradients is None)
+    guard = ShapeGuard(functools.partial(kernel.fits, kernel.settings))
     return guard, custom(kernel.name, lambda *shapes: kernel.shape(kernel.settings, *shapes[:-1]), bprop)
 
 
@@ -81,4 +77,4 @@ class _FusablePlan(Plan):
     """A plan whose `state` is the kernel's settings."""
 
     def run(self, first: Tensor, *rest: Tensor) -> Tensor:
-        return self.kernel(first, rest + self.weights + (self.state,))
+        return self.kernel(first, rest + (self.state,))

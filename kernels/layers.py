@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 
 from stepcell.kernels import cells
 from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, STOCK, FastPath, Plan, is_float32, pads_same, pair
-from stepcell.kernels.fusable import FusableKind
+from stepcell.kernels.fusable import FusableKind, LayerNorm
 from stepcell.kernels.layouts import Norm, Product
 from stepcell.kernels.operators import chain_operator, floats
 from stepcell.kernels.stages import Chain, Stage, Window
@@ -106,9 +106,7 @@ class Convolution(Layer):
         if type(stock) is not (ops.Conv2DTranspose if transposed else ops.Conv2D):
             return False
         first, second, *size = cell.weight.shape
-        padding = (stock.padding,) * 4 if isinstance(stock.padding, int) else tuple(stock.padding)
-        sizes = pair(stock.kernel_size), pair(stock.stride), pair(stock.dilation)
-        window = Window(*sizes, None if pads_same(stock) else padding)
+        window = window_of(stock)
         depthwise = 1 < stock.group == first and second == 1
         channels = (first, first) if depthwise else (first, second) if transposed else (second, first)
         return (
@@ -123,6 +121,15 @@ class Convolution(Layer):
                 window=window,
             )
         )
+
+
+def window_of(convolution: Any) -> Window:
+    """That of an `ops.Conv2D` or an `ops.Conv2DTranspose`."""
+    padding = (
+        (convolution.padding,) * 4 if isinstance(convolution.padding, int) else tuple(convolution.padding)
+    )
+    sizes = pair(convolution.kernel_size), pair(convolution.stride), pair(convolution.dilation)
+    return Window(*sizes, None if pads_same(convolution) else padding)
 
 
 def _has_own_output_size(cell: nn.Conv2dTranspose, window: Window, channels: int) -> bool:
@@ -221,13 +228,14 @@ class Subsequence(nn.Cell):
         self.__dict__.update({"cell_list": children, ATTRIBUTE: FastPath(self, _SEQUENCE)})
 
 
-_SEQUENCE, _FUSABLE = Sequence(), FusableKind(ChainBuilder)
+_SEQUENCE = Sequence()
 _BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual()}
 _BY_CLASS = {
     **dict.fromkeys((nn.Conv2d, nn.Conv2dTranspose), Convolution()),
     **dict.fromkeys((nn.ReLU, nn.PReLU, nn.LeakyReLU), Activation()),
     nn.Dense: Dense(),
     nn.BatchNorm2d: BatchNorm(),
+    nn.LayerNorm: LayerNorm,
     nn.MaxPool2d: cells.MaxPool,
     nn.PixelShuffle: cells.PixelShuffle,
     blocks.Channelwise: cells.Channelwise,
@@ -238,7 +246,7 @@ _BY_CLASS = {
 def kind_of(cell: Any) -> Any:
     """A cell's kind on the fast path, or None. A subclass has none, unless it is a container that only holds others."""
     if isinstance(cell, blocks.Fusable):
-        return _FUSABLE if "kernel" in vars(type(cell)) else None
+        return FusableKind if "kernel" in vars(type(cell)) else None
     return _BY_CLASS.get(type(cell)) or _BY_CONSTRUCT.get(getattr(type(cell), "construct", None))
 
 

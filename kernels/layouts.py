@@ -1,20 +1,28 @@
 """The records, enums and constants that Python hands to the C++ kernels. native/layouts.h declares the same.
 
-A record travels as float32 values, in the order of its fields. Every build compiles `static_assertions()`, so a
-change to only one of the two files does not compile.
+A record travels as float32 values, or those of a planned network as int64, in the order of its fields.
+Every build compiles `static_assertions()`, so a change to only one of the two files does not compile.
 """
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 SAVED_ALIGNMENT = 16
 """Each tensor that a chain saves for its backward pass starts at a multiple of this many floats."""
+VIEW_AXES = 6
+
+Word = Annotated[int, "int64_t"]
+Axes = Annotated[tuple[int, ...], "int64_t[VIEW_AXES]"]
 
 Product = IntEnum("Product", "NONE CONVOLUTION TRANSPOSED DENSE", start=0)
 Norm = IntEnum(
     "Norm", "NONE FROZEN LIVE", start=0
 )  # a BatchNorm on its running statistics, or on the batch's
+Kind = IntEnum("Kind", "PRODUCT WINOGRAD DEPTHWISE MAX_POOL RESIZE MAP LAYER_NORM MOMENTS ATTENTION", start=0)
+Operation = IntEnum(
+    "Operation", "COPY SLOPE GELU SIGMOID RELU6 HARD_SIGMOID HARD_SWISH ADD SUBTRACT MULTIPLY DIVIDE", start=0
+)
 
 
 class ConvSettings(NamedTuple):
@@ -73,13 +81,44 @@ class WeightSettings(NamedTuple):
     decay: float
 
 
-ENUMS = Product, Norm
+class ViewRecord(NamedTuple):
+    """A `View` of planned/views.py. On base 0, its offset is an address; otherwise it counts floats."""
+
+    base: Word
+    offset: Word
+    size: Axes
+    stride: Axes
+
+
+class StepRecord(NamedTuple):
+    """A `Step` of planned/steps.py. Its views are its output, its skip, its gate, and then its sources."""
+
+    kind: Word
+    first_view: Word
+    source_count: Word
+    operation: Word
+    weights: Word  # an address, as is the next
+    constants: Word
+    bfloat16: Word
+    height: Word
+    width: Word
+    stride_h: Word
+    stride_w: Word
+    dilation_h: Word
+    dilation_w: Word
+    top: Word
+    left: Word
+
+
+ENUMS = Product, Norm, Kind, Operation
 RECORDS: tuple[type[NamedTuple], ...] = (
     ConvSettings,
     PoolSettings,
     StageSettings,
     ChainSettings,
     WeightSettings,
+    ViewRecord,
+    StepRecord,
 )
 
 
@@ -98,16 +137,17 @@ def static_assertions() -> str:
 
 def _conditions() -> Iterator[tuple[str, str]]:
     yield "SAVED_ALIGNMENT", f"SAVED_ALIGNMENT == {SAVED_ALIGNMENT}"
+    yield "VIEW_AXES", f"VIEW_AXES == {VIEW_AXES}"
     for enum in ENUMS:
         name = enum.__name__
         yield name, f"{name}::COUNT == {len(enum)}"
         for member in enum:
             yield f"{name}.{member.name}", f"{name}::{member.name} == {member.value}"
     for record in RECORDS:
-        name, offset = record.__name__, 0
+        name, offset = record.__name__, "0"
         for field, kind in record.__annotations__.items():
-            declared, floats = (kind.__name__, len(kind._fields)) if kind in RECORDS else ("float", 1)
+            declared = kind.__name__ if kind in RECORDS else getattr(kind, "__metadata__", ["float"])[0]
             yield f"{name}.{field}", f"std::is_same_v<decltype({name}::{field}), {declared}>"
-            yield f"{name}.{field}", f"offsetof({name}, {field}) == {offset} * sizeof(float)"
-            offset += floats
-        yield name, f"sizeof({name}) == {offset} * sizeof(float)"
+            yield f"{name}.{field}", f"offsetof({name}, {field}) == {offset}"
+            offset += f" + sizeof({declared})"
+        yield name, f"sizeof({name}) == {offset}"

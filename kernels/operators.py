@@ -14,11 +14,9 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from stepcell.kernels.build import build_library
+from stepcell.kernels.build import build_library, prove
 from stepcell.kernels.layouts import Norm
-from stepcell.kernels.selftest import prove
 from stepcell.kernels.stages import Chain, Shape
-from stepcell.runtime.internals import records_gradient
 
 Function = Callable[..., Any]
 
@@ -52,25 +50,25 @@ class ShapeGuard(ops.PrimitiveWithInfer):
     """Tells whether a kernel can take some tensors: `check(*shapes)` if all are float32 of known shapes, or False.
 
     The compiler leaves it to Python: as plain code, such checks would take longer to compile than the layers that they
-    guard. With `forward_only`, it is also False where a gradient might be asked for.
+    guard.
     """
 
-    def __init__(self, check: Function, forward_only: bool = False) -> None:
+    def __init__(self, check: Function) -> None:
         super().__init__("ShapeGuard")
-        self.__dict__.update(check=check, forward_only=forward_only)
+        self.__dict__.update(check=check)
         self.set_const_prim(True)
         self.add_prim_attr("number", next(_numbers))
 
     def __call__(self, *given: Any) -> Any:
         inputs = _leaves(given)
         fit = all(isinstance(x, Tensor) and x.dtype == ms.float32 for x in inputs)
-        if not fit or (self.forward_only and records_gradient()):
+        if not fit:
             return False
         return self._check_known([x.shape for x in inputs])
 
     def __infer__(self, *given: dict[str, Any]) -> dict[str, Any]:
         types = _leaves([x["dtype"] for x in given])
-        fit = not self.forward_only and all(dtype == _FLOATS for dtype in types)
+        fit = all(dtype == _FLOATS for dtype in types)
         return {
             "dtype": None,
             "shape": None,

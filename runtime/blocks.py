@@ -55,13 +55,8 @@ class Kernel(NamedTuple):
     fits: Callable[..., bool]
     """`fits(settings, *the cell's tensors)` tells whether the kernel can take them."""
     settings: tuple[float, ...] = (0,)
-    gradients: int | None = 0
-    """How many tensors, from the first on, get a gradient from `<name>Grad`. With None, it serves only prediction."""
-    layers: tuple[tuple[nn.Cell, ...], ...] = ()
-    """The children that the kernel runs itself, in prediction: each a product that keeps the size, and any activation.
-
-    Their weights follow the kernel's tensors, and their `StageSettings` follow its settings.
-    """
+    gradients: int = 0
+    """How many tensors, from the first on, get a gradient from `<name>Grad`."""
 
 
 class Fusable(nn.Cell):
@@ -79,6 +74,15 @@ class Fusable(nn.Cell):
 def first_shape(settings: Any, first: Shape, *_: Shape) -> Shape:
     """The `Kernel.shape` of a kernel whose output is shaped like its first tensor."""
     return first
+
+
+def layer_norm_kernel(channels: int, epsilon: float, channels_last: bool) -> Kernel:
+    """Takes x, gamma and beta, and normalises over the last axis or over axis 1."""
+    return Kernel("LayerNorm", first_shape, _has_channels, (epsilon, channels_last, channels), gradients=3)
+
+
+def _has_channels(settings: Any, x: Shape) -> bool:
+    return len(x) > 1 and x[-1 if settings[1] else 1] == settings[2]
 
 
 class Gelu(Fusable):

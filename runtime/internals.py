@@ -5,6 +5,7 @@ import os
 import re
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import MethodDescriptorType
@@ -16,6 +17,7 @@ from mindspore._c_expression import MSContext
 from mindspore.graph.api import _JitExecutor, _pynative_executor
 from mindspore.ops._primitive_cache import _PRIM_CACHE
 from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
+from mindspore.ops.primitive import Primitive, _run_op
 from mindspore.train.callback import _InternalCallbackParam
 
 CallbackParameters = _InternalCallbackParam
@@ -98,6 +100,18 @@ def operator_arguments(operator: Any) -> dict[str, Any]:
 def is_wrapped(cell: nn.Cell) -> bool:
     """Whether calling the cell does more than its `construct`: hooks, recomputation, a gradient of its own."""
     return any(getattr(cell, name) for name in _CALL_WRAPPERS)
+
+
+def lasting(func: Any, args: Any) -> Callable[..., Any]:
+    """What a dispatch mode was given, to be called later. For a `Primitive`, its `func` points into the stack."""
+    return _run_op if isinstance(args[0], Primitive) else func
+
+
+def prepare_call(cell: nn.Cell) -> None:
+    """What a cell does at its first uncompiled call, which changes its attributes."""
+    if not (cell._init_flag or cell._is_check_and_refresh):
+        cell._init_check()
+        cell._self_check()
 
 
 def checkpoint_message() -> Any:

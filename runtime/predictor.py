@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from stepcell.runtime.turns import in_turn, others_first
 
 Outputs = tuple[NDArray[Any], ...]
 
+PLANS = "_stepcell_plans"
+"""A network's attribute, if the CPU fast path has set it: what runs it by a plan. See kernels/planned."""
 KEPT_SHAPES = 32
 _shapes_run: set[tuple[tuple[int, ...], ...]] = set()  # by any network, as MindSpore's cache is the process's
 
@@ -133,8 +136,16 @@ class Predictor:
         if len(_shapes_run) > KEPT_SHAPES:
             forget_kernels()
             _shapes_run.clear()
-        outputs = self.network(*(ms.Tensor(np.ascontiguousarray(narrowed(array))) for array in inputs))
+        tensors = [ms.Tensor(np.ascontiguousarray(narrowed(array))) for array in inputs]
+        with by_plans(self.network):
+            outputs = self.network(*tensors)
         return tuple(x.asnumpy() for x in (outputs if isinstance(outputs, tuple | list) else (outputs,)))
+
+
+def by_plans(network: nn.Cell) -> AbstractContextManager[None]:
+    """Within the block, the parts of the network that have plans run by them."""
+    plans = vars(network).get(PLANS)
+    return plans.in_use() if plans else nullcontext()
 
 
 def _take_turns(kind: type[Predictor]) -> None:

@@ -34,7 +34,8 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
 
 def load_beside(config: TrainConfig, path: str, **settings: Any) -> Predictor:
     """A model that serves the one of `config`, on the same device."""
-    return load(path, **{name: getattr(config, name) for name in _OF_THE_DEVICE}, **settings)
+    precision: dict[str, Any] = {"amp_dtype": config.amp_dtype} if config.amp == "O0" else {}
+    return load(path, **{name: getattr(config, name) for name in _OF_THE_DEVICE}, **precision, **settings)
 
 
 def _trainer_of(file: WeightsFile) -> type[Trainer]:

@@ -104,7 +104,7 @@ def evaluate(parts: Parts, session: Session) -> Result:
     if not (config.data or config.data_url or config.val_data or origin):
         raise InputError("eval: the weights name no validation data. Give --val_data or --data.")
     session.output.reserve([RESULT, SAMPLES, DETAILS, validation.SCORES, validation.WORST])
-    validator = parts.validator(network)
+    validator = parts.validator(network, half=True)
     session.emit(Listing(parts.task, {"device": str(parts.device), "val": validator.samples.describe()}))
     session.emit(Busy("Evaluating"))
     scores, files = validator.examine()

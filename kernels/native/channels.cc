@@ -51,3 +51,25 @@ KERNEL(ContrastGrad, 4) {
     norm::forward(x, c, {mean, float(each / std::sqrt(variance + args[1][0])), each, 1, nullptr}, args[3].data);
   });
 }
+
+// `Gate` in nets/restoration/nafnet.py. (x, no settings) -> the product of the two halves of its channels
+KERNEL(Gate, 3) {
+  const Tensor x = args[0], y = args[2];
+  run_each(y.n * y.c, [=](Index p) {
+    const float *first = x.plane(p / y.c, p % y.c), *second = first + y.c * y.area();
+    each_vector(y.area(), [=, to = y.plane(0, p)](Index i, Index count) INLINED {
+      store(to + i, load(first + i, count) * load(second + i, count), count);
+    });
+  });
+}
+
+// (the same, dy) -> dx
+KERNEL(GateGrad, 4) {
+  const Tensor x = args[0], dy = args[2], dx = args[3];
+  run_each(x.n * x.c, [=](Index p) {
+    const float *other = x.plane(p / x.c, (p + dy.c) % x.c), *grad = dy.plane(p / x.c, p % dy.c);
+    each_vector(x.area(), [=, to = dx.plane(0, p)](Index i, Index count) INLINED {
+      store(to + i, load(other + i, count) * load(grad + i, count), count);
+    });
+  });
+}

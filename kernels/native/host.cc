@@ -18,6 +18,11 @@ namespace {
 std::atomic<Index> threads = 1;
 thread_local bool in_part = false;
 
+using Spare = std::multimap<Index, Vec *>;  // free scratch blocks, by capacity
+// Each helper has its own, whose lines are in its core's cache. Whoever launches a kernel has the first.
+Spare &launchers_spare = *new Spare;
+thread_local Spare *spare = &launchers_spare;
+
 // After each of its own operators, MindSpore's threads spin for milliseconds, on the cores that ours need. This
 // sends them to sleep until its next operator. The two functions are in its headers, but no documented API.
 void pause_mindspore_threads() {
@@ -36,6 +41,7 @@ template <class Ready> void spin_until(Ready ready) {
 
 // Not OpenMP: MindSpore launches kernels from several threads, each of which would get a team of its own,
 // and idle teams spin on the cores that MindSpore's operators need.
+// Each thread starts on the same share of the parts every time, so that it reads what it wrote in the layer before.
 class Pool {
  public:
   void run(Index parts, const std::function<void(Index)> &work) {
@@ -43,8 +49,10 @@ class Pool {
     std::unique_lock lock(mutex_);
     for (; helpers_ < threads - 1; helpers_++) std::thread(&Pool::help, this, helpers_ + 1).detach();
     work_ = &work, waiting_ = unfinished_ = parts;
+    shares_.resize(threads);
+    for (Index number = 0; number < threads; number++) shares_[number] = share(parts, number, threads);
     posted_.notify_all();
-    drain(lock);
+    drain(lock, 0);
     await(finished_, lock, [this] { return unfinished_ == 0; });
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
@@ -60,16 +68,26 @@ class Pool {
   }
 
   void help(Index number) {
+    spare = new Spare;
     Lock lock(mutex_);
     for (;;) {
       await(posted_, lock, [&] { return waiting_ > 0 && number < threads; });
-      drain(lock);
+      drain(lock, number);
     }
   }
 
-  void drain(Lock &lock) {
+  // The next part of a thread's own share, or else the last of the largest.
+  Index take(Index number) {
+    waiting_--;
+    if (shares_[number].size()) return shares_[number].begin++;
+    return --std::max_element(shares_.begin(), shares_.end(), [](Range a, Range b) {
+               return a.size() < b.size();
+             })->end;
+  }
+
+  void drain(Lock &lock, Index number) {
     while (waiting_ > 0) {
-      Index part = --waiting_;
+      Index part = take(number);
       std::exception_ptr failure;
       lock.unlock();
       in_part = true;
@@ -88,6 +106,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable posted_, finished_;
   const std::function<void(Index)> *work_ = nullptr;
+  std::vector<Range> shares_;
   std::exception_ptr failure_;
   Index helpers_ = 0;
   std::atomic<Index> waiting_ = 0, unfinished_ = 0;
@@ -97,11 +116,11 @@ class Pool {
 Pool &pool = *new Pool;
 // A forked child has none of the helpers, and would wait for them to leave the condition variable.
 [[maybe_unused]] const int forks_afresh = pthread_atfork(nullptr, nullptr, [] { new (&pool) Pool; });
-auto &spare = *new std::multimap<Index, Vec *>;  // free scratch blocks, by capacity
-std::mutex spare_mutex, launch_mutex;
 constexpr std::align_val_t CACHE_LINE{64};
 
 }  // namespace
+
+std::mutex launch_mutex;
 
 extern "C" void set_threads(int count) {
   std::lock_guard lock(launch_mutex);
@@ -126,7 +145,7 @@ int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data,
     for (int axis = 0; axis < ranks[i]; axis++) size[std::min(axis, 3)] *= shapes[i][axis];
     args.push_back({static_cast<float *>(data[i]), size[0], size[1], size[2], size[3]});
   }
-  std::lock_guard lock(launch_mutex);  // one kernel at a time: each uses all the threads
+  std::lock_guard lock(launch_mutex);
 #ifdef __GLIBC__
   // The first kernel runs just after the compiler, which leaves tens of megabytes free but resident.
   [[maybe_unused]] static int trimmed = malloc_trim(0);
@@ -136,16 +155,15 @@ int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data,
 }
 
 Scratch::Scratch(Index vectors) : capacity_(vectors) {
-  std::lock_guard lock(spare_mutex);
-  auto fit = spare.lower_bound(vectors);
-  if (fit != spare.end()) {
+  auto fit = spare->lower_bound(vectors);
+  if (fit != spare->end()) {
     capacity_ = fit->first, data_ = fit->second;
-    spare.erase(fit);
+    spare->erase(fit);
     return;
   }
-  if (!spare.empty()) {  // the new block replaces the largest, so that growing shapes do not pile up blocks
+  if (!spare->empty()) {  // the new block replaces the largest, so that growing shapes do not pile up blocks
     operator delete((--fit)->second, CACHE_LINE);
-    spare.erase(fit);
+    spare->erase(fit);
   }
   data_ = static_cast<Vec *>(operator new(vectors * sizeof(Vec), CACHE_LINE));
 }
@@ -154,7 +172,6 @@ Scratch::~Scratch() {
 #ifdef __SANITIZE_ADDRESS__
   operator delete(data_, CACHE_LINE);  // a recycled, larger block would hide an overrun
 #else
-  std::lock_guard lock(spare_mutex);
-  spare.emplace(capacity_, data_);
+  spare->emplace(capacity_, data_);
 #endif
 }

@@ -1,6 +1,7 @@
 // What every kernel gets from its surroundings: tensors, threads and scratch memory.
 #pragma once
 #include <functional>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -52,6 +53,8 @@ template <class Head, class Record> std::pair<Head, std::vector<Record>> head_an
   Index own = std::min<Index>(sizeof(Head) / sizeof(float), settings.size());
   return {record_of<Head>(settings.data, own), records_of<Record>(settings.data + own, settings.size() - own)};
 }
+
+extern std::mutex launch_mutex;  // one kernel at a time: each uses all the threads
 
 constexpr int VARIES = -1;  // for a kernel that takes any number of tensors, or works out how many
 int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data, int *ranks, int64_t **shapes,

@@ -15,6 +15,16 @@ struct Indexed {
   bool pairs;  // of bfloat16 along k, in this matrix and in the one that it multiplies
 };
 
+// total += one column of some rows, times one row of a panel.
+template <bool PAIRS, int HEIGHT, int VECTORS>
+INLINE void add_products(Vec (&total)[HEIGHT][VECTORS], const float *const (&row)[HEIGHT], Index column, const Vec *b) {
+  UNROLL for (int i = 0; i < HEIGHT; i++) {
+    Vec each = splat(row[i][column]);
+    UNROLL for (int v = 0; v < VECTORS; v++)
+      total[i][v] = PAIRS ? add_pairs(total[i][v], each, b[v]) : total[i][v] + each * b[v];
+  }
+}
+
 template <int HEIGHT, int VECTORS, bool PAIRS>
 void multiply_rows(Indexed a, const Vec *b, Vec *c, Index depth, bool accumulate) {
   const float *row[HEIGHT];
@@ -23,14 +33,7 @@ void multiply_rows(Indexed a, const Vec *b, Vec *c, Index depth, bool accumulate
     row[i] = a.data + a.rows[i];
     UNROLL for (int v = 0; v < VECTORS; v++) total[i][v] = accumulate ? c[2 * i + v] : Vec{};
   }
-  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++) {
-    Index column = a.columns[k];
-    UNROLL for (int i = 0; i < HEIGHT; i++) {
-      Vec each = splat(row[i][column]);
-      UNROLL for (int v = 0; v < VECTORS; v++)
-        total[i][v] = PAIRS ? add_pairs(total[i][v], each, b[2 * k + v]) : total[i][v] + each * b[2 * k + v];
-    }
-  }
+  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++) add_products<PAIRS>(total, row, a.columns[k], b + 2 * k);
   UNROLL for (int i = 0; i < HEIGHT; i++)
     UNROLL for (int v = 0; v < VECTORS; v++) c[2 * i + v] = total[i][v];
 }

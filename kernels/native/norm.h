@@ -105,8 +105,27 @@ inline Sums backward(const Tensor &x, Index c, Channel f, float inverse_variance
   return {shift, scale, slope};
 }
 
+// For a matrix, such as a dense layer's output, on one channel a lane: writes each column's sum of value(offset,
+// count), unless `sums` is null.
+template <class Value> INLINE void sum_columns(const Tensor &x, float *sums, Value value) {
+  constexpr Index ROWS = 128;  // that are summed apart, which keeps rounding small
+  const Index blocks = ceil_div(x.n, ROWS), vectors = ceil_div(x.c, LANES);
+  Scratch parts(blocks * vectors);
+  run_each(blocks, [&](Index block) {
+    Vec *own = parts + block * vectors;
+    std::fill_n(own, vectors, Vec{});
+    for (Index row = block * ROWS; row < std::min(x.n, (block + 1) * ROWS); row++)
+      each_vector(x.c,
+                  [=, start = row * x.c](Index c, Index count) INLINED { own[c / LANES] += value(start + c, count); });
+  });
+  for (Index i = vectors; i < blocks * vectors; i++) parts[i % vectors] += parts[i];
+  if (sums) std::copy_n(parts.floats(), x.c, sums);
+}
+
 // Writes the sum of each channel of x, which is a bias's gradient.
 inline void sum_channels(const Tensor &x, float *sums) {
+  if (x.area() == 1)
+    return sum_columns(x, sums, [in = x.data](Index i, Index count) INLINED { return load(in + i, count); });
   run_each(x.c, [&, in = x.data](Index c) {
     sums[c] = sweep<1>(x, c, VISIT { return Terms<1>{load(in + i, count)}; })[0];
   });

@@ -28,6 +28,22 @@ template <bool PAIRS> struct Half {
   }
 };
 
+// Stores neighbouring lanes as pairs, in half a vector.
+INLINE void store_pairs(float *to, Vec v) {
+  typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
+#if defined(__AVX512BF16__) && !defined(FORCED_LANES)
+  auto halves = _mm512_cvtneps_pbh(v);
+#else
+  Halves halves = __builtin_convertvector(rounded(v) >> 16, Halves);
+#endif
+  std::memcpy(to, &halves, sizeof(Halves));
+}
+
+// The same for `count` floats, in whole vectors. `to` may be `from`.
+INLINE void pair_neighbours(const float *from, Index count, float *to) {
+  each_vector(count, [=](Index i, Index lanes) INLINED { store_pairs(to + i / 2, load(from + i, lanes)); });
+}
+
 // A copy of a tensor with neighbours along its first or second axis in pairs.
 struct Paired {
   Tensor tensor;
@@ -60,12 +76,9 @@ struct Paired {
 
   // Where the partners are neighbours in memory.
   void narrow(const float *from) const {
-    typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
     run_shares(ceil_div(2 * tensor.size(), LANES), [=, to = tensor.data, size = 2 * tensor.size()](Range mine) {
-      for (Index i = mine.begin * LANES; i < mine.end * LANES; i += LANES) {
-        Halves halves = __builtin_convertvector(rounded(load(from + i, std::min(LANES, size - i))) >> 16, Halves);
-        std::memcpy(to + i / 2, &halves, sizeof halves);
-      }
+      Range span = block_at(mine.begin * LANES, mine.size() * LANES, size);
+      pair_neighbours(from + span.begin, span.size(), to + span.begin / 2);
     });
   }
 };

@@ -58,6 +58,19 @@ INLINE Vec exponential(Vec x) {
   return series * Vec((n + 127) << 23);
 }
 
+INLINE Vec root(Vec v) {
+  UNROLL for (Index i = 0; i < LANES; i++) v[i] = std::sqrt(v[i]);
+  return v;
+}
+
+INLINE Vec sigmoid(Vec x) {
+  Vec small = exponential(low(-x, x));
+  return (x < 0 ? small : splat(1)) / (1 + small);
+}
+
+// From 0 to `top`. NaN stays NaN.
+INLINE Vec clamped(Vec x, float top) { return low(splat(top), high(Vec{}, x)); }
+
 // The first `count` lanes from memory, and `rest` in the others.
 INLINE Vec load(const float *from, Index count = LANES, float rest = 0) {
   Vec v = splat(rest);
@@ -83,6 +96,13 @@ INLINE double sum(Vec v) {
   double total = 0;
   for (Index i = 0; i < LANES; i++) total += v[i];
   return total;
+}
+
+// The same in float32, by halves.
+INLINE float quick_sum(Vec v) {
+  UNROLL for (int half = LANES / 2; half > 0; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
+  return v[0];
 }
 
 // Calls visit(offset, count) for each vector of an array; only the last can be short.

@@ -97,6 +97,12 @@ struct Stage : Weights {
   // there is no skip.
   void run_backward(Tensor z, Tensor skip, const float *moments, const float *dy, float *dz, float *dskip,
                     const Weights &grads) const {
+    if (z.area() == 1 && needs_only_output())
+      return norm::sum_columns(z, grads.bias.data, [=, f = channel(0, {})](Index i, Index count) INLINED {
+        Vec grad = f.gate(load(z.data + i, count), load(dy + i, count));
+        if (dskip) store(dskip + i, grad, count);
+        return store(dz + i, grad, count), grad;
+      });
     std::vector<double> by_slope(z.c);
     run_each(z.c, [&](Index c) {
       norm::Channel f = channel(c, skip, moments);
@@ -143,13 +149,3 @@ struct Stage : Weights {
     return {centre, gamma[c] / std::sqrt(spread + row.epsilon), beta[c], slope, skip.data};
   }
 };
-
-// The layers that a kernel runs itself, none of which has a norm. Their weights lie in `args` from `first` on, and
-// only the settings and the output follow them.
-inline std::vector<Stage> layers_of(const std::vector<StageSettings> &rows, const Tensors &args, Index first) {
-  expect_count("tensors", args.size(), first + Weights::count(rows) + 2);
-  std::vector<Stage> stages;
-  const Tensor *weights = &args[first], *state = nullptr;
-  for (const StageSettings &row : rows) stages.emplace_back(row, weights, state);
-  return stages;
-}

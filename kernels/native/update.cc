@@ -42,11 +42,6 @@ template <class Update> void each_weight(const Tensors &args, Index scalars, Ind
   args.back()[0] = 0;
 }
 
-INLINE Vec root(Vec v) {
-  UNROLL for (Index i = 0; i < LANES; i++) v[i] = std::sqrt(v[i]);
-  return v;
-}
-
 }  // namespace
 
 // The scalar is the momentum, and the state the velocities.

@@ -11,12 +11,13 @@
 #include "winograd.h"
 
 #include "conv.h"
+#include "lookahead.h"
 #include "matmul.h"
 
 namespace winograd {
 namespace {
 
-constexpr Index CHUNK_TILES = 60, DEPTH = 64;
+constexpr Index CHUNK_TILES = 40, MOST_TILES = 120, DEPTH = 64;
 
 // The distance between points that hold this many vectors.
 constexpr Index spaced(Index vectors) { return odd_lines(vectors * LANES) / LANES; }
@@ -29,10 +30,10 @@ struct Plan {
   Index top, left;
   Pairing pairing;
   const Pending *pending = nullptr;
-  Index down = ceil_div(out.h, 4), pieces = ceil_div(out.w, 8 * CHUNK_TILES);
+  Index down = ceil_div(out.h, 4), pieces = ceil_div(out.w, 4 * MOST_TILES);
   Index across = ceil_div(out.w, 4 * pieces), strips = out.n * down * pieces;
   Index panels = ceil_div(out.c, PANEL), blocks = ceil_div(in.c, DEPTH);
-  bool small = strips * across <= std::min(out.c, 2 * CHUNK_TILES);
+  bool small = strips * across <= std::min(out.c, MOST_TILES);
   Index chunk = small ? strips : std::max<Index>(CHUNK_TILES / across, 1), tiles = chunk * across;
   Index parts = std::min(thread_count(), small ? panels : strips);
   Index weight_step = spaced(std::min(in.c, DEPTH) * 2), weight_block = 36 * weight_step;
@@ -165,6 +166,16 @@ void read_weights(const Plan &plan, const Tensor &w, bool reverse, Index panel, 
   }
 }
 
+// The part of w that the function above reads, or the one below writes, where those run between the products.
+Lookahead ask_for_weights(const Plan &plan, const Tensor &w, bool reverse, Index panel, Index block) {
+  Range outputs = block_at(panel * PANEL, PANEL, plan.out.c), inputs = block_at(block * DEPTH, DEPTH, plan.in.c);
+  Range rows = reverse ? inputs : outputs, columns = reverse ? outputs : inputs;
+  Lookahead coming;
+  if (plan.small && outputs.size() > 0)
+    coming.add(w.plane(rows.begin, columns.begin), columns.size() * 9, rows.size(), w.c * 9);
+  return coming;
+}
+
 void write_weights(const Plan &plan, const Tensor &w, Index panel, Index block, const Vec *from) {
   Vec taps[DEPTH * 9];
   Index depth = plan.depth(block), step = plan.weight_step;
@@ -202,7 +213,9 @@ void convolve(const Plan &plan, const Tensor &w, bool reverse, Epilogue epilogue
       Vec *u = weights + (plan.small ? part : panel * plan.blocks + block) * plan.weight_block;
       if (plan.small) read(plan, w, reverse, panel, block, u);
       const Index *channels = &chunk.channel_at[plan.slot(block * DEPTH)];
-      for (Index p = 0; p < 36; p++)
+      Lookahead coming =
+          ask_for_weights(plan, w, reverse, panel + (block + 1) / plan.blocks, (block + 1) % plan.blocks);
+      for (Index p = 0, lines = ceil_div(coming.lines(), 36); p < 36; p++, coming.fetch(lines))
         multiply({chunk.point(p), chunk.tile_at.data(), channels, plan.pairing != NOTHING},
                  u + p * plan.weight_step, chunk.out + p * chunk.out_step, chunk.tiles(),
                  plan.slots(plan.depth(block)), plan.width(panel), block > 0);
@@ -231,7 +244,8 @@ void write_w(const Conv &conv) {
     chunk.read_output_grad(panel);
     for (Index block = 0; block < plan.blocks; block++) {
       Vec *u = sums + part * size + (plan.small ? 0 : panel * plan.blocks + block) * plan.weight_block;
-      for (Index p = 0; p < 36; p++)
+      Lookahead coming = ask_for_weights(plan, conv.w, false, panel, block);
+      for (Index p = 0, lines = ceil_div(coming.lines(), 36); p < 36; p++, coming.fetch(lines))
         multiply({chunk.point(p), &chunk.channel_at[block * DEPTH], chunk.tile_at.data(), plan.pairing != NOTHING},
                  chunk.out + p * chunk.out_step, u + p * plan.weight_step, plan.depth(block),
                  chunk.tiles(), plan.width(panel), chunk.strips.begin > plan.strips_of(part).begin);

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from stepcell.kernels.selftest import blocks, boxes, chains, updates
+from stepcell.kernels.selftest import blocks, boxes, chains, steps, updates
 from stepcell.kernels.selftest.trial import Mismatch, Trial
 
-CHECKS = (*chains.CHECKS, *blocks.CHECKS, *boxes.CHECKS, *updates.CHECKS)
+CHECKS = (*chains.CHECKS, *blocks.CHECKS, *boxes.CHECKS, *updates.CHECKS, *steps.CHECKS)
 # Images, channels in and out, height, width and threads.
 SIZES = (
     (1, 3, 2, 3, 3, 1),  # below a vector of 4, 8 or 16 floats

@@ -43,7 +43,7 @@ def convolved(x: Array, w: Array, window: Window) -> Array:
     return (w.reshape(len(w), -1) @ patches.reshape(n, -1, sides[0] * sides[1])).reshape(n, -1, *sides)
 
 
-def _transposed(x: Array, w: Array, window: Window) -> Array:
+def transposed(x: Array, w: Array, window: Window) -> Array:
     (height, width), margin = window.output_size(x.shape, True), window.leading_padding[0]
     frame = np.zeros((len(x), w.shape[1], height + 2 * margin, width + 2 * margin))
     for i, j, at in taps(window, *x.shape[2:]):
@@ -66,7 +66,7 @@ class _Reference:
             if stage.product == Product.DENSE:
                 z = z @ next(weights).T + (next(weights) if stage.biased else 0)
             elif stage.product:
-                z = (_transposed if stage.product == Product.TRANSPOSED else convolved)(
+                z = (transposed if stage.product == Product.TRANSPOSED else convolved)(
                     z, next(weights), stage.window
                 )
                 z = z + (next(weights)[:, None, None] if stage.biased else 0)

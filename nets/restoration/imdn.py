@@ -8,8 +8,7 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
-from stepcell.runtime.blocks import Channelwise, Fusable, Join, Kernel, Shape, first_shape
-from stepcell.runtime.internals import is_wrapped
+from stepcell.runtime.blocks import Channelwise, Fusable, Join, Kernel, Shape
 
 SLOPE = 0.05
 _LEAST_VARIANCE = 1e-12  # The root's gradient is infinite for a flat channel.
@@ -41,12 +40,12 @@ class Contrast(Fusable):
         return len(x) == 4
 
 
-class DistillationBlock(Fusable):
+class DistillationBlock(nn.Cell):
     """Four convolutions, each of which sets a quarter of the width aside. The rest goes on to the next."""
 
     def __init__(self, width: int, attention: bool) -> None:
         super().__init__()
-        self.kept = kept = max(1, width // 4)
+        kept = max(1, width // 4)
         self.refine = nn.CellList(
             [
                 nn.SequentialCell([he_conv(cin, width), nn.LeakyReLU(SLOPE)])
@@ -72,23 +71,6 @@ class DistillationBlock(Fusable):
         if self.attention is not None:
             joined = self.scaled(joined, self.attention(joined))
         return x + self.merge(joined)
-
-    def kernel(self) -> Kernel | None:
-        layers = [(layer,) for layer in (*self.refine, self.last)]
-        glue: list[Any] = [self.rest, self.join, self.scaled, self.merge]
-        kinds = [Join, Join, Channelwise, nn.Conv2d]
-        if self.attention is not None:
-            glue += [self.attention, *self.attention]
-            kinds += [nn.SequentialCell, Contrast, nn.Conv2d, nn.ReLU, nn.Conv2d, nn.Sigmoid]
-            layers += [tuple(glue[6:8]), tuple(glue[8:9])]
-        if len(self.refine) != 3 or list(map(type, glue)) != kinds or any(map(is_wrapped, glue)):
-            return None
-        settings = self.kept, _LEAST_VARIANCE
-        return Kernel("Distil", first_shape, self.fits, settings, None, (*layers, (self.merge,)))
-
-    @staticmethod
-    def fits(settings: Any, x: Shape) -> bool:
-        return len(x) == 4
 
 
 class IMDN(nn.Cell):

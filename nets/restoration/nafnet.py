@@ -1,7 +1,8 @@
 """NAFNet, a U-Net without activation functions (Chen, Chu, Zhang and Sun, 2022)."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor, float32, nn, ops
@@ -10,11 +11,13 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
-from stepcell.runtime.blocks import Channelwise
+from stepcell.runtime.blocks import Channelwise, Fusable, Kernel, Shape, layer_norm_kernel
 from stepcell.runtime.errors import InputError
 
+EPSILON = 1e-6
 
-class ChannelNorm(nn.Cell):
+
+class ChannelNorm(Fusable):
     """LayerNorm over the channels of each pixel of (N, C, H, W)."""
 
     def __init__(self, width: int) -> None:
@@ -26,11 +29,17 @@ class ChannelNorm(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         centred = x - x.mean(1, True)
-        normal = centred / ops.sqrt((centred * centred).mean(1, True) + 1e-6)
+        normal = centred / ops.sqrt((centred * centred).mean(1, True) + EPSILON)
         return self.affine(normal, self.gamma.reshape(1, -1, 1, 1), self.beta.reshape(1, -1, 1, 1))
 
+    def kernel(self) -> Kernel:
+        return layer_norm_kernel(self.gamma.size, EPSILON, channels_last=False)
 
-class Gate(nn.Cell):
+    def fused(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return run(x, self.gamma, self.beta)
+
+
+class Gate(Fusable):
     """The product of the two halves of the channels."""
 
     def __init__(self) -> None:
@@ -40,6 +49,17 @@ class Gate(nn.Cell):
     def construct(self, x: Tensor) -> Tensor:
         first, second = self.halves(x)
         return first * second
+
+    def kernel(self) -> Kernel:
+        return Kernel("Gate", self.output, self.fits, gradients=1)
+
+    @staticmethod
+    def output(settings: Any, x: Shape) -> Shape:
+        return x[0], x[1] // 2, *x[2:]
+
+    @staticmethod
+    def fits(settings: Any, x: Shape) -> bool:
+        return len(x) == 4 and x[1] % 2 == 0
 
 
 class ChannelAttention(nn.Cell):

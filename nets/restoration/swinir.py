@@ -6,9 +6,10 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
+from stepcell.nets.attention import layer_norm
 from stepcell.nets.restoration.enlarge import Bicubic, Nearest, enlargement_steps, to_multiple
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
-from stepcell.nets.restoration.windows import APART, SwinStage, layer_norm, offsets, regions
+from stepcell.nets.restoration.windows import APART, SwinStage, offsets, regions
 from stepcell.runtime.errors import InputError
 
 UPSAMPLERS = ("classical", "lightweight", "realworld")

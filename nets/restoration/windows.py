@@ -11,6 +11,9 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import Normal
 from numpy.typing import NDArray
 
+from stepcell.nets.attention import Attend, layer_norm
+from stepcell.runtime.blocks import Gelu
+
 APART = -100.0  # added to the score of two pixels that a shift has brought together from opposite edges
 
 
@@ -56,31 +59,22 @@ def _dense(cin: int, cout: int, gain: float = 1.0) -> nn.Dense:
     return nn.Dense(cin, cout, Normal(gain * 0.27 * cin**-0.5), "zeros")
 
 
-def layer_norm(width: int) -> nn.LayerNorm:
-    return nn.LayerNorm((width,), epsilon=1e-5)
-
-
 class WindowAttention(nn.Cell):
     """Rows (N * H * W, C) in the order of the windows -> the same. `mask` is (windows, 1, area, area) or None."""
 
     def __init__(self, width: int, heads: int, window: int) -> None:
         super().__init__()
-        self.heads, self.area, self.factor = heads, window**2, (width // heads) ** -0.5
+        self.heads, self.area = heads, window**2
         self.biases = Parameter(np.zeros(((2 * window - 1) ** 2, heads), np.float32))
         self.offsets = Tensor(offsets(window).ravel().astype(np.int32))
         self.qkv, self.proj = _dense(width, 3 * width), _dense(width, width)
-        self.compare, self.mix = ops.BatchMatMul(transpose_b=True), ops.BatchMatMul()
+        self.attend, self.thirds = Attend(width, heads), ops.Split(2, 3)
 
     def construct(self, rows: Tensor, mask: Tensor | None) -> Tensor:
         heads, area, width = self.heads, self.area, rows.shape[1]
-        together = self.qkv(rows).reshape(-1, area, 3 * heads, width // heads).transpose(0, 2, 1, 3)
-        queries, keys, values = ops.split(together, heads, 1)
+        queries, keys, values = self.thirds(self.qkv(rows).reshape(-1, area, 3 * width))
         biases = ops.gather(self.biases, self.offsets, 0).transpose(1, 0).reshape(1, heads, area, area)
-        scores = self.compare(queries * self.factor, keys) + ops.cast(biases, keys.dtype)
-        if mask is not None:
-            scores = scores.reshape(-1, mask.shape[0], heads, area, area) + ops.cast(mask, scores.dtype)
-        shares = ops.softmax(scores.reshape(-1, area), -1).reshape(-1, heads, area, area)
-        return self.proj(self.mix(shares, values).transpose(0, 2, 1, 3).reshape(-1, width))
+        return self.proj(self.attend(queries, keys, values, mask, biases).reshape(-1, width))
 
 
 class SwinBlock(nn.Cell):
@@ -88,7 +82,7 @@ class SwinBlock(nn.Cell):
         super().__init__()
         self.norm1, self.attn = layer_norm(width), WindowAttention(width, heads, window)
         self.norm2 = layer_norm(width)
-        self.mlp = nn.SequentialCell(_dense(width, hidden), nn.GELU(False), _dense(hidden, width))
+        self.mlp = nn.SequentialCell(_dense(width, hidden), Gelu(), _dense(hidden, width))
 
     def construct(self, rows: Tensor, mask: Tensor | None) -> Tensor:
         rows = rows + self.attn(self.norm1(rows), mask)

@@ -12,7 +12,7 @@ from stepcell.kernels import build, layouts, operators
 from stepcell.kernels.build import BuildError, build_library
 from stepcell.kernels.fastpath import accelerate
 from stepcell.kernels.stages import Chain, Stage
-from stepcell.nets.attention import Attention
+from stepcell.nets.attention import Attend
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
 
 HEADER = (build.SOURCES / "layouts.h").read_text()
@@ -100,7 +100,7 @@ def test_a_kernel_refuses_a_tensor_too_many():
     ("make", "inputs"),
     [
         (lambda: PyramidRoIAlign([(5, 5)], [4]), [(IMAGE,), Tensor([[[0.0, 0, 9, 9]]])]),
-        (lambda: Attention(5, 1), [IMAGE[0], IMAGE[0], IMAGE[0], None]),
+        (lambda: Attend(5, 1), [IMAGE[0], IMAGE[0], IMAGE[0], None, None]),
     ],
 )
 def test_a_setting_that_a_cell_adds_and_its_kernel_lacks_is_refused(make, inputs, monkeypatch):

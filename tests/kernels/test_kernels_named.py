@@ -3,18 +3,20 @@
 import mindspore as ms
 import numpy as np
 import pytest
-from beside_stock import Operators, assert_same_as_stock, noise
+from beside_stock import Operators, assert_same_as_stock, noise, without_and_with
 from hypothesis import given
 from hypothesis import strategies as st
 from mindspore import Tensor, nn
 
-from stepcell.kernels.fastpath import accelerate, without_and_with
+from stepcell.kernels.fastpath import accelerate
 from stepcell.losses.detection import BoxSampler
-from stepcell.nets.attention import Attention
+from stepcell.nets.attention import Attend, Attention
 from stepcell.nets.detection.boxes import grid_anchors
 from stepcell.nets.detection.roi_align import PyramidRoIAlign
 from stepcell.nets.detection.rpn import Proposals
-from stepcell.nets.restoration.imdn import Contrast, DistillationBlock
+from stepcell.nets.restoration.imdn import Contrast
+from stepcell.nets.restoration.nafnet import ChannelNorm, Gate
+from stepcell.nets.restoration.windows import WindowAttention
 from stepcell.runtime.blocks import AddEnlarged, Join
 from stepcell.runtime.randomness import Uniform
 
@@ -138,37 +140,36 @@ def test_attention(batch, queries, keys, depth, masked, threads):
     np.testing.assert_allclose(fast.asnumpy(), stock.asnumpy(), atol=3e-4)
 
 
-@given(batches, st.sampled_from([4, 10, 32, 66]), sizes, st.booleans(), threads)
-def test_distillation(batch, width, size, attention, threads):
-    x = Tensor(noise((batch, width, *size)))
-    stock, fast = both_ways(DistillationBlock(width, attention), x, threads=threads)
-    np.testing.assert_allclose(fast.asnumpy(), stock.asnumpy(), atol=1e-4)
+# After a softmax of one value, MindSpore's uncompiled gradient of any other is wrong.
+@given(batches, st.integers(2, 40), st.sampled_from([1, 5, 40]), st.booleans(), threads)
+def test_the_gradients_of_attention(batch, tokens, depth, masked, threads):
+    mask = Tensor(noise((batch, 1, 1, tokens))) if masked else None
 
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda block: block.refine[1].__setitem__(1, nn.Tanh()),
-        lambda block: block.refine[1].__setitem__(1, nn.LeakyReLU(0.6)),
-        lambda block: block.refine[0].append(nn.BatchNorm2d(8, gamma_init=3)),
-        lambda block: block.attention.__setitem__(4, nn.Tanh()),
-        lambda block: block.attention[0].register_forward_hook(lambda cell, x, y: 9 * y),
-        lambda block: block.last.register_forward_hook(lambda cell, x, y: 9 * y),
-        lambda block: setattr(block, "merge", nn.SequentialCell([block.merge, nn.ReLU()])),
-    ],
-)
-def test_a_kernel_that_runs_children_follows_changes_to_them(change):
-    block, x = DistillationBlock(8, True), Tensor(noise((2, 8, 5, 6)))
-    change(block)
-    stock, fast = without_and_with(block, 1, lambda: block(x).asnumpy())
-    np.testing.assert_allclose(fast, stock, atol=1e-5)
-
-
-def test_a_kernel_without_a_gradient_stands_aside_for_one():
     def make():
-        return Feeding(Attention(4, 2), lambda x: (x, x / 3, x, None))
+        return Feeding(Attend(2 * depth, 2), lambda x: (x[:, :37] / 2, x / 3, x, mask, None))
 
-    assert_same_as_stock(make, noise((2, 5, 4)) / 3, 1, training=False)
+    assert_same_as_stock(make, noise((batch, tokens, 2 * depth)), threads)
+
+
+@given(batches, st.sampled_from([2, 3, 7]), st.booleans(), threads)
+def test_attention_in_windows(batch, window, shifted, threads):
+    mask = Tensor(noise((3, 1, window**2, window**2))) if shifted else None
+
+    def make():
+        return Feeding(WindowAttention(6, 2, window), lambda x: (x / 3, mask))
+
+    assert_same_as_stock(make, noise((batch * 3 * window**2, 6)), threads)
+
+
+@given(batches, st.sampled_from([5, 16, 35]), sizes, threads)
+def test_norms_over_channels(batch, width, size, threads):
+    assert_same_as_stock(lambda: ChannelNorm(width), 5 + noise((batch, width, *size)), threads)
+    assert_same_as_stock(lambda: nn.LayerNorm((width,), epsilon=1e-5), noise((batch, *size, width)), threads)
+
+
+@given(batches, channels, sizes, threads)
+def test_gate(batch, width, size, threads):
+    assert_same_as_stock(Gate, noise((batch, 2 * width, *size)), threads)
 
 
 @pytest.mark.parametrize("shape", [(1,), (3, 37), (2, 5, 16)])

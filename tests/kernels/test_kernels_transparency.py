@@ -5,11 +5,11 @@ import copy
 import mindspore as ms
 import numpy as np
 import pytest
-from beside_stock import Operators
+from beside_stock import Operators, without_and_with
 from mindspore import Parameter, Tensor, nn, ops
 
 from stepcell.kernels.comparison import compare_outputs
-from stepcell.kernels.fastpath import accelerate, stock_operators, without_and_with
+from stepcell.kernels.fastpath import accelerate, stock_operators
 from stepcell.kernels.layers import is_fast
 from stepcell.runtime.errors import InputError
 

@@ -13,13 +13,13 @@ DISPUTED = {
 }
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_each_case_passes_or_is_refused(tmp_path, compiled):
+@pytest.mark.parametrize("mode", ["uncompiled", "planned", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_each_case_passes_or_is_refused(tmp_path, mode):
     passed, refused = {}, {}
     for operator, cases in node_cases.cases().items():
         for case in (case for case in cases if case.name not in DISPUTED):
             try:
-                node_cases.run(case, tmp_path / "node.onnx", compiled)
+                node_cases.run(case, tmp_path / "node.onnx", mode)
             except InputError as error:
                 refused[case.name] = str(error).rpartition(": ")[2]
             except Exception as error:

@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor
 
 from stepcell.kernels.cells import STOCK, FastPath
-from stepcell.kernels.fastpath import accelerate
+from stepcell.kernels.fastpath import accelerate, stock_operators
 from stepcell.kernels.layers import kind_of
 
 
@@ -44,6 +44,14 @@ def assert_same_as_stock(make, x, threads, training=True):
     for expected, found in zip(due, results(fast, x), strict=True):
         assert found.shape == expected.shape
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * max(np.abs(expected).max(), least))
+
+
+def without_and_with(cell, threads, run):
+    """What the uncompiled `run` returns with `cell` on the stock operators, and then on the fast path."""
+    with stock_operators(cell):
+        stock = run()
+        accelerate(cell, threads)
+        return stock, run()
 
 
 class Operators(ms.MsDispatchMode):

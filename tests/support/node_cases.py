@@ -10,10 +10,12 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import stepcell
+from stepcell.kernels.fastpath import accelerate, plan_ahead
 from stepcell.nets.imported.graph import known_inputs
 from stepcell.nets.imported.operators import OF_SIZES, ONLY_FOLDED, OPERATORS
 from stepcell.nets.imported.values import narrowed
 from stepcell.runtime.export.outputs import flatten
+from stepcell.runtime.predictor import by_plans
 from stepcell.weights.onnx_import.reading import OLDEST_OPSET
 
 LISTED = sorted(name for name in (*OPERATORS, *OF_SIZES, *ONLY_FOLDED) if "." not in name)
@@ -42,7 +44,7 @@ def _array(x):
     return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
 
 
-def run(case, path, compiled=False):
+def run(case, path, mode="uncompiled"):
     """Shapes and axes are inputs in these tests, and become constants here, as they are in a network."""
     (model := onnx.ModelProto()).CopyFrom(case.model)
     [node], [(inputs, expected), *_] = model.graph.node, case.data_sets
@@ -54,11 +56,19 @@ def run(case, path, compiled=False):
     onnx.save(model, path)
     cell = stepcell.import_onnx(path)
 
+    if mode == "planned":
+        accelerate(cell, 2)
+        plan_ahead(cell, 2)
+
     def call(*tensors):
         return cell(*tensors)
 
+    def by_plan(*tensors):
+        with by_plans(cell):
+            return cell(*tensors)
+
     tensors = [ms.Tensor(x.astype(narrowed(x.dtype))) for x in given.values()]
-    outputs = flatten((ms.jit(call) if compiled else call)(*tensors))
+    outputs = flatten(({"uncompiled": call, "planned": by_plan, "compiled": ms.jit(call)}[mode])(*tensors))
     assert len(outputs) == len(expected)
     for ours, theirs in zip(outputs, map(_array, expected), strict=True):
         ours = ours.asnumpy()

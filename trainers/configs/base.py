@@ -178,7 +178,7 @@ class TrainConfig:
         ema: The decay of an average of the weights, which is then what is evaluated and saved.
         amp: O0 is float32; O2 is float16 but for norms and the loss; O3 is float16 but for the loss.
         amp_dtype: The half precision of `--amp`. bfloat16 needs no loss scale, and an Ascend 910B or a CPU
-            with AVX-512 BF16.
+            with AVX-512 BF16. On such a CPU, it also speeds up `eval` and `predict`.
         seed: The seed of the weights, the order of the samples and all other randomness.
         deterministic: Be reproducible to the bit, on one compute thread.
         mode: `pynative` runs the step uncompiled, for debugging.
@@ -253,7 +253,9 @@ class TrainConfig:
     clip_norm: float | None = field(default=None, metadata=_STEP)
     ema: float | None = field(default=None, validator=optional([gt(0), lt(1)]))
     amp: Literal["O0", "O2", "O3"] = field(default="O0", metadata=read_by("train check find_lr"))
-    amp_dtype: Literal["float16", "bfloat16"] = "float16"
+    amp_dtype: Literal["float16", "bfloat16"] = field(
+        default="float16", metadata=read_by("train eval predict")
+    )
     loss_scale: LossScaleConfig = LossScaleConfig()
     seed: int = field(default=0, metadata=_DATA)
     deterministic: bool = False

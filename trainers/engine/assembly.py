@@ -12,7 +12,14 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.kernels.fastpath import accelerate, available, decelerate, multiply_in_bfloat16, report_fallback
+from stepcell.kernels.fastpath import (
+    accelerate,
+    available,
+    decelerate,
+    multiply_in_bfloat16,
+    plan_ahead,
+    report_fallback,
+)
 from stepcell.kernels.operators import has_bfloat16
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Listener
@@ -81,6 +88,18 @@ def speed_up(cell: nn.Cell, config: TrainConfig, device: Device) -> nn.Cell:
     if uses_fast_path(config, device):
         accelerate(cell, device.threads)
     return cell
+
+
+def speed_up_prediction(network: nn.Cell, config: TrainConfig, device: Device, half: bool = False) -> nn.Cell:
+    """With `half`, `--amp_dtype bfloat16` applies, unless it belongs to a training's `--amp`."""
+    bfloat16 = half and (config.amp, config.amp_dtype) == ("O0", "bfloat16")
+    is_fast = uses_fast_path(config, device) and available()
+    if bfloat16 and not (is_fast and has_bfloat16()):
+        lack = "a CPU with AVX-512 BF16" if is_fast else "the CPU's fast kernels"
+        log.warning("--amp_dtype bfloat16: needs %s. Predicting in float32.", lack)
+    if is_fast:
+        plan_ahead(speed_up(network, config, device), device.threads, bfloat16 and has_bfloat16())
+    return network
 
 
 class Assembly:

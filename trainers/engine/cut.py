@@ -15,6 +15,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.internals import tensors_in
 from stepcell.runtime.io.store import Arrays
+from stepcell.runtime.predictor import by_plans
 from stepcell.runtime.process.device import uncompiled
 from stepcell.runtime.randomness import Uniform
 from stepcell.runtime.state import BATCH_NORMS, cells_of, restore, snapshot, state_of
@@ -141,7 +142,8 @@ class Frozen:
         """The loss runs uncompiled, as far as the cut."""
 
         def last(*inputs: Any, **named: Any) -> Features:
-            raise _ReachedError(arrays_of(self._evaluated(*inputs, **named)))
+            with _in_mode(self.cut.cell, training=False), by_plans(self.cut.cell):
+                raise _ReachedError(arrays_of(self._function(*inputs, **named)))
 
         with uncompiled(), self.cut.replaced(last):
             try:

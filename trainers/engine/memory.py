@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 import psutil
 
+from stepcell.runtime import workspace
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.internals import note_of, set_note, tensors_in
 from stepcell.runtime.process import environment
@@ -88,10 +89,14 @@ def runtime_memory() -> int:
 
 
 def peak_of(run: Callable[[], object]) -> int:
-    """The most bytes that the operators' outputs take at one time during an uncompiled `run()`."""
+    """The most bytes that operators' outputs and workspaces take at one time during an uncompiled `run()`."""
     peak = _Peak()
-    with turn(), peak:
-        run()
+    before = workspace.watcher.set(peak.count)
+    try:
+        with turn(), peak:
+            run()
+    finally:
+        workspace.watcher.reset(before)
     return peak.most
 
 
@@ -102,10 +107,13 @@ class _Peak(ms.MsDispatchMode):
     def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
         result = func(*args)
         for tensor in tensors_in(result):
-            self.now += tensor.nbytes
-            weakref.finalize(tensor, self._release, tensor.nbytes)
-        self.most = max(self.most, self.now)
+            self.count(tensor)
         return result
+
+    def count(self, memory: Any) -> None:
+        self.now += memory.nbytes
+        self.most = max(self.most, self.now)
+        weakref.finalize(memory, self._release, memory.nbytes)
 
     def _release(self, size: int) -> None:
         self.now -= size

@@ -29,6 +29,7 @@ from stepcell.trainers.configs.base import TrainConfig
 from stepcell.trainers.engine import assembly, memory
 from stepcell.trainers.engine.assembly import Assembly, Objective
 from stepcell.trainers.engine.cache import FeatureCache, KeptFeatures
+from stepcell.trainers.engine.cut import Cut
 from stepcell.trainers.engine.resuming import Progress
 from stepcell.trainers.engine.schedules import table_steps
 from stepcell.trainers.engine.validation import LossPredictor, MeanLoss, Validator
@@ -132,7 +133,9 @@ class Parts:
         return network
 
     def predictor(self) -> Predictor:
-        network = assembly.speed_up(self.trained("predict"), self.hooks.config, self.device)
+        network = assembly.speed_up_prediction(
+            self.trained("predict"), self.hooks.config, self.device, half=True
+        )
         return self.hooks.build_predictor(network)
 
     @in_turn
@@ -164,6 +167,7 @@ class Parts:
         cache = None
         if config.cache.cut:
             fast = assembly.speed_up(loss, config, self.device)
+            assembly.speed_up_prediction(Cut.of(network, config.cache.cut).cell, config, self.device)
             cache = FeatureCache(config.cache, network, fast, loader)
         if rates is None:
             rates = np.asarray(hooks.build_lr(loader.steps_per_epoch(config.accumulate, total)), np.float32)
@@ -183,9 +187,16 @@ class Parts:
         return assembled, loss
 
     def validator(
-        self, network: nn.Cell, trained_loss: nn.Cell | None = None, cache: FeatureCache | None = None
+        self,
+        network: nn.Cell,
+        trained_loss: nn.Cell | None = None,
+        cache: FeatureCache | None = None,
+        half: bool = False,
     ) -> Validator:
-        """`network` is not the one in training: it stays in eval mode and float32, and gets the averaged weights."""
+        """`network` is not the one in training: it stays in eval mode, and gets the averaged weights.
+
+        It runs in float32, unless `half` lets `--amp_dtype` choose.
+        """
         hooks, config = self.hooks, self.hooks.config
         if trained_loss is not None and any(cell is network for _, cell in cells_of(trained_loss)):
             raise InputError("build_network: returned the same cell twice. Build a new one at every call.")
@@ -195,7 +206,7 @@ class Parts:
             predictor, trained_loss = hooks.build_predictor(network), None
         else:
             predictor = LossPredictor(hooks.build_loss(network), config.batch_size)
-        assembly.speed_up(predictor.network, config, self.device)
+        assembly.speed_up_prediction(predictor.network, config, self.device, half)
         kept = KeptFeatures(network, cache) if cache else None
         return Validator(
             network, predictor, metric or MeanLoss(), samples, self.device.ranks, trained_loss, kept
