@@ -20,7 +20,7 @@ SIDE = 16  # of the blocks that are measured
 OPPONENTS = {1: np.ones((1, 1), np.float32), 3: fft.dct(np.eye(3, dtype=np.float32), axis=0, norm="ortho")}
 """By the count of channels, the rotation to brightness and two differences of colour, whose noises are unrelated."""
 
-_MOST_BLOCKS, _LEAST_BLOCKS = 2048, 24
+BLOCKS, _LEAST_BLOCKS = 2048, 24
 _BANDS = (
     np.array([4, 8, 12, 16, 20, 22, 23]) / 24
 )  # of brightness. What shines in a micrograph is a small part.
@@ -95,9 +95,9 @@ class Noise:
         return np.asarray(fft.fftshift(fft.ifft2(amplitudes).real, (1, 2)), np.float32)
 
 
-def measure_noise(picture: Picture, channels: int | None = None) -> Noise | None:
-    """The noise of the picture's flattest blocks. None if too little of the picture can tell."""
-    if (blocks := _blocks(picture, channels)) is None:
+def measure_noise(picture: Picture, channels: int | None = None, count: int = BLOCKS) -> Noise | None:
+    """The noise of the flattest of about `count` blocks. None if too little of the picture can tell."""
+    if (blocks := _blocks(picture, channels, count)) is None:
         return None
     means = blocks.mean((1, 2, 3))
     blocks = _without_slopes(
@@ -105,10 +105,10 @@ def measure_noise(picture: Picture, channels: int | None = None) -> Noise | None
     )
     brightness, gains = _gain_curve(means, blocks)
     blocks /= np.sqrt(np.interp(means, brightness, gains), dtype=np.float32)[:, None, None, None]
-    energy = np.square(blocks).mean((1, 2, 3))
+    energy = _mean_squares(blocks)
     flat = blocks[energy <= _FLAT * np.quantile(energy, 0.03)]
-    power = np.abs(fft.fft2(flat * np.outer(_WINDOW, _WINDOW))) ** 2
-    covariance = fft.ifft2(np.minimum(power.mean(0), np.median(power, 0) / np.log(2))).real
+    power = np.abs(fft.rfft2(flat * np.outer(_WINDOW, _WINDOW))) ** 2
+    covariance = fft.irfft2(np.minimum(power.mean(0), np.median(power, 0) / np.log(2)))
     lines = np.stack([_take_lines(covariance), _take_lines(covariance.swapaxes(1, 2))], 1)
     return Noise(
         covariance.astype(np.float32), lines.astype(np.float32), brightness, gains, len(flat) / len(blocks)
@@ -130,28 +130,32 @@ def plain_noise(frames: Sequence[Frame], bit_depth: int | None) -> float | None:
     return float(np.median(sigmas)) if 2 * len(sigmas) > len(noises) else None
 
 
-def _blocks(picture: Picture, channels: int | None) -> Floats | None:
+def _blocks(picture: Picture, channels: int | None, count: int) -> Floats | None:
     """(N, C, SIDE, SIDE) from all over the picture, but not where it is transparent, clipped or blank."""
     height, width, colours = picture.pixels.shape
     if min(height, width) < SIDE:
         return None
-    step = max(int((height * width / _MOST_BLOCKS) ** 0.5), 4)
+    step = max(int((height * width / count) ** 0.5), 4)
     values = picture.stacked()
     blocks = sliding_window_view(values, (SIDE, SIDE, values.shape[2]))[::step, ::step]
-    blocks = np.ascontiguousarray(blocks.reshape(-1, *blocks.shape[3:]).transpose(0, 3, 1, 2))
-    blocks = blocks[blocks[:, colours:].all((1, 2, 3)), :colours]
-    blank = (blocks == blocks[:, :, :1, :1]).all(1).mean((1, 2)) > 0.9
-    clipped = ((blocks == 0) | (blocks == picture.white)).mean((1, 2, 3)) > 0.5
+    blocks = np.ascontiguousarray(np.moveaxis(blocks[:, :, 0], 4, 2)).reshape(
+        -1, values.shape[2], SIDE * SIDE
+    )
+    if picture.alpha is not None:
+        blocks = blocks[blocks[:, colours].all(1), :colours]
+    blank = (blocks == blocks[:, :, :1]).all(1).sum(1, np.uint16) > 0.9 * SIDE**2
+    clipped = ((blocks == 0) | (blocks == picture.white)).sum((1, 2), np.uint16) > 0.5 * colours * SIDE**2
     if len(blocks := blocks[~(blank | clipped)]) < _LEAST_BLOCKS:
         return None
-    strip = Picture(blocks.transpose(0, 2, 3, 1).reshape(-1, SIDE, colours), bit_depth=picture.bit_depth)
-    return strip.to_float(channels).reshape(len(blocks), SIDE, SIDE, -1).transpose(0, 3, 1, 2)
+    # As a picture whose rows are the blocks. Its floats keep their order in memory.
+    floats = Picture(blocks.swapaxes(1, 2), bit_depth=picture.bit_depth).to_float(channels)
+    return floats.swapaxes(1, 2).reshape(len(blocks), -1, SIDE, SIDE)
 
 
 def _gain_curve(means: Floats, blocks: Floats) -> tuple[Floats, Floats]:
     """The noise's relative variance at some brightnesses, by the calmest blocks of each band."""
     # The finest differences hold the least of the scene.
-    finest = np.square(np.diff(np.diff(blocks, axis=2), axis=3)).mean((1, 2, 3))
+    finest = _mean_squares(np.diff(np.diff(blocks, axis=2), axis=3))
     bands = np.split(np.argsort(means, kind="stable"), (_BANDS * len(means)).round().astype(int))
     calmest = [band[np.argsort(finest[band], kind="stable")[: len(band) // 5 + 1]] for band in bands]
     brightness = np.array([means[chosen].mean() for chosen in calmest])
@@ -168,6 +172,11 @@ def _gain_curve(means: Floats, blocks: Floats) -> tuple[Floats, Floats]:
     return brightness.astype(np.float32), (gains / np.interp(means, brightness, gains).mean()).astype(
         np.float32
     )
+
+
+def _mean_squares(blocks: Floats) -> Floats:
+    rows = blocks.reshape(len(blocks), -1)
+    return np.asarray(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
 
 
 def _without_slopes(blocks: Floats) -> Floats:
@@ -189,7 +198,11 @@ def _take_lines(covariance: Floats) -> Floats:
 
 def is_grey(picture: Picture) -> bool:
     """Whether it has no colour, though it may be stored as RGB."""
-    return bool((picture.pixels[..., 1:] == picture.pixels[..., :1]).all())
+    samples = (
+        picture.pixels[::16, ::16],
+        picture.pixels,
+    )  # A few pixels settle it for nearly every picture in colour.
+    return all((pixels[..., 1:] == pixels[..., :1]).all() for pixels in samples)
 
 
 def with_chroma_noise(planes: Floats, sigma: float) -> Floats:

@@ -52,7 +52,10 @@ class Canvas:
 
     def normalised(self, planes: Floats) -> Floats:
         mean, std = np.array([self.mean, self.std], np.float32)[..., None, None]
-        return np.asarray((planes / 255 - mean) / std)
+        values = np.divide(planes, np.float32(255), order="C")
+        values -= mean
+        values /= std
+        return values
 
     def picture(self, planes: Floats) -> NDArray[np.uint8]:
         """The network's input as (height, width, 3) RGB again."""

@@ -13,7 +13,7 @@ from stepcell.datasets.imaging.metadata import Metadata
 from stepcell.runtime.errors import InputError
 
 MAX_PIXELS = 160_000_000
-_BAND = 256  # rows
+_BAND = 1 << 16  # values that are rounded at a time, in the cache
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
@@ -154,7 +154,13 @@ def require_known_white(top: float, name: object) -> None:
 def _quantise(values: NDArray[np.float32], dtype: np.dtype[Any], white: int) -> NDArray[Any]:
     if dtype.kind == "f":
         return values.astype(dtype)
-    pixels = np.empty(values.shape, dtype)
-    for top in range(0, len(values), _BAND):  # A second copy of an enlarged photograph would take gigabytes.
-        pixels[top : top + _BAND] = np.rint(np.clip(values[top : top + _BAND], 0, 1) * np.float32(white))
+    if (
+        values.ndim == 3 and values.shape[2] > 1 and values.strides[2] > values.strides[1]
+    ):  # A network's planes.
+        return cv2.merge([_quantise(plane, dtype, white) for plane in values.transpose(2, 0, 1)])
+    pixels, rows = np.empty(values.shape, dtype), max(_BAND * len(values) // max(values.size, 1), 1)
+    for top in range(0, len(values), rows):
+        band = values[top : top + rows].clip(0, 1)
+        band *= np.float32(white)
+        pixels[top : top + rows] = np.rint(band, band)
     return pixels

@@ -30,6 +30,16 @@ class Tile:
         stride = self.size - 2 * self.margin - self.blend
         return stride - stride % self.multiple if stride >= self.multiple else stride
 
+    def evened(self, length: int) -> "Tile":
+        """As many tiles as cover `length`, each no larger than that takes."""
+        overlap = 2 * self.margin + self.blend
+        if length <= self.size or self.stride < self.multiple:
+            return self
+        count = -(-(length - overlap) // self.stride)
+        return attrs.evolve(
+            self, size=-(-(length - overlap) // (count * self.multiple)) * self.multiple + overlap
+        )
+
 
 def run_tiled(run: Callable[[Array], Array], array: Array, tiles: Sequence[Tile]) -> Array:
     """`run(array)`, computed tile by tile. An axis no longer than its tile is left whole."""
@@ -45,8 +55,8 @@ def run_tiled(run: Callable[[Array], Array], array: Array, tiles: Sequence[Tile]
     for start, weights in zip(starts, _weights(tile, starts, length), strict=True):
         part = np.moveaxis(np.moveaxis(array, tile.axis, 0)[start : start + tile.size], 0, tile.axis)
         result = np.moveaxis(run_tiled(run, part, rest), tile.axis, -1)
-        if start == 0:
-            total = np.zeros((*result.shape[:-1], length * tile.scale), np.float32)
+        if start == 0:  # It lies in memory as the tiles do.
+            total = np.zeros_like(result, np.float32, shape=(*result.shape[:-1], length * tile.scale))
         total[..., start * tile.scale : (start + tile.size) * tile.scale] += result * weights
     return np.moveaxis(total, -1, tile.axis)
 

@@ -55,12 +55,12 @@ def write_picture(path: Path, picture: Picture, quality: int | None = None) -> N
     with _writing(path):
         if form is _TIFF:
             write_tiff(path, [picture])
-        elif picture.pixels.dtype == np.uint8:
-            path.write_bytes(_encoded(picture, form, quality))
-        elif form.name == "PNG":  # Pillow has no deep colour, and writes only the metadata.
+        elif form.name == "PNG":  # Pillow writes only the metadata.
             speck = Picture(np.zeros((1, 1, 1), np.uint8), metadata=picture.metadata)
             chunks = png.chunks(io.BytesIO(_encoded(speck, form, quality)))
             path.write_bytes(png.with_chunks(png.encode(picture.stacked()), chunks))
+        elif picture.pixels.dtype == np.uint8:
+            path.write_bytes(_encoded(picture, form, quality))
         else:
             path.write_bytes(cv2.imencode(".pnm", picture.pixels[..., ::-1])[1].tobytes())
 

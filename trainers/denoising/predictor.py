@@ -7,7 +7,14 @@ import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
 
-from stepcell.datasets.denoising.noise_level import Noise, evenly, is_grey, measure_noise, with_chroma_noise
+from stepcell.datasets.denoising.noise_level import (
+    BLOCKS,
+    Noise,
+    evenly,
+    is_grey,
+    measure_noise,
+    with_chroma_noise,
+)
 from stepcell.datasets.denoising.noisy_only import amplified
 from stepcell.datasets.imaging.images import Picture, pages, read_picture
 from stepcell.datasets.imaging.tiling import Array, middle
@@ -24,6 +31,7 @@ from stepcell.trainers.prediction.tiling import Tiling
 SHOWN_SIDE = 256  # of the middle that `samples.png` shows: shrinking a whole image would average its noise
 TILE = 512  # of an export, and of tiles that change nothing
 _FRAMES_MEASURED = 5
+_FEW_BLOCKS, _ROUGHNESS = 192, 1.15  # and the factor by which their noise may be off
 
 
 class DenoisingPredictor(PicturePredictor[None]):
@@ -48,7 +56,10 @@ class DenoisingPredictor(PicturePredictor[None]):
         tiling = Tiling.of(network, config.tile, usual, net.margin, net.receptive_field, config.channels)
         super().__init__(network, config, tiling=tiling, depth=depth)
         self.real_noise = real_noise
-        self._of_last_file: tuple[Input, Noise | None] | None = None
+        self._measured_last: tuple[Item | Input | None, Noise | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_measured_last": None}
 
     def prepare(self, image: NDArray[Any]) -> Sample:
         """From the network's own (C, H, W) floats."""
@@ -85,23 +96,25 @@ class DenoisingPredictor(PicturePredictor[None]):
     def samples(self, item: Item) -> list[Sample]:
         """A grey model takes the colours one at a time."""
         rows = self._rows(item.picture)
-        noise = None if self.real_noise else self.noise_of(item)
-        if noise:
-            self._compare_noise(item, noise)
-        if noise and self._lacks_colour(item.picture):
+        if self.real_noise:
+            return [(row,) for row in rows]
+        self._compare_noise(item)
+        if self._lacks_colour(item.picture) and (noise := self.noise_of(item)):
             return [(with_chroma_noise(rows[0], noise.sigma),)]
         return [(row,) for row in rows]
 
     def noise_of(self, item: Item) -> Noise | None:
         """A video or a stack has one: the middle one by correlation, of a few of its frames."""
-        if item.input is None or item.input.kind == "image":
-            return _measured(item.picture)
-        if (known := self._of_last_file) is None or known[0] is not item.input:
-            frames = evenly(pages(item.input.path), _FRAMES_MEASURED)
+        whole = item if _is_still(item) else item.input
+        if self._measured_last is None or self._measured_last[0] is not whole:
+            frames = (
+                [] if _is_still(item) or not item.input else evenly(pages(item.input.path), _FRAMES_MEASURED)
+            )
             pictures = (read_picture(frame, bit_depth=item.picture.bit_depth) for frame in frames)
-            noises = sorted(filter(None, map(_measured, pictures)), key=lambda noise: noise.correlation)
-            known = self._of_last_file = item.input, noises[len(noises) // 2] if noises else None
-        return known[1]
+            noises = filter(None, map(_measured, pictures if frames else [item.picture]))
+            ranked = sorted(noises, key=lambda noise: noise.correlation)
+            self._measured_last = whole, ranked[len(ranked) // 2] if ranked else None
+        return self._measured_last[1]
 
     def result(self, item: Item, predictions: list[Array]) -> Array:
         output = predictions[0][None] if len(predictions) == 1 else np.stack(predictions)
@@ -116,23 +129,31 @@ class DenoisingPredictor(PicturePredictor[None]):
         """Whether a colour model is given a grey picture, which may be stored as RGB."""
         return self.config.channels == 3 and is_grey(picture)
 
-    def _compare_noise(self, item: Item, noise: Noise) -> None:
+    def _compare_noise(self, item: Item) -> None:
+        """Warn if the model does not suit the noise. A few blocks clear most pictures, in a tenth of the time."""
+        is_known = self._measured_last is not None and self._measured_last[0] is item
+        rough = _measured(item.picture, _FEW_BLOCKS) if _is_still(item) and not is_known else None
+        if rough and not (rough.is_smeared or self._mismatch(item, rough, _ROUGHNESS)):
+            return
+        if (noise := self.noise_of(item)) and (mismatch := self._mismatch(item, noise)):
+            self.warn_once(*mismatch)
+
+    def _mismatch(self, item: Item, noise: Noise, slack: float = 1) -> tuple[str, str] | None:
+        """A topic and a warning. The noise may be `slack` times stronger or weaker than was measured."""
         config, found = self.config, noise.sigma
         low, high = (0, config.max_sigma) if config.blind else (config.sigma, config.sigma)
         known = f"up to {high:g}" if config.blind else f"{high:g}"
         start = f"{item.name} has noise of about sigma {found:.0f}, and the model was trained for {known}"
         if noise.is_smeared and noise.is_plain:
-            self.warn_once(
-                "smeared",
+            return "smeared", (
                 f"{item.name} has noise that correlates by {noise.correlation:.2f} between neighbours, and the model "
-                "was trained for white noise. For a camera's, take nbsn-sidd, or train --preset noisy_only.",
+                "was trained for white noise. For a camera's, take nbsn-sidd, or train --preset noisy_only."
             )
-        elif _is_too_strong(found, config):
-            self.warn_once("strong", f"{start}, so noise will remain. Use a model for stronger noise.")
-        elif found < 0.7 * low and config.strength == 1:
-            self.warn_once(
-                "weak", f"{start}, so detail will be lost. Lower --strength, or use a blind model."
-            )
+        if _is_too_strong(found * slack, config):
+            return "strong", f"{start}, so noise will remain. Use a model for stronger noise."
+        if found / slack < 0.7 * low and config.strength == 1:
+            return "weak", f"{start}, so detail will be lost. Lower --strength, or use a blind model."
+        return None
 
     def _rows(self, picture: Picture) -> Array:
         planes = planes_of(picture, max(picture.pixels.shape[2], self.config.channels))
@@ -164,8 +185,12 @@ def _without_clean_image(noisy: Array, denoised: Array, deviation: float) -> Fig
     return [*panels, amplified("removed", noisy - denoised, deviation)]
 
 
-def _measured(picture: Picture) -> Noise | None:
-    return measure_noise(picture, 1 if is_grey(picture) else None)
+def _is_still(item: Item) -> bool:
+    return item.input is None or item.input.kind == "image"
+
+
+def _measured(picture: Picture, blocks: int = BLOCKS) -> Noise | None:
+    return measure_noise(picture, 1 if is_grey(picture) else None, blocks)
 
 
 def _is_too_strong(sigma: float, config: DenoisingConfig) -> bool:

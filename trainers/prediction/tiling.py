@@ -22,6 +22,7 @@ WHOLE_BUDGET, TILE_BUDGET = 4 * 10**9, 10**9
 _SMALL = 256 * 256  # pixels, in all frames, that are run without measuring the network
 _PROBE = 64  # the side of the input that measures it
 _LEAST_OVERLAP = 8
+_MOST_EXACT = 1024  # the side of tiles that change nothing, where their overlap is a few per cent
 _WORKSPACE = 1.25  # Kernels take memory beside their outputs.
 # Bytes for each value of the input and of the result: floats, the stored pixels, and the encoder's copy.
 _PER_INPUT, _PER_RESULT = 20, 7
@@ -80,8 +81,9 @@ class Tiling:
         self._require_room(run, batch.shape[1:], min(batch.shape[-3], 3), "A picture")
         tiles, (height, width) = self._tiles(run, batch.shape[1:]), batch.shape[-2:]
         if tiles and not (self.is_exact or self.only_side):
+            side = max(tile.size for tile in tiles)
             warn(
-                f"A picture of {width}x{height} is cut into tiles of {tiles[0].size}, and this network sees past "
+                f"A picture of {width}x{height} is cut into tiles of {side}, and this network sees past "
                 f"their overlap, so the result differs from the whole picture's. With enough memory, "
                 f"--tile {max(height, width)} runs it whole."
             )
@@ -104,25 +106,30 @@ class Tiling:
 
     def _tiles(self, run: Run, shape: Shape) -> list[Tile]:
         """For `run_tiled`. There are none for a picture that is run whole."""
-        tile, is_fixed = self.tile, self.is_given or self.is_exact
-        if max(shape[-2:]) <= tile.size if is_fixed else _is_small(shape):
+        tile, area = self.tile, shape[-2] * shape[-1]
+        if max(shape[-2:]) <= tile.size if self.is_given or self.is_exact else _is_small(shape):
             return []
         pixel_bytes, scale = self._measure(run, shape[:-2])
         if not scale and self.is_given:
             raise InputError("--tile: needs a network whose output grows with its input, pixel for pixel.")
-        if not is_fixed:
-            if not scale or pixel_bytes * shape[-2] * shape[-1] <= WHOLE_BUDGET:
-                return []
-            side = math.isqrt(int(TILE_BUDGET / pixel_bytes))
-            tile = _blended(max(side - side % _PROBE, _PROBE), tile.multiple)
-        return [attrs.evolve(tile, axis=axis, scale=scale) for axis in (-2, -1)]
+        if self.is_given:
+            return [attrs.evolve(tile, axis=axis, scale=scale) for axis in (-2, -1)]
+        side = math.isqrt(int(TILE_BUDGET / pixel_bytes))
+        side = max(side - side % _PROBE, _PROBE)
+        if self.is_exact:  # The result is the same in any tiles, so they are those that overlap least.
+            tile = attrs.evolve(tile, size=max(min(side, _MOST_EXACT), tile.size))
+        else:
+            tile = _blended(side, tile.multiple)
+        if not scale or (area <= tile.size**2 if self.is_exact else pixel_bytes * area <= WHOLE_BUDGET):
+            return []
+        return [attrs.evolve(tile, axis=axis, scale=scale).evened(shape[axis]) for axis in (-2, -1)]
 
     def _require_room(self, run: Run, shape: Shape, colours: int, name: str) -> None:
         if _is_small(shape):
             return
         *leading, height, width = shape
         tiles, (pixel_bytes, scale) = self._tiles(run, shape), self._measure(run, shape[:-2])
-        sides = [min(side, tiles[0].size) if tiles else side for side in (height, width)]
+        sides = [min(shape[tile.axis], tile.size) for tile in tiles] or [height, width]
         result = _PER_RESULT + _PER_CHROMA if colours > leading[-1] else _PER_RESULT
         pictures = math.prod(leading[:-1]) * height * width * colours * (_PER_INPUT + result * scale**2)
         network, limit, runtime = pixel_bytes * math.prod(sides), memory_limit(), runtime_memory()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import attrs
+import cv2
 import numpy as np
 from mindspore import nn
 from numpy.typing import NDArray
@@ -60,6 +61,9 @@ def normalised(picture: NDArray[Any], size: int | None = None) -> NDArray[np.flo
     With `size`, it is resized to a square of that side first.
     """
     picture = Picture(picture).resized(size, size).pixels if size else picture
+    if picture.dtype == np.uint8 and picture.shape[2] == 3:  # Each byte's value is worked out once.
+        table = normalised(np.arange(256, dtype=np.float32).reshape(1, -1, 1) / np.float32(255))
+        return np.stack([cv2.LUT(plane, own) for plane, own in zip(cv2.split(picture), table, strict=True)])
     values = picture / np.float32(255) if picture.dtype == np.uint8 else picture
     return np.ascontiguousarray(((values - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1), np.float32)
 

@@ -82,7 +82,7 @@ def test_beyond_the_budget_the_tiles_follow_from_the_network_alone(monkeypatch, 
         limit(size)
         results.append(restorers(Mean(64))[0](RAMP))
     np.testing.assert_array_equal(*results)
-    assert caplog.text.count("tiles of 128") == 2
+    assert caplog.text.count("tiles of 120") == 2
     np.testing.assert_allclose(restorers(Mean(8))[0](RAMP), 0.5, atol=1e-3)
 
 
