@@ -25,8 +25,9 @@ lint: $(VENV)/dev.done
 faults: $(VENV)/base.done  ## Kill runs of every task 100 times, resume them, and compare
 	$(BIN)/python -m benchmarks.faults
 
-bench: $(VENV)/dev.done .venv-bench/references.done  ## Time training and prediction against their peers
+bench: $(VENV)/dev.done .venv-bench/references.done  ## Time training and prediction against their peers, and each interface
 	$(BIN)/python -m benchmarks.speed --out $(OUT)
+	$(BIN)/python -m benchmarks.interfaces --out $(basename $(OUT))-interfaces.json
 
 parity: $(VENV)/base.done .venv-bench/references.done  ## Compare each published architecture with its reference
 	$(BIN)/python -m benchmarks.parity
@@ -37,6 +38,8 @@ docs: $(VENV)/base.done  ## Write docs/api.md from the docstrings
 .venv-bench/references.done: .venv-bench/torch.done
 	.venv-bench/bin/pip install --quiet onnx onnxruntime onnxscript spandrel timm transformers
 	.venv-bench/bin/pip install --quiet --no-deps --no-build-isolation basicsr==1.4.2 bob.bio.face==8.0.1
+	@# Its one other dependency sends telemetry.
+	.venv-bench/bin/pip install --quiet --no-deps openvino
 	@touch $@
 
 # The PyTorch peers borrow .venv's libraries for their data, so they need the same Python.

@@ -18,16 +18,17 @@ ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = sysconfig.get_path("platlib")
 # By default glibc returns large blocks at once, and PyTorch spends much of a step in page faults.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+PEERS = ("pytorch", "openvino", "onnxruntime")
 
 
-def environment(pytorch: bool = False) -> dict[str, str]:
-    """PyTorch runs without the instruction-set cap that MindSpore needs, and that importing stepcell would set."""
-    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "DEFAULT" if pytorch else "AVX2"}
+def environment(peer: bool = False) -> dict[str, str]:
+    """A peer runs without the instruction-set cap that MindSpore needs, and that importing stepcell would set."""
+    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "DEFAULT" if peer else "AVX2"}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     # The peers load their samples with stepcell's data sets, and so with this environment's libraries.
-    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *([LIBRARIES] if pytorch else [])])
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *([LIBRARIES] if peer else [])])
     variables["OPENBLAS_NUM_THREADS"] = "1"  # as stepcell's loader sets it; PyTorch's own BLAS is another
-    return variables | ALLOCATOR | ({} if pytorch else {"GLOG_v": "3"})
+    return variables | ALLOCATOR | ({} if peer else {"GLOG_v": "3"})
 
 
 class Contestant:
@@ -40,7 +41,7 @@ class Contestant:
         self.process = subprocess.Popen(
             [python, "-m", f"benchmarks.{module}", name, case, folder],
             cwd=ROOT,
-            env=environment(name.startswith("pytorch")),
+            env=environment(name.startswith(PEERS)),
             stdin=subprocess.DEVNULL,
             preexec_fn=os.setpgrp,
         )
@@ -79,11 +80,11 @@ Field = Mapping[str, Contestant]
 
 @contextmanager
 def race(modules: Mapping[str, str], case: str, folder: Path, rounds: int, torch: str) -> Iterator[Field]:
-    """The contestants after their turns, from each one's name and its module. `torch` is PyTorch's Python."""
+    """The contestants after their turns, from each one's name and its module. `torch` is the peers' Python."""
     with ExitStack() as stack:
         field = {}
         for name, module in modules.items():
-            python = torch if name.startswith("pytorch") else sys.executable
+            python = torch if name.startswith(PEERS) else sys.executable
             field[name] = stack.enter_context(closing(Contestant(name, python, module, case, folder)))
             field[name].await_first_step()
         for _ in range(rounds):

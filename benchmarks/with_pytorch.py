@@ -23,8 +23,10 @@ from benchmarks.pytorch.editing import Editing
 from benchmarks.pytorch.face import Face
 from benchmarks.pytorch.layers import Peer
 from benchmarks.pytorch.pose import Pose
+from benchmarks.pytorch.references import DETR, NAFNet, Reference, SwinIR
 
 PEERS = {"denoising": Denoising, "editing": Editing, "pose": Pose, "face": Face, "detection": Detection}
+PEERS |= {"nafnet": NAFNet, "swinir": SwinIR, "detr": DETR}
 TOLERANCE = 1e-3
 # Rounding can swap two proposals of nearly equal score, and then other boxes are drawn.
 ROI_TOLERANCE = 0.05
@@ -73,6 +75,8 @@ def main(contestant: str, task: str, folder: str) -> None:
     options = contestant.split("+")
     layout = torch.channels_last if "channels_last" in options else torch.contiguous_format
     peer = PEERS[task](reference).to(memory_format=layout)
+    if isinstance(peer, Reference):
+        peer.require_size()
     del reference["weights"]  # they would count as PyTorch's memory
     optimizer, pacer = make_optimizer(peer), Pacer(Path(folder, f"{contestant}.json"))
     for step, (images, *targets) in enumerate(batches(reference, int("worker" in options))):
@@ -83,7 +87,8 @@ def main(contestant: str, task: str, folder: str) -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=step > 0 and "bfloat16" in options):
             terms = peer(images.contiguous(memory_format=layout), *targets)
         if step == 0:
-            Path(folder, f"{contestant}.check").write_text(json.dumps(check(terms, reference["terms"])))
+            differences = {} if isinstance(peer, Reference) else check(terms, reference["terms"])
+            Path(folder, f"{contestant}.check").write_text(json.dumps(differences))
         sum(terms.values()).backward()
         if peer.config["clip_norm"]:
             torch.nn.utils.clip_grad_norm_(peer.parameters(), peer.config["clip_norm"])
