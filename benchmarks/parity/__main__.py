@@ -5,6 +5,7 @@ those files as a user would, and exports them again. `reload` gives the exported
 """
 
 import importlib
+import os
 import pkgutil
 import subprocess
 import sys
@@ -16,12 +17,16 @@ ROOT = Path(__file__).resolve().parents[2]
 AREAS = [
     module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.name[0] != "_"
 ]
+# From before MindSpore is imported, which caps the instruction set and the threads, and so changes PyTorch's rounding.
+ENVIRONMENT = dict(os.environ)
 
 
 def with_pytorch(area: str, step: str, folder: str) -> None:
     """PyTorch has an environment of its own: it needs NumPy 2, and MindSpore NumPy 1."""
     code = f"import sys, pathlib, benchmarks.parity.{area} as area; area.{step}(pathlib.Path(sys.argv[1]))"
-    subprocess.run([ROOT / ".venv-bench/bin/python", "-c", code, folder], check=True, cwd=ROOT)
+    subprocess.run(
+        [ROOT / ".venv-bench/bin/python", "-c", code, folder], check=True, cwd=ROOT, env=ENVIRONMENT
+    )
 
 
 def main(areas: list[str]) -> int:
