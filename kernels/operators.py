@@ -62,9 +62,7 @@ class ShapeGuard(ops.PrimitiveWithInfer):
     def __call__(self, *given: Any) -> Any:
         inputs = _leaves(given)
         fit = all(isinstance(x, Tensor) and x.dtype == ms.float32 for x in inputs)
-        if not fit:
-            return False
-        return self._check_known([x.shape for x in inputs])
+        return fit and self._check_known([x.shape for x in inputs])
 
     def __infer__(self, *given: dict[str, Any]) -> dict[str, Any]:
         types = _leaves([x["dtype"] for x in given])

@@ -198,10 +198,8 @@ def _take_lines(covariance: Floats) -> Floats:
 
 def is_grey(picture: Picture) -> bool:
     """Whether it has no colour, though it may be stored as RGB."""
-    samples = (
-        picture.pixels[::16, ::16],
-        picture.pixels,
-    )  # A few pixels settle it for nearly every picture in colour.
+    # A few pixels settle it for nearly every picture in colour.
+    samples = picture.pixels[::16, ::16], picture.pixels
     return all((pixels[..., 1:] == pixels[..., :1]).all() for pixels in samples)
 
 

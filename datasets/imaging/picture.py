@@ -154,9 +154,8 @@ def require_known_white(top: float, name: object) -> None:
 def _quantise(values: NDArray[np.float32], dtype: np.dtype[Any], white: int) -> NDArray[Any]:
     if dtype.kind == "f":
         return values.astype(dtype)
-    if (
-        values.ndim == 3 and values.shape[2] > 1 and values.strides[2] > values.strides[1]
-    ):  # A network's planes.
+    is_planar = values.ndim == 3 and values.shape[2] > 1 and values.strides[2] > values.strides[1]
+    if is_planar:  # as a network's output is
         return cv2.merge([_quantise(plane, dtype, white) for plane in values.transpose(2, 0, 1)])
     pixels, rows = np.empty(values.shape, dtype), max(_BAND * len(values) // max(values.size, 1), 1)
     for top in range(0, len(values), rows):

@@ -54,11 +54,11 @@ class Packer:
         return self._packed[key][0]
 
     def _product(self, filters: Floats) -> Floats:
-        matrix = filters.transpose(0, 2, 3, 1).reshape(len(filters), -1)
+        matrix = _by_tap(filters)
         return _columns(_paired(matrix) if self.rounds(Kind.PRODUCT, filters) else matrix, 2 * self.lanes)
 
     def _winograd(self, filters: Floats) -> Floats:
-        panels = _columns(filters.transpose(0, 2, 3, 1).reshape(len(filters), -1), 2 * self.lanes)
+        panels = _columns(_by_tap(filters), 2 * self.lanes)
         points = aligned(4 * panels.size)
         count, channels = (ctypes.c_int64(number) for number in (len(panels), filters.shape[1]))
         self.library.transform_filters(panels.ctypes, count, channels, points.ctypes)
@@ -69,6 +69,11 @@ class Packer:
 
     def _depthwise(self, filters: Floats) -> Floats:
         return _columns(filters.reshape(len(filters), -1), len(filters) + -len(filters) % self.lanes)
+
+
+def _by_tap(filters: Floats) -> Floats:
+    """A row for each output, with the input channels of each tap side by side."""
+    return filters.transpose(0, 2, 3, 1).reshape(len(filters), -1)
 
 
 def _columns(matrix: Floats, width: int) -> Floats:

@@ -12,10 +12,8 @@ from stepcell.kernels.planned.packing import Floats, Packer
 from stepcell.kernels.planned.views import View, merged_axes
 from stepcell.kernels.stages import Pair, Window
 
-_LEAST_WINOGRAD = (
-    8,
-    16,
-)  # input channels and output pixels. With fewer, its transforms cost more than they save.
+# With fewer input channels or pixels, Winograd's transforms cost more than they save.
+_LEAST_CHANNELS, _LEAST_PIXELS = 8, 16
 
 
 class Unplannable(Exception):
@@ -139,7 +137,7 @@ class Builder:
         kind = Kind.PRODUCT
         if filters.shape[1] != channels:
             kind, x = Kind.DEPTHWISE, Joined([x.view(self)])
-        elif is_dense_3x3 and channels >= _LEAST_WINOGRAD[0] and height * width >= _LEAST_WINOGRAD[1]:
+        elif is_dense_3x3 and channels >= _LEAST_CHANNELS and height * width >= _LEAST_PIXELS:
             kind = Kind.WINOGRAD
             if x.gate or any(part.shape[3] % self.packer.lanes for part in x.parts[:-1]):
                 x = Joined([x.view(self)])

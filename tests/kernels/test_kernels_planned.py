@@ -185,6 +185,14 @@ def test_a_plan_follows_a_change_to_its_network(change):
     assert_as_stock(predictor, x)
 
 
+class RoundABlock(nn.Cell):
+    """A user's cell that holds one of the library's."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = DistillationBlock(8, False)
+
+
 def test_a_users_cell_runs_at_every_call_round_its_planned_parts():
     class Counting(nn.Cell):
         def __init__(self):
@@ -202,11 +210,7 @@ def test_a_users_cell_runs_at_every_call_round_its_planned_parts():
 
 
 def test_a_change_between_two_calls_within_one_prediction_is_followed():
-    class Twice(nn.Cell):
-        def __init__(self):
-            super().__init__()
-            self.block = DistillationBlock(8, False)
-
+    class Twice(RoundABlock):
         def construct(self, x):
             first = self.block(x)
             self.block.merge.bias.set_data(self.block.merge.bias + 1)
@@ -223,11 +227,7 @@ def test_a_change_to_a_class_is_followed(monkeypatch):
 
 
 def test_a_users_compiled_cell_may_hold_planned_parts():
-    class Compiled(nn.Cell):
-        def __init__(self):
-            super().__init__()
-            self.block = DistillationBlock(8, False)
-
+    class Compiled(RoundABlock):
         @ms.jit
         def construct(self, x):
             return 2 * self.block(x)
@@ -236,11 +236,7 @@ def test_a_users_compiled_cell_may_hold_planned_parts():
 
 
 def test_a_gradient_within_a_prediction_is_right():
-    class Saliency(nn.Cell):
-        def __init__(self):
-            super().__init__()
-            self.block = DistillationBlock(8, False)
-
+    class Saliency(RoundABlock):
         def construct(self, x):
             return ms.grad(self.block)(x)
 

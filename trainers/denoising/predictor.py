@@ -29,7 +29,7 @@ from stepcell.trainers.prediction.predictor import PicturePredictor
 from stepcell.trainers.prediction.tiling import Tiling
 
 SHOWN_SIDE = 256  # of the middle that `samples.png` shows: shrinking a whole image would average its noise
-TILE = 512  # of an export, and of tiles that change nothing
+TILE = 512  # of an export, and the least limit on tiles that change nothing
 _FRAMES_MEASURED = 5
 _FEW_BLOCKS, _ROUGHNESS = 192, 1.15  # and the factor by which their noise may be off
 
@@ -104,16 +104,10 @@ class DenoisingPredictor(PicturePredictor[None]):
         return [(row,) for row in rows]
 
     def noise_of(self, item: Item) -> Noise | None:
-        """A video or a stack has one: the middle one by correlation, of a few of its frames."""
-        whole = item if _is_still(item) else item.input
-        if self._measured_last is None or self._measured_last[0] is not whole:
-            frames = (
-                [] if _is_still(item) or not item.input else evenly(pages(item.input.path), _FRAMES_MEASURED)
-            )
-            pictures = (read_picture(frame, bit_depth=item.picture.bit_depth) for frame in frames)
-            noises = filter(None, map(_measured, pictures if frames else [item.picture]))
-            ranked = sorted(noises, key=lambda noise: noise.correlation)
-            self._measured_last = whole, ranked[len(ranked) // 2] if ranked else None
+        """A video or a stack has one for all its frames."""
+        source = item if _is_still(item) else item.input
+        if self._measured_last is None or self._measured_last[0] is not source:
+            self._measured_last = source, _measured(item.picture) if _is_still(item) else _of_frames(item)
         return self._measured_last[1]
 
     def result(self, item: Item, predictions: list[Array]) -> Array:
@@ -187,6 +181,15 @@ def _without_clean_image(noisy: Array, denoised: Array, deviation: float) -> Fig
 
 def _is_still(item: Item) -> bool:
     return item.input is None or item.input.kind == "image"
+
+
+def _of_frames(item: Item) -> Noise | None:
+    """The middle one by correlation, of a few frames of the item's file."""
+    assert item.input is not None
+    frames = evenly(pages(item.input.path), _FRAMES_MEASURED)
+    pictures = (read_picture(frame, bit_depth=item.picture.bit_depth) for frame in frames)
+    noises = sorted(filter(None, map(_measured, pictures)), key=lambda noise: noise.correlation)
+    return noises[len(noises) // 2] if noises else None
 
 
 def _measured(picture: Picture, blocks: int = BLOCKS) -> Noise | None:

@@ -29,7 +29,7 @@ from stepcell.trainers.prediction.predictor import PicturePredictor
 from stepcell.trainers.prediction.tiling import Tiling
 
 SHOWN_SIDE = 160  # of the middle that `samples.png` shows; in a whole image the differences would vanish
-TILE = 256  # of an export, and of tiles that change nothing
+TILE = 256  # of an export, and the least limit on tiles that change nothing
 
 
 def protocol(config: EditingConfig) -> Fidelity:
