@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -93,6 +94,18 @@ def race(modules: Mapping[str, str], case: str, folder: Path, rounds: int, torch
         yield field
 
 
+def first_steps(
+    modules: Mapping[str, str], case: str, folder: Path, rounds: int, torch: str
+) -> dict[str, float]:
+    """The median seconds to each contestant's first step. Each starts alone: memory that others hold slows a start."""
+    seconds: dict[str, list[float]] = {name: [] for name in modules}
+    for name in list(modules) * rounds:
+        shutil.rmtree(folder / name, ignore_errors=True)  # an earlier start's run folder
+        with race({name: modules[name]}, case, folder, 0, torch) as field:
+            seconds[name].append(field[name].first_step)
+    return {name: round(median(times), 2) for name, times in seconds.items()}
+
+
 def fastest(contestants: Sequence[Contestant]) -> Contestant:
     return min(contestants, key=lambda contestant: median(contestant.step_seconds))
 
@@ -105,7 +118,6 @@ def figures(field: Field) -> dict[str, dict[str, float]]:
     return {
         "step_seconds": {name: round(median(c.step_seconds), 4) for name, c in field.items()},
         "peak_memory_mb": {name: c.peak_megabytes() for name, c in field.items()},
-        "first_step_seconds": {name: round(c.first_step, 1) for name, c in field.items()},
     }
 
 

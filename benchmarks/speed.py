@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.cases import MODELS, RUNS, data_of
-from benchmarks.race import ROOT, environment, fastest, figures, import_megabytes, race, speed_up
+from benchmarks.race import ROOT, environment, fastest, figures, first_steps, import_megabytes, race, speed_up
 
 CPU = Path("/proc/cpuinfo").read_text()
 PYTORCH = ("pytorch", "pytorch+channels_last", "pytorch+channels_last+compiled")
@@ -23,6 +23,7 @@ PYTORCH = ("pytorch", "pytorch+channels_last", "pytorch+channels_last+compiled")
 HAS_BFLOAT16 = bool(re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", CPU))
 # Where making a batch is a large part of a step, PyTorch also enters with a DataLoader worker.
 DATA_HEAVY = ("editing", "face")
+STARTS = 3
 STOCK = ["stepcell_stock_operators", "model_train"]
 
 
@@ -35,24 +36,23 @@ def training(task: str, folder: Path, options: argparse.Namespace) -> Iterator[t
     modules = dict.fromkeys(peers, "with_pytorch") | dict.fromkeys((*own, *stock), "with_mindspore")
     with race(modules, task, folder, options.rounds, options.torch_python) as field:
         ours, exact = field["stepcell"], fastest([field[name] for name in peers if "bfloat16" not in name])
-        result = {"vs_pytorch": speed_up(ours, exact)} | {
+        result: dict[str, Any] = {"vs_pytorch": speed_up(ours, exact)} | {
             f"vs_{name}": speed_up(ours, field[name]) for name in stock
         }
         if narrow:
             result["vs_any_precision"] = speed_up(
                 *(fastest([field[name] for name in side]) for side in (own, peers))
             )
-        yield (
-            task,
-            result
-            | {
-                "data_wait": round(median(turn["waited"] / turn["seconds"] for turn in ours.turns), 4),
-                "faster_pytorch": exact.name,
-                **figures(field),
-                "peer_loss_difference": json.loads((folder / f"{exact.name}.check").read_text()),
-                "data": Path(data_of(RUNS[task][0]) or "demo").name,
-            },
-        )
+        result |= {
+            "data_wait": round(median(turn["waited"] / turn["seconds"] for turn in ours.turns), 4),
+            "faster_pytorch": exact.name,
+            **figures(field),
+            "peer_loss_difference": json.loads((folder / f"{exact.name}.check").read_text()),
+            "data": Path(data_of(RUNS[task][0]) or "demo").name,
+        }
+    starters = {name: modules[name] for name in ("stepcell", PYTORCH[0])}
+    starts = first_steps(starters, task, folder, STARTS, options.torch_python)
+    yield task, result | {"first_step_seconds": starts}
 
 
 def prediction(model: str, folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:

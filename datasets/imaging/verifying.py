@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +22,8 @@ from stepcell.runtime.errors import InputError, listed
 log = logging.getLogger(__name__)
 
 VERIFY_FILES, VERIFY_BYTES, VERIFY_PAGES = 10_000, 256 << 20, 32
+# Files that are read this quickly spend their time in Python, where threads only hold each other up.
+_QUICK_SECONDS, _WARM_UP_SECONDS = 2.5e-4, 0.05
 # By type: the brightest value up to which a whole set is too dark to be meant so, and what to do about it.
 _NARROW = {
     "uint16": (255, "If they hold bytes, pass --bit_depth 8; if they are dark, 16."),
@@ -107,8 +110,12 @@ def _notes(paths: Sequence[Path], findings: Sequence[_Finding], knows_depth: boo
 
 
 def _inspect_all(paths: Sequence[Frame], bit_depth: int | None, most_pages: int) -> list[_Finding]:
+    inspect, findings = partial(_inspect, bit_depth=bit_depth, most_pages=most_pages), list[_Finding]()
+    allowed = time.perf_counter() + _WARM_UP_SECONDS
+    while len(findings) < len(paths) and time.perf_counter() < allowed + _QUICK_SECONDS * len(findings):
+        findings.append(inspect(paths[len(findings)]))
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return list(pool.map(partial(_inspect, bit_depth=bit_depth, most_pages=most_pages), paths))
+        return [*findings, *pool.map(inspect, paths[len(findings) :])]
 
 
 def _inspect(path: Frame, bit_depth: int | None, most_pages: int) -> _Finding:

@@ -81,8 +81,10 @@ class _Board:
             event_pb2.Event(wall_time=time.time(), step=step and step + 1, session_log=start)
         )
 
-    def add(self, step: int, values: Any) -> None:
-        self.writer.write_event(event_pb2.Event(wall_time=time.time(), step=step, summary=values))
+    def add(self, step: int, *summaries: Any) -> None:
+        """They share one flush, which waits for the disk."""
+        for values in summaries:
+            self.writer.write_event(event_pb2.Event(wall_time=time.time(), step=step, summary=values))
         self.writer.flush()
 
 
@@ -104,9 +106,8 @@ class _Records:
     def _add(self, name: str, group: str, step: int, values: dict[str, Any]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(files.to_json({"step": step, **values}) + "\n")
-        for key, value in values.items():
-            if np.isfinite(value):
-                self.board.add(step, summary.scalar(f"{group}/{key}", value))
+        finite = {key: value for key, value in values.items() if np.isfinite(value)}
+        self.board.add(step, *(summary.scalar(f"{group}/{key}", value) for key, value in finite.items()))
 
 
 def _series(lines: list[dict[str, Any]], name: str) -> tuple[Any, Any]:

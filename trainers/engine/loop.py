@@ -203,8 +203,10 @@ class Poll:
             now > self.deadline,
             now > self.next_save,
         ]
-        earlier, self.ballot = self.ballot, self.ranks.sum(votes)
-        *received, late, self.save = ((earlier if self.lags else self.ballot).asnumpy() > 0).tolist()
+        if self.ranks.size > 1:
+            earlier, self.ballot = self.ballot, self.ranks.sum(votes)
+            votes = ((earlier if self.lags else self.ballot).asnumpy() > 0).tolist()
+        *received, late, self.save = votes
         self.signal = next(
             (number for number, seen in zip(signals.STOPS, received, strict=True) if seen), None
         )
