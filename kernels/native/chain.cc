@@ -79,7 +79,7 @@ struct Chain {
   void predict(Range images, Tensor y) const {
     auto part = [&](Tensor t) {
       Index rows = t.n / x.n;  // a dense layer has several for each image
-      return Tensor{t.data ? t.plane(images.begin * rows, 0) : nullptr, images.size() * rows, t.c, t.h, t.w};
+      return t.images({images.begin * rows, images.end * rows});
     };
     std::vector<Buffer> buffers(stages.size() + 1);
     Tensors values{part(x)};

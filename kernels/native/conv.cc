@@ -1,6 +1,7 @@
 // The choice of a method for each convolution. A transposed one is an ordinary one's input gradient.
 #include "conv.h"
 
+#include "lookahead.h"
 #include "pairs.h"
 
 static const Method &method_for(const Conv &conv) {
@@ -34,23 +35,78 @@ template <class Pass> static void run(Conv conv, Tensor Conv::*a, int a_axis, Te
   pass(method, conv);
 }
 
-// Calls pass(conv). A strided 1x1 convolution becomes one without a stride, of a copy of the pixels that it reads.
-template <class Pass> static void without_stride(Conv conv, Pass pass) {
-  const Tensor x = conv.x, y = conv.y;
-  const Index down = conv.stride_h, across = conv.stride_w;
-  bool padded = conv.top || conv.left || (y.h - 1) * down >= x.h || (y.w - 1) * across >= x.w;
+// Whether the convolution is a strided 1x1 one, and so one without a stride of the pixels that it reads.
+static bool only_skips_pixels(const Conv &c) {
+  bool padded = c.top || c.left || (c.y.h - 1) * c.stride_h >= c.x.h || (c.y.w - 1) * c.stride_w >= c.x.w;
   // One pixel would go to the dense method, which takes nothing pending.
-  if (conv.w.area() > 1 || down * across == 1 || padded || y.area() == 1) return pass(conv);
-  Scratch memory(ceil_div(x.n * x.c * y.area(), LANES));
-  conv.x = {memory.floats(), x.n, x.c, y.h, y.w}, conv.stride_h = conv.stride_w = 1;
-  run_each(x.n * x.c, [=](Index p) {
-    float *to = conv.x.plane(0, p);
-    for (Index i = 0; i < y.h; i++) {
-      const float *from = x.plane(0, p) + i * down * x.w;
-      for (Index j = 0; j < y.w; j++) *to++ = from[j * across];
-    }
+  return c.w.area() == 1 && c.stride_h * c.stride_w > 1 && !padded && c.y.area() > 1;
+}
+
+// That other convolution. Its x has memory of its own.
+struct Unstrided : Conv {
+  const Conv &strided;
+  Scratch memory{ceil_div(x.n * x.c * y.area(), LANES)};
+
+  explicit Unstrided(const Conv &strided) : Conv(strided), strided(strided) {
+    x = {memory.floats(), x.n, x.c, y.h, y.w}, stride_h = stride_w = 1;
+  }
+
+  // Calls visit(a value in a plane of this x, its offset in the strided one's x).
+  template <class Visit> INLINE void each_pixel(Index plane, Visit visit) const {
+    float *own = x.plane(0, plane);
+    for (Index i = 0, across = strided.stride_w, width = x.w; i < x.h; i++)
+      for (Index j = 0, row = (plane * strided.x.h + i * strided.stride_h) * strided.x.w; j < width; j++)
+        visit(*own++, row + j * across);
+  }
+  const Conv &read() const {
+    run_each(x.n * x.c, [&](Index p) { each_pixel(p, [&](float &own, Index at) { own = strided.x[at]; }); });
+    return *this;
+  }
+};
+
+// The direct method copies its inputs. Where the weights are few, a thread takes a few images at a time through the
+// whole of it, so that the copies stay in its cache. This is how many groups that makes, or 0.
+static Index group_count(const Conv &conv) {
+  Index floats = conv.x.size() + conv.y.size(), groups = std::min(conv.x.n, floats / (CACHED_FLOATS / 2));
+  bool pays = groups >= 4 * thread_count() && conv.w.size() * groups * 4 <= floats;
+  return pays && &method_for(conv) == &DIRECT ? groups : 0;
+}
+
+static Conv of_images(Conv conv, Range images) {
+  conv.x = conv.x.images(images), conv.y = conv.y.images(images);
+  return conv;
+}
+
+static void in_groups(const Conv &conv, Epilogue epilogue, void (*pass)(const Conv &, Epilogue)) {
+  Index groups = group_count(conv);
+  if (!groups) return pass(conv, epilogue);
+  run_each(groups, [&](Index group) {
+    Range images = share(conv.x.n, group, groups);
+    pass(of_images(conv, images), {epilogue.channels, epilogue.skip.images(images)});
   });
-  pass(conv);
+}
+
+static void write_y(const Conv &conv, Epilogue epilogue) {
+  if (only_skips_pixels(conv)) return write_y(Unstrided(conv).read(), epilogue);
+  run(conv, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, epilogue); });
+}
+
+static void write_x(const Conv &conv, Epilogue epilogue) {
+  if (!only_skips_pixels(conv))
+    return run(conv, &Conv::y, 1, &Conv::w, 0, [&](const Method &m, const Conv &c) { m.write_x(c, epilogue); });
+  const Unstrided thin(conv);
+  const Tensor x = conv.x;
+  write_x(thin, {biased(nullptr, x.c).data()});
+  run_each(x.n * x.c, [&](Index p) {
+    std::fill_n(x.plane(0, p), x.area(), 0.f);
+    thin.each_pixel(p, [=](float own, Index at) { x[at] = own; });
+    epilogue.write_row(x, p % x.c, p / x.c * x.c * x.area(), x.area(), x.plane(0, p));
+  });
+}
+
+static void write_w(const Conv &conv) {
+  if (only_skips_pixels(conv)) return write_w(Unstrided(conv).read());
+  run(conv, &Conv::x, 0, &Conv::y, 0, [](const Method &method, const Conv &c) { method.write_w(c); });
 }
 
 bool takes_pending(const Conv &conv) {
@@ -59,18 +115,27 @@ bool takes_pending(const Conv &conv) {
 }
 
 void convolve(const Conv &conv, Epilogue epilogue) {
-  without_stride(conv, [&](const Conv &thin) {
-    run(thin, &Conv::x, 1, &Conv::w, 1, [&](const Method &method, const Conv &c) { method.write_y(c, epilogue); });
-  });
+  in_groups(conv, epilogue, write_y);
 }
 
 void deconvolve(const Conv &conv, Epilogue epilogue) {
-  run(conv, &Conv::y, 1, &Conv::w, 0, [&](const Method &method, const Conv &c) { method.write_x(c, epilogue); });
+  in_groups(conv, epilogue, write_x);
 }
 
 void weight_gradient(const Conv &conv) {
-  without_stride(conv, [](const Conv &thin) {
-    run(thin, &Conv::x, 0, &Conv::y, 0, [](const Method &method, const Conv &c) { method.write_w(c); });
+  const Index groups = group_count(conv), size = conv.w.size(), vectors = ceil_div(size, LANES);
+  if (!groups) return write_w(conv);
+  Scratch sums(groups * vectors);
+  run_each(groups, [&](Index group) {
+    Conv part = of_images(conv, share(conv.x.n, group, groups));
+    sums[(group + 1) * vectors - 1] = Vec{};
+    part.w.data = sums.floats() + group * vectors * LANES;
+    write_w(part);
+  });
+  each_vector(size, [&](Index i, Index count) {
+    Vec total{};
+    for (Index group = 0; group < groups; group++) total += sums[group * vectors + i / LANES];
+    store(conv.w.data + i, total, count);
   });
 }
 

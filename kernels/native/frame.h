@@ -1,6 +1,7 @@
 // Where things lie: index tables, and the pixels of y and the taps of w in a padded x.
 #pragma once
 #include "conv.h"
+#include "matmul.h"
 
 // The offsets of a three-dimensional grid, given each axis's length and step.
 inline std::vector<Index> grid(Index planes, Index plane, Index rows, Index row, Index columns, Index step) {
@@ -14,15 +15,31 @@ inline std::vector<Index> grid(Index planes, Index plane, Index rows, Index row,
 
 inline std::vector<Index> steps(Index count, Index step) { return grid(1, 0, 1, 0, count, step); }
 
-// The (c x n) matrix of a tensor's (n x c).
-struct Transposed : Scratch {
-  explicit Transposed(const Tensor &from) : Scratch(ceil_div(from.size(), LANES)) {
-    run_each(ceil_div(from.n, LANES), [&, to = floats()](Index group) {
-      Index i = group * LANES, count = std::min(LANES, from.n - i);
-      each_in_lanes(from.plane(i, 0), from.c, count, from.c,
-                    [=, n = from.n](Index c, Vec v) { store(to + c * n + i, v, count); });
+// The (c x n) matrix of a tensor's (n x c), in strips of one vector of its rows. Those are plain copies.
+struct Transposed {
+  const Tensor from;
+  const Index strips = ceil_div(from.c, LANES), step = odd_lines(from.n * LANES) / LANES;
+  Scratch memory{strips * step};
+  const std::vector<Index> rows = grid(1, 0, strips, step * LANES, LANES, 1), columns = steps(from.n, LANES);
+
+  explicit Transposed(Tensor from) : from(from) {
+    constexpr Index TOGETHER = 8;  // rows of `from`
+    run_each(ceil_div(from.n, TOGETHER), [from, to = +memory, step = step](Index job) {
+      const Range mine = block_at(job * TOGETHER, TOGETHER, from.n);
+      each_vector(from.c, [=](Index c, Index count) INLINED {
+        for (Index i = mine.begin; i < mine.end; i++) to[c / LANES * step + i] = load(from.data + i * from.c + c, count);
+      });
     });
   }
+  Indexed matrix(bool pairs) const { return {memory.floats(), rows.data(), columns.data(), pairs}; }
+};
+
+// A tensor's (n x c) matrix as it lies.
+struct Plain {
+  const Tensor from;
+  const std::vector<Index> rows = steps(from.n, from.c), columns = steps(from.c, 1);
+
+  Indexed matrix(bool pairs) const { return {from.data, rows.data(), columns.data(), pairs}; }
 };
 
 // Calls visit(offset in a tensor of `channels` channels, offset in the run, count) for each image that a run of

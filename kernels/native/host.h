@@ -9,6 +9,11 @@
 #include "layouts.h"
 #include "simd.h"
 
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
 // A float32 tensor seen as (n, c, h, w). Missing axes are 1, and further ones are folded into w.
 struct Tensor {
   float *data;
@@ -16,6 +21,7 @@ struct Tensor {
   Index area() const { return h * w; }
   Index size() const { return n * c * h * w; }
   float *plane(Index image, Index channel) const { return data + (image * c + channel) * area(); }
+  Tensor images(Range some) const { return {data ? plane(some.begin, 0) : nullptr, some.size(), c, h, w}; }
   float &operator[](Index i) const { return data[i]; }
 };
 
@@ -72,11 +78,6 @@ int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data,
 inline Index leading_padding(float setting, Index in, Index out, Index window, Index stride) {
   return setting >= 0 ? Index(setting) : std::max<Index>((out - 1) * stride + window - in, 0) / 2;
 }
-
-struct Range {
-  Index begin, end;
-  Index size() const { return end - begin; }
-};
 
 inline Range block_at(Index begin, Index size, Index end) { return {begin, std::min(begin + size, end)}; }
 

@@ -13,6 +13,8 @@ struct Indexed {
   const float *data;
   const Index *rows, *columns;
   bool pairs;  // of bfloat16 along k, in this matrix and in the one that it multiplies
+
+  Indexed from(Index row, Index column) const { return {data, rows + row, columns + column, pairs}; }
 };
 
 // total += one column of some rows, times one row of a panel.

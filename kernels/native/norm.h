@@ -35,14 +35,18 @@ template <size_t COUNT, class Visit> INLINE auto sweep(const Tensor &x, Index c,
   return sums;
 }
 
+// Asks for the same place in the channel's next plane. The CPU foresees no such jump.
+INLINE void fetch_ahead(const float *at, Index image) { __builtin_prefetch(at + image, 0, 2); }
+
 // Whether no vectors overlap, so that a visit may read what it writes after all.
 inline bool can_overwrite(const Tensor &x) { return x.area() % LANES == 0; }
 
 // The mean and the biased variance of channel c.
 inline std::pair<float, double> statistics(const Tensor &x, Index c) {
   const float *in = x.data;
+  const Index image = x.c * x.area();
   double size = x.n * x.area();
-  float mean = sweep<1>(x, c, VISIT { return Terms<1>{load(in + i, count)}; })[0] / size;
+  float mean = sweep<1>(x, c, VISIT { return fetch_ahead(in + i, image), Terms<1>{load(in + i, count)}; })[0] / size;
   auto squares = sweep<1>(x, c, VISIT {
     Vec centred = load(in + i, count) - mean;
     return Terms<1>{centred * centred};
@@ -87,7 +91,9 @@ struct Sums {
 inline Sums backward(const Tensor &x, Index c, Channel f, float inverse_variance, const float *dy, float *dx,
                      float *dskip) {
   const float *in = x.data;
+  const Index image = x.c * x.area();
   auto [shift, scale, slope] = sweep<3>(x, c, VISIT {
+    fetch_ahead(in + i, image), fetch_ahead(dy + i, image);
     Vec centred = load(in + i, count) - f.mean, z = f.inner(centred, i, count);
     Vec grad = load(dy + i, count), dz = f.gate(z, grad);
     if (dskip) store(dskip + i, dz, count);

@@ -72,15 +72,12 @@ struct Block {
   }
 };
 
-}  // namespace
-
 // Threads share out blocks of pixels, and a block's channels too if the blocks are few.
-void write_y(const Conv &conv, Epilogue epilogue) {
+void product(const Conv &conv, Indexed weights, Epilogue epilogue) {
   const Tensor &y = conv.y;
   Index pixels = y.n * y.area(), panels = ceil_div(pixels, PANEL), groups = ceil_div(y.c, ROWS);
   Index blocks = ceil_div(panels, std::clamp<Index>(BLOCK_FLOATS / conv.x.c / PANEL, 4, 32));
   Index splits = std::min(ceil_div(4 * thread_count() - 3, blocks), groups);
-  std::vector<Index> rows = steps(y.c, conv.x.c), columns = steps(conv.x.c, 1);
   run_shares(blocks * splits, [&](Range jobs) {
     Block block{conv, ceil_div(panels, blocks)};
     for (Index job = jobs.begin; job < jobs.end; job++) {
@@ -88,16 +85,18 @@ void write_y(const Conv &conv, Epilogue epilogue) {
       if (job == jobs.begin || job % splits == 0) block.read({span.begin * PANEL, std::min(span.end * PANEL, pixels)});
       for (Index k = mine.begin * ROWS; k < mine.end * ROWS; k += ROWS) {
         Index count = std::min<Index>(ROWS, y.c - k);
-        block.write({conv.w.data, &rows[k], columns.data(), conv.bfloat16}, k, count, epilogue);
+        block.write(weights.from(k, 0), k, count, epilogue);
       }
     }
   });
 }
 
-// The same again, with the weights transposed.
+}  // namespace
+
+void write_y(const Conv &conv, Epilogue epilogue) { product(conv, Plain{conv.w}.matrix(conv.bfloat16), epilogue); }
+
 void write_x(const Conv &conv, Epilogue epilogue) {
-  Transposed w(conv.w);
-  write_y({conv.y, {w.floats(), conv.w.c, conv.w.n, 1, 1}, conv.x, 1, 1, 1, 1, 0, 0, conv.bfloat16}, epilogue);
+  product({conv.y, {}, conv.x}, Transposed(conv.w).matrix(conv.bfloat16), epilogue);
 }
 
 }  // namespace pointwise
