@@ -7,12 +7,21 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from stepcell.kernels.cells import STOCK, Plan, is_float32
+from stepcell.kernels.layouts import Unary
 from stepcell.kernels.operators import Operator, ShapeGuard, custom, floats
 from stepcell.runtime.blocks import Kernel, layer_norm_kernel
 
 
 class FusableKind:
     """The fast path of a `Fusable` cell."""
+
+    @staticmethod
+    def unary(cell: Any) -> tuple[Kernel, tuple[Tensor, ...]] | None:
+        """The cell's kernel and the weights that it is handed, if it can be a stage of a chain."""
+        kernel = cell.kernel()
+        if kernel is None or kernel.name not in Unary.__members__:
+            return None
+        return kernel, cell.fused(lambda _, *weights: weights, None)
 
     @staticmethod
     def plan(cell: Any) -> Plan:
@@ -31,15 +40,19 @@ class LayerNorm:
     """The fast path of `nn.LayerNorm` over the last axis."""
 
     @staticmethod
-    def plan(cell: Any) -> Plan:
+    def unary(cell: Any) -> tuple[Kernel, tuple[Tensor, ...]] | None:
         stock, weights = cell.layer_norm, (cell.gamma, cell.beta)
         usual = type(stock) is ops.LayerNorm and stock.begin_norm_axis == stock.begin_params_axis == -1
         if not (
             usual and is_float32(cell, *weights) and cell.gamma.shape == cell.beta.shape == (cell.gamma.size,)
         ):
-            return STOCK
-        kernel = layer_norm_kernel(cell.gamma.size, stock.epsilon, channels_last=True)
-        return Plan(*_guarded(kernel), state=floats(*kernel.settings))
+            return None
+        return layer_norm_kernel(cell.gamma.size, stock.epsilon, channels_last=True), weights
+
+    @staticmethod
+    def plan(cell: Any) -> Plan:
+        found = LayerNorm.unary(cell)
+        return Plan(*_guarded(found[0]), state=floats(*found[0].settings)) if found else STOCK
 
     def construct(self: Any, input_x: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan

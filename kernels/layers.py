@@ -9,7 +9,7 @@ from stepcell.kernels import cells
 from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, STOCK, FastPath, Plan, is_float32, pads_same, pair
 from stepcell.kernels.fusable import FusableKind, LayerNorm
 from stepcell.kernels.layouts import Norm, Product
-from stepcell.kernels.operators import chain_operator, floats
+from stepcell.kernels.operators import chain_operator, filled, floats
 from stepcell.kernels.stages import Chain, Stage, Window
 from stepcell.runtime import blocks
 from stepcell.runtime.internals import is_wrapped
@@ -46,12 +46,24 @@ class ChainBuilder:
         """Appends cells, unless one has no kernel, or has a hook or the like that needs a real call."""
         for child in children:
             kind = kind_of(child)
-            if not (isinstance(kind, Layer) and (is_fast(child) or "construct" not in vars(child))):
+            if kind is None or not (is_fast(child) or "construct" not in vars(child)):
                 return False
-            if is_wrapped(child) or not is_float32(child) or not kind.extend(self, child):
+            if is_wrapped(child) or not is_float32(child) or not self._extend(kind, child):
                 return False
             self.training |= child.training
         return True
+
+    def _extend(self, kind: Any, cell: Any) -> bool:
+        if isinstance(kind, Layer):
+            return kind.extend(self, cell)
+        if kind not in (FusableKind, LayerNorm) or (found := kind.unary(cell)) is None:
+            return False
+        kernel, weights = found
+        self.state.append(floats(*kernel.settings))
+        self.frozen &= not any(weight.requires_grad for weight in weights)
+        self.put(_PRODUCT, *weights, unary=kernel, unary_weights=len(weights))
+        self.branch_from(self.value)  # Nothing more can join its stage.
+        return is_float32(cell, *weights)
 
     def plan(self) -> Plan:
         stages = tuple(self.stages)
@@ -190,6 +202,23 @@ class Residual(Layer):
         return chain.call(*branch) and chain.put(_SKIP, skip=skip) and chain.call(*after)
 
 
+class ScaledResiduals(Layer):
+    """A scale runs as a frozen BatchNorm without statistics."""
+
+    def extend(self, chain: ChainBuilder, cell: Any) -> bool:
+        if type(cell.scaled) is not blocks.Channelwise or is_wrapped(cell.scaled):
+            return False
+        for branch, scale in cell.branches():
+            start, count = chain.value, scale.size
+            chain.branch_from(start)
+            if not (scale.shape == (1, count, 1, 1) and is_float32(cell, scale) and chain.call(branch)):
+                return False
+            chain.state += filled(count, 0), filled(count, 1)
+            chain.put(_NORM, scale, filled(count, 0), norm=Norm.FROZEN, features=count)
+            chain.put(_SKIP, skip=start)
+        return True
+
+
 class Sequence(Layer):
     def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         return chain.call(*cell.cell_list)
@@ -229,7 +258,7 @@ class Subsequence(nn.Cell):
 
 
 _SEQUENCE = Sequence()
-_BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual()}
+_BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual(), blocks.ScaledBranches.construct: ScaledResiduals()}
 _BY_CLASS = {
     **dict.fromkeys((nn.Conv2d, nn.Conv2dTranspose), Convolution()),
     **dict.fromkeys((nn.ReLU, nn.PReLU, nn.LeakyReLU), Activation()),

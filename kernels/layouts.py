@@ -16,6 +16,8 @@ Word = Annotated[int, "int64_t"]
 Axes = Annotated[tuple[int, ...], "int64_t[VIEW_AXES]"]
 
 Product = IntEnum("Product", "NONE CONVOLUTION TRANSPOSED DENSE", start=0)
+# The kernels of one tensor and some weights that can be a chain's stage, by their names.
+Unary = IntEnum("Unary", "NONE LayerNorm Gelu Gate WeighChannels", start=0)
 Norm = IntEnum(
     "Norm", "NONE FROZEN LIVE", start=0
 )  # a BatchNorm on its running statistics, or on the batch's
@@ -50,6 +52,8 @@ class PoolSettings(NamedTuple):
 class StageSettings(NamedTuple):
     """One `Stage` of stages.py, with its output's shape (n, c, h, w). `skip` is -1 for none."""
 
+    unary: Unary
+    unary_weights: int
     product: Product
     source: int
     skip: int
@@ -110,7 +114,7 @@ class StepRecord(NamedTuple):
     left: Word
 
 
-ENUMS = Product, Norm, Kind, Operation
+ENUMS = Product, Unary, Norm, Kind, Operation
 RECORDS: tuple[type[NamedTuple], ...] = (
     ConvSettings,
     PoolSettings,

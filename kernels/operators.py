@@ -129,7 +129,7 @@ def shaped_like(name: str, position: int) -> Operator:
 
 @functools.cache
 def chain_operator(chain: Chain, count: int) -> tuple[ShapeGuard, Operator]:
-    """A chain's guard, x -> table, and its operator, (x, table, `count` weights, running statistics) -> y, saved."""
+    """A chain's guard, x -> table, and its operator, (x, table, `count` weights, state) -> y, saved."""
 
     @functools.lru_cache(maxsize=8)
     def table_for(x: Shape) -> Any:
@@ -147,7 +147,7 @@ def chain_operator(chain: Chain, count: int) -> tuple[ShapeGuard, Operator]:
     input_grad = custom("ChainInputGrad", grad_shape) if chain.frozen else None
     deferred = shaped_like("ConvolveGrad", 2) if chain.defers_input_grad else None
     window = floats(*chain.stages[0].window.conv_settings)
-    sizes = [stage.features for stage in chain.stages if stage.norm for _ in range(2)] or [1]
+    sizes = [size for stage in chain.stages for size in stage.state_sizes] or [1]
     zeros = tuple(filled(size, 0) for size in sizes)
 
     # A compiled graph drops each of these operators if nobody asks for its results.

@@ -1,7 +1,7 @@
 """What a chain of layers computes, as plain values: its stages, their shapes, and the table that the C++ reads."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stepcell.kernels.layouts import (
     SAVED_ALIGNMENT,
@@ -11,8 +11,12 @@ from stepcell.kernels.layouts import (
     PoolSettings,
     Product,
     StageSettings,
+    Unary,
     flattened,
 )
+
+if TYPE_CHECKING:
+    from stepcell.runtime.blocks import Kernel
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
@@ -73,7 +77,10 @@ class Window(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """activation(norm(product(source)) + skip). Value 0 is the chain's input, and i + 1 the output of stage i."""
+    """activation(norm(product(source)) + skip), or else unary(source).
+
+    Value 0 is the chain's input, and i + 1 the output of stage i.
+    """
 
     source: int
     product: Product = Product.NONE
@@ -88,11 +95,18 @@ class Stage(NamedTuple):
     skip: int | None = None
     learned_slopes: int = 0  # how many the activation learns
     slope: float = 1.0  # on the activation's negative side, where it is fixed
+    unary: "Kernel | None" = None
+    unary_weights: int = 0
 
     @property
     def needs_only_output(self) -> bool:
         """Whether the stage's output tells the backward pass all that it needs."""
         return not self.norm and not self.learned_slopes and self.slope >= 0
+
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        """The lengths of its tensors that get no gradient: running statistics, or a kernel's settings."""
+        return (len(self.unary.settings),) if self.unary else (self.features,) * 2 if self.norm else ()
 
     @property
     def is_recomputed(self) -> bool:
@@ -102,6 +116,8 @@ class Stage(NamedTuple):
     def output(self, values: list[Shape]) -> Shape | None:
         """The output's shape, from those of the values so far. None leaves the input to the stock cells."""
         shape = values[self.source]
+        if kernel := self.unary:
+            return kernel.shape(kernel.settings, shape) if kernel.fits(kernel.settings, shape) else None
         if self.product == Product.DENSE:
             if len(shape) < 2 or shape[-1] != self.channels[0]:
                 return None
@@ -122,6 +138,8 @@ class Stage(NamedTuple):
         view = (math.prod(shape[:-1]), shape[-1]) if self.product == Product.DENSE else shape
         n, c, h = (*view, 1, 1)[:3]
         settings = StageSettings(
+            unary=Unary[self.unary.name] if self.unary else Unary.NONE,
+            unary_weights=self.unary_weights,
             product=self.product,
             source=self.source,
             skip=-1 if self.skip is None else self.skip,

@@ -37,6 +37,23 @@ def _through(cells: Cells, x: Tensor) -> Tensor:
     return x
 
 
+class ScaledBranches(nn.Cell):
+    """The base of blocks that add `branch(x) * scale` to x, for one branch after another. They chain like `Shortcut`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scaled = Channelwise()
+
+    def branches(self) -> tuple[tuple[nn.Cell, Tensor], ...]:
+        """Each with its scale (1, C, 1, 1)."""
+        raise NotImplementedError
+
+    def construct(self, x: Tensor) -> Tensor:
+        for branch, scale in self.branches():
+            x = x + self.scaled(branch(x), scale)
+        return x
+
+
 class Channelwise(nn.Cell):
     """`x * scale + shift` for x (N, C, H, W). Each of the two is (N, C, 1, 1), (1, C, 1, 1) or None."""
 

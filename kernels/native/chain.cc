@@ -13,6 +13,8 @@
 //   x --+--> [0: conv, norm, relu] --> value 1 --> [1: conv, norm, +, relu] --> y
 //       '----------------------- skip -----------------------------^
 //
+// In place of those parts, a stage can be one `Unary` kernel, such as LayerNorm. Its output is saved.
+//
 // Prediction (`Chain::predict`) saves nothing. Each product applies the rest of its stage as it stores its sums.
 // A value lives in a scratch buffer until its last reader has run.
 //
@@ -50,8 +52,9 @@ constexpr Index GROUP_FLOATS = 1 << 16;  // out of training, the most that a gro
 using Buffer = std::unique_ptr<Scratch>;
 Buffer buffer_for(Index floats) { return std::make_unique<Scratch>(ceil_div(floats, LANES)); }
 
-// The inputs that all three kernels begin with: (x, table, weights..., running statistics...). Either tuple holds
-// one dummy where it would be empty. The table holds ChainSettings, and then each stage's StageSettings.
+// The inputs that all three kernels begin with: (x, table, weights..., state...). The state is running statistics
+// and unary kernels' settings. Either tuple holds one dummy where it would be empty. The table holds ChainSettings,
+// and then each stage's StageSettings.
 struct Chain {
   Tensor x;
   ChainSettings settings;
@@ -63,8 +66,9 @@ struct Chain {
   Chain(const Tensors &args, Index further, bool with_grads) : x(args[0]) {
     std::vector<StageSettings> rows;
     std::tie(settings, rows) = head_and_records_of<ChainSettings, StageSettings>(args[1]);
-    Index norms = std::count_if(rows.begin(), rows.end(), [](const StageSettings &row) { return row.norm; });
-    Index weight_count = std::max<Index>(Weights::count(rows), 1), state_count = std::max<Index>(2 * norms, 1);
+    Index states = 0;
+    for (const StageSettings &row : rows) states += 2 * bool(row.norm) + bool(row.unary);
+    Index weight_count = std::max<Index>(Weights::count(rows), 1), state_count = std::max<Index>(states, 1);
     expect_count("tensors", args.size(), 2 + weight_count + state_count + further + (with_grads ? weight_count : 0));
     const Tensor *weights = &args[2], *state = weights + weight_count;
     rest = state + state_count;
@@ -210,6 +214,13 @@ void differentiate(const Chain &chain, Saved saved, float *dy, float *result, co
     bool ends = i == 0 && (chain.settings.defers_input_grad || !stage.row.product);
     Gradient dz = std::move(gradients[i + 1]);
     saved.drop(i + 1);
+    if (stage.row.unary) {
+      Tensor x = saved.value(source);
+      Gradient dx = Gradient::at(i == 0 ? result : nullptr, x.size());
+      stage.differentiate_unary(x, stage.shaped(dz.data), dx.data, mine.of_unary);
+      gradients[source].add(std::move(dx), x.size());
+      continue;
+    }
     if (ends || !stage.is_product_alone()) {
       float *given = dz.data;
       bool in_place = dz.buffer && !ends && norm::can_overwrite(stage.shaped(given));

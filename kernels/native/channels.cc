@@ -1,6 +1,7 @@
-// What is done to whole channels: joining them, and their statistics.
+// What is done to whole channels: joining, gating and weighing them, and their statistics.
 #include <cmath>
 
+#include "conv.h"
 #include "norm.h"
 
 // The inputs of both kernels: (tensors..., each one's first channel and the one after its last).
@@ -72,4 +73,53 @@ KERNEL(GateGrad, 4) {
       store(to + i, load(other + i, count) * load(grad + i, count), count);
     });
   });
+}
+
+namespace {
+
+// For `ChannelAttention` in nets/restoration/nafnet.py: each plane's factor, a dense layer of its image's means.
+struct Weighing {
+  const Tensor planes;  // x as one image
+  std::vector<float> means = std::vector<float>(planes.c), factors = means;
+  const Conv dense;
+
+  Weighing(Tensor x, Tensor w, Tensor bias)
+      : planes{x.data, 1, x.n * x.c, x.h, x.w},
+        dense{{means.data(), x.n, x.c, 1, 1}, w, {factors.data(), x.n, x.c, 1, 1}, 1, 1, 1, 1, 0, 0} {
+    norm::sum_channels(planes, means.data());
+    for (float &mean : means) mean /= x.area();
+    convolve(dense, {biased(bias.data, x.c).data()});
+  }
+
+  // to = from * factor + shift, for each plane
+  void apply(float *from, const std::vector<float> &shifts, float *to) const {
+    const Tensor given{from, 1, planes.c, planes.h, planes.w};
+    run_each(planes.c, [&](Index p) { norm::forward(given, p, {0, factors[p], shifts[p], 1, nullptr}, to); });
+  }
+};
+
+}  // namespace
+
+// (x, w, bias, the count of channels) -> y
+KERNEL(WeighChannels, 5) {
+  const Weighing weighing(args[0], args[1], args[2]);
+  weighing.apply(args[0].data, std::vector<float>(weighing.planes.c), args[4].data);
+}
+
+// (the same, dy) -> the gradients of the first three
+KERNEL(WeighChannelsGrad, 8) {
+  const Weighing weighing(args[0], args[1], args[2]);
+  const Tensor x = weighing.planes;
+  std::vector<float> by_factor(x.c), by_mean(x.c);
+  run_each(x.c, [&, dy = args[4].data](Index p) {
+    by_factor[p] = norm::sweep<1>(x, p, [=](Index i, Index count) INLINED {
+      return norm::Terms<1>{load(x.data + i, count) * load(dy + i, count)};
+    })[0];
+  });
+  Conv grads = weighing.dense;
+  grads.y.data = by_factor.data(), grads.w.data = args[6].data;
+  weight_gradient(grads), norm::sum_channels(grads.y, args[7].data);
+  grads.w.data = args[1].data, grads.x.data = by_mean.data();
+  deconvolve(grads, {std::vector<Affine>(grads.x.c, {1.f / x.area()}).data()});
+  weighing.apply(args[4].data, by_mean, args[5].data);
 }

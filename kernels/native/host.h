@@ -68,11 +68,11 @@ int launch(void (*kernel)(const Tensors &), int tensors, int count, void **data,
 
 // Defines an entry point for `ops.Custom`. Its body sees `args`: the inputs, then the outputs, `tensors` in all.
 #define KERNEL(Name, tensors)                                                                                     \
-  static void Name##Body(const Tensors &args);                                                                    \
+  void Name##Body(const Tensors &args);                                                                           \
   extern "C" int Name(int count, void **data, int *ranks, int64_t **shapes, const char **types, void *, void *) { \
     return launch(Name##Body, tensors, count, data, ranks, shapes, types);                                        \
   }                                                                                                               \
-  static void Name##Body(const Tensors &args)
+  void Name##Body(const Tensors &args)
 
 // The padding before an axis. A negative setting means MindSpore's "same", which depends on the sizes.
 inline Index leading_padding(float setting, Index in, Index out, Index window, Index stride) {

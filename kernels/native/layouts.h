@@ -12,6 +12,9 @@ constexpr int VIEW_AXES = 6;
 struct Product {
   enum { NONE, CONVOLUTION, TRANSPOSED, DENSE, COUNT };
 };
+struct Unary {
+  enum { NONE, LayerNorm, Gelu, Gate, WeighChannels, COUNT };
+};
 struct Norm {
   enum { NONE, FROZEN, LIVE, COUNT };
 };
@@ -32,7 +35,7 @@ struct PoolSettings {
 };
 
 struct StageSettings {
-  float product, source, skip, n, c, h, w;
+  float unary, unary_weights, product, source, skip, n, c, h, w;
   ConvSettings window;
   float bfloat16, biased, norm, epsilon, momentum, learned_slopes, slope;
 };

@@ -1,16 +1,32 @@
 // One stage of a chain: y = activation(norm(product(source)) + skip). Each of the four parts may be absent.
+// Or else a stage is one of the `Unary` kernels alone.
 #pragma once
 #include <cmath>
+#include <list>
 
 #include "conv.h"
 #include "norm.h"
 
+// For each `Unary`: (x, weights..., settings) -> y, and (the same, dy) -> the gradients of x and the weights.
+using Body = void(const Tensors &);
+Body LayerNormBody, LayerNormGradBody, GeluBody, GeluGradBody, GateBody, GateGradBody, WeighChannelsBody,
+    WeighChannelsGradBody;
+constexpr Body *UNARY[Unary::COUNT][2]{
+    {},
+    {LayerNormBody, LayerNormGradBody},
+    {GeluBody, GeluGradBody},
+    {GateBody, GateGradBody},
+    {WeighChannelsBody, WeighChannelsGradBody},
+};
+
 // A stage's weights, or their gradients. Those that it lacks have no data.
 struct Weights {
   Tensor w{}, bias{}, gamma{}, beta{}, slopes{};
+  Tensors of_unary;
 
   Weights() = default;
   Weights(const StageSettings &row, const Tensor *&next) {
+    while (of_unary.size() < row.unary_weights) of_unary.push_back(*next++);
     if (row.product) w = *next++;
     if (row.biased) bias = *next++;
     if (row.norm) gamma = *next++, beta = *next++;
@@ -21,7 +37,8 @@ struct Weights {
   static Index count(const std::vector<StageSettings> &rows) {
     Index total = 0;
     for (const StageSettings &row : rows)
-      total += bool(row.product) + bool(row.biased) + 2 * bool(row.norm) + bool(row.learned_slopes);
+      total += bool(row.product) + bool(row.biased) + 2 * bool(row.norm) + bool(row.learned_slopes) +
+               row.unary_weights;
     return total;
   }
 };
@@ -34,9 +51,11 @@ struct Input : Tensor {
 struct Stage : Weights {
   const StageSettings row;
   Tensor mean{}, variance{};  // the running ones
+  Tensor unary_settings{};
 
   Stage(const StageSettings &row, const Tensor *&weights, const Tensor *&state) : Weights(row, weights), row(row) {
     if (row.norm) mean = *state++, variance = *state++;
+    if (row.unary) unary_settings = *state++;
   }
 
   Tensor shaped(float *data) const { return {data, Index(row.n), Index(row.c), Index(row.h), Index(row.w)}; }
@@ -50,6 +69,7 @@ struct Stage : Weights {
 
   // The whole stage in the product's one visit to y, with the running statistics folded in.
   void run_folded(const Input &x, Tensor skip, Tensor y) const {
+    if (row.unary) return run_unary(false, x, {y});
     if (!row.product) return run_each(y.c, [&](Index c) { norm::forward(like(y, x), c, channel(c, skip), y.data); });
     std::vector<Affine> channels(y.c);
     for (Index c = 0; c < y.c; c++) {
@@ -125,7 +145,28 @@ struct Stage : Weights {
   }
   void write_w(const Input &x, Tensor dz, Tensor dw) const { weight_gradient(describe(x, dw, dz)); }
 
+  // A unary stage's whole backward pass. `grads` may be empty.
+  void differentiate_unary(Tensor x, Tensor dy, float *dx, Tensors grads) const {
+    std::list<Scratch> unwanted;
+    for (size_t i = grads.size(); i < of_unary.size(); i++)
+      grads.push_back(like(of_unary[i], {unwanted.emplace_back(ceil_div(of_unary[i].size(), LANES)).floats()}));
+    grads.insert(grads.begin(), {dy, unary_input({dx, x.n, x.c, x.h, x.w}, dy)});
+    run_unary(true, x, grads);
+  }
+
  private:
+  // A dense layer before it has left a matrix. No unary kernel changes any size but the channels.
+  static Tensor unary_input(Tensor x, Tensor y) { return {x.data, y.n, x.size() / (y.n * y.area()), y.h, y.w}; }
+
+  // `rest` starts with y or dy.
+  void run_unary(bool backward, Tensor x, const Tensors &rest) const {
+    Tensors args{unary_input(x, rest[0])};
+    args.insert(args.end(), of_unary.begin(), of_unary.end());
+    args.push_back(unary_settings);
+    args.insert(args.end(), rest.begin(), rest.end());
+    UNARY[Index(row.unary)][backward](args);
+  }
+
   static Tensor like(Tensor shape, Tensor data) { return {data.data, shape.n, shape.c, shape.h, shape.w}; }
   // A dense layer's input as a matrix.
   Tensor view(Tensor x, Tensor z) const {

@@ -129,7 +129,7 @@ _KERNELS: dict[str, Rule] = {
     "Contrast": _contrast,
     "LayerNorm": _channel_norm,
     **dict.fromkeys(
-        ["Join", "AddEnlarged", "Gate"], lambda *_: NotImplemented
+        ["Join", "AddEnlarged", "Gate", "WeighChannels"], lambda *_: NotImplemented
     ),  # Their operators have rules.
 }
 

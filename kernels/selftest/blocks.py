@@ -39,6 +39,11 @@ def channels(trial: Trial) -> None:
     trial.differentiable("Join", lambda a, b: np.hstack([a[:, 1:3], b]), [wide, x], [[1, 3, 0, 999]])
     trial.differentiable("Contrast", contrast, [x], [[0.1]])
     trial.differentiable("Gate", lambda x: x[:, :c] * x[:, c:], [trial.noise(n, 2 * c, h, w)], [[0]])
+    trial.differentiable("WeighChannels", weighed, [x, trial.noise(c, c, 1, 1), trial.noise(c)], [[c]])
+
+
+def weighed(x: Array, w: Array, bias: Array) -> Array:
+    return np.asarray(x * (x.mean((2, 3)) @ w[:, :, 0, 0].T + bias)[:, :, None, None])
 
 
 def contrast(x: Array) -> Array:

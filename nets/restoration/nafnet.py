@@ -11,8 +11,9 @@ from stepcell.nets.architectures import Architecture, Published, Settings, Shape
 from stepcell.nets.blocks import conv
 from stepcell.nets.restoration.enlarge import Bicubic
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
-from stepcell.runtime.blocks import Channelwise, Fusable, Kernel, Shape, layer_norm_kernel
+from stepcell.runtime.blocks import Channelwise, Fusable, Kernel, ScaledBranches, Shape, first_shape, layer_norm_kernel
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.internals import is_wrapped
 
 EPSILON = 1e-6
 
@@ -62,7 +63,7 @@ class Gate(Fusable):
         return len(x) == 4 and x[1] % 2 == 0
 
 
-class ChannelAttention(nn.Cell):
+class ChannelAttention(Fusable):
     """Weighs each channel by a linear function of all the channels' means."""
 
     pooled = True
@@ -78,8 +79,24 @@ class ChannelAttention(nn.Cell):
         # On CPU this is several times faster than a mean over two axes.
         return self.scaled(x, self.weigh(x.reshape(n * c, -1).mean(1).reshape(n, c, 1, 1)))
 
+    def kernel(self) -> Kernel | None:
+        weigh = self.weigh
+        if not (self.pooled and type(weigh) is nn.Conv2d and weigh.has_bias and weigh.weight.dtype == float32):
+            return None
+        width = weigh.bias.size
+        if weigh.weight.shape != (width, width, 1, 1) or any(map(is_wrapped, self.cells())):
+            return None
+        return Kernel("WeighChannels", first_shape, self.fits, (width,), gradients=3)
 
-class NAFBlock(nn.Cell):
+    def fused(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return run(x, self.weigh.weight, self.weigh.bias)
+
+    @staticmethod
+    def fits(settings: Any, x: Shape) -> bool:
+        return len(x) == 4 and x[1:2] == settings
+
+
+class NAFBlock(ScaledBranches):
     """A branch that mixes pixels, then one that mixes channels. Both start switched off."""
 
     def __init__(self, width: int) -> None:
@@ -98,11 +115,9 @@ class NAFBlock(nn.Cell):
         )
         self.beta = Parameter(np.zeros((1, width, 1, 1), np.float32))
         self.gamma = Parameter(np.zeros((1, width, 1, 1), np.float32))
-        self.scaled = Channelwise()
 
-    def construct(self, x: Tensor) -> Tensor:
-        x = x + self.scaled(self.spatial(x), self.beta)
-        return x + self.scaled(self.pointwise(x), self.gamma)
+    def branches(self) -> tuple[tuple[nn.Cell, Tensor], ...]:
+        return (self.spatial, self.beta), (self.pointwise, self.gamma)
 
 
 def _blocks(width: int, count: int) -> nn.SequentialCell:
