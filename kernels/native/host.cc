@@ -15,6 +15,7 @@
 
 namespace {
 
+constexpr int MOST_THREADS = 1024;
 std::atomic<Index> threads = 1;
 thread_local bool in_part = false;
 
@@ -33,83 +34,97 @@ void pause_mindspore_threads() {
   if (its_pool && stop_spinning) stop_spinning(its_pool());
 }
 
-// Waking a sleeping thread takes about as long as this, so a shorter wait is spent awake.
-template <class Ready> void spin_until(Ready ready) {
-  auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
-  while (!ready() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
-}
+// Where threads wait for a condition on atomics. Waking one takes about 200 us, so a shorter wait is spent awake.
+class Signal {
+ public:
+  template <class Ready> void await(Ready ready) {
+    for (auto end = Clock::now() + std::chrono::microseconds(200); Clock::now() < end; std::this_thread::yield())
+      if (ready()) return;
+    std::unique_lock lock(mutex_);
+    sleepers_++, changed_.wait(lock, ready), sleepers_--;
+  }
+
+  void notify() {
+    if (!sleepers_) return;
+    std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<int> sleepers_ = 0;
+};
+
+// A thread's share of the parts. It takes them from the front, and others from the back.
+class alignas(64) Share {
+ public:
+  void set(Range parts) { left_ = Span{int32_t(parts.begin), int32_t(parts.end)}; }
+
+  // -1 if none is left.
+  Index take(bool own) {
+    for (Span now = left_; now.begin < now.end;)
+      if (left_.compare_exchange_weak(now, Span{now.begin + own, now.end - !own})) return own ? now.begin : now.end - 1;
+    return -1;
+  }
+
+ private:
+  struct alignas(8) Span {
+    int32_t begin, end;
+  };
+  std::atomic<Span> left_{Span{}};
+};
 
 // Not OpenMP: MindSpore launches kernels from several threads, each of which would get a team of its own,
 // and idle teams spin on the cores that MindSpore's operators need.
 // Each thread starts on the same share of the parts every time, so that it reads what it wrote in the layer before.
+// No lock is taken on the way: a small layer is over in the time that a thread would sleep on one.
 class Pool {
  public:
   void run(Index parts, const std::function<void(Index)> &work) {
     pause_mindspore_threads();
-    std::unique_lock lock(mutex_);
     for (; helpers_ < threads - 1; helpers_++) std::thread(&Pool::help, this, helpers_ + 1).detach();
-    work_ = &work, waiting_ = unfinished_ = parts;
-    shares_.resize(threads);
-    for (Index number = 0; number < threads; number++) shares_[number] = share(parts, number, threads);
-    posted_.notify_all();
-    drain(lock, 0);
-    await(finished_, lock, [this] { return unfinished_ == 0; });
-    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+    work_ = &work, unfinished_ = parts;
+    for (Index number = 0; number < threads; number++) shares_[number].set(share(parts, number, threads));
+    round_++, posted_.notify();
+    drain(0);
+    finished_.await([this] { return unfinished_ == 0; });
+    if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
-  template <class Ready> static void await(std::condition_variable &signal, Lock &lock, Ready ready) {
-    lock.unlock();
-    spin_until(ready);
-    lock.lock();
-    signal.wait(lock, ready);
-  }
-
   void help(Index number) {
     spare = new Spare;
-    Lock lock(mutex_);
-    for (;;) {
-      await(posted_, lock, [&] { return waiting_ > 0 && number < threads; });
-      drain(lock, number);
+    for (Index seen = 0;; drain(number)) {
+      posted_.await([&] { return round_ != seen && number < threads; });
+      seen = round_;
     }
   }
 
-  // The next part of a thread's own share, or else the last of the largest.
-  Index take(Index number) {
-    waiting_--;
-    if (shares_[number].size()) return shares_[number].begin++;
-    return --std::max_element(shares_.begin(), shares_.end(), [](Range a, Range b) {
-               return a.size() < b.size();
-             })->end;
-  }
-
-  void drain(Lock &lock, Index number) {
-    while (waiting_ > 0) {
-      Index part = take(number);
-      std::exception_ptr failure;
-      lock.unlock();
-      in_part = true;
-      try {
-        (*work_)(part);
-      } catch (...) {
-        failure = std::current_exception();
+  // A round cannot end while a part of it is taken, so `work_` is that part's even for a thread that comes late.
+  void drain(Index number) {
+    in_part = true;
+    for (Index i = 0, count = threads; i < count; i++)
+      for (Index part; (part = shares_[(number + i) % count].take(i == 0)) >= 0;) {
+        try {
+          (*work_)(part);
+        } catch (...) {
+          if (!failed_.exchange(true)) failure_ = std::current_exception();
+        }
+        if (--unfinished_ == 0) finished_.notify();
       }
-      in_part = false;
-      lock.lock();
-      if (failure) failure_ = failure;
-      if (--unfinished_ == 0) finished_.notify_one();
-    }
+    in_part = false;
   }
 
-  std::mutex mutex_;
-  std::condition_variable posted_, finished_;
+  Share shares_[MOST_THREADS];
+  Signal posted_, finished_;
   const std::function<void(Index)> *work_ = nullptr;
-  std::vector<Range> shares_;
   std::exception_ptr failure_;
+  std::atomic<bool> failed_ = false;
   Index helpers_ = 0;
-  std::atomic<Index> waiting_ = 0, unfinished_ = 0;
+  alignas(64) std::atomic<Index> round_ = 0;
+  alignas(64) std::atomic<Index> unfinished_ = 0;
 };
 
 // Never destroyed: the helpers still wait on the pool when the process exits.
@@ -124,7 +139,7 @@ std::mutex launch_mutex;
 
 extern "C" void set_threads(int count) {
   std::lock_guard lock(launch_mutex);
-  threads = std::max(count, 1);
+  threads = std::clamp(count, 1, MOST_THREADS);
 }
 
 Index thread_count() { return in_part ? 1 : threads.load(); }
