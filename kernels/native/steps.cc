@@ -67,11 +67,14 @@ extern "C" uint64_t checksum(const Index (*arrays)[2], Index count) {
     auto mixed = [](Words state, Words more)
                      INLINED { return state = (state ^ more) * 0x9E3779B1u, state ^ state >> 15; };
     const float *words = reinterpret_cast<const float *>(arrays[i][0]);
-    Words states[4] = {};  // Four keep the multiplier busy.
-    Index at = 0, length = arrays[i][1];
-    for (; at + 4 * LANES <= length; at += 4 * LANES)
-      UNROLL for (int v = 0; v < 4; v++) states[v] = mixed(states[v], Words(load(words + at + v * LANES)));
-    for (; at < length; at += LANES)
+    Words states[4] = {};  // Each takes a quarter: one stream would leave the memory half idle.
+    const Index length = arrays[i][1], quarter = length / (4 * LANES) * LANES;
+    for (Index at = 0; at < quarter; at += LANES)
+      UNROLL for (int v = 0; v < 4; v++) {
+        __builtin_prefetch(words + v * quarter + at + 256);
+        states[v] = mixed(states[v], Words(load(words + v * quarter + at)));
+      }
+    for (Index at = 4 * quarter; at < length; at += LANES)
       states[0] = mixed(states[0], Words(load(words + at, std::min(LANES, length - at))));
     uint64_t sum = i;
     for (const Words &state : states)
