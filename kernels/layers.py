@@ -258,7 +258,11 @@ class Subsequence(nn.Cell):
 
 
 _SEQUENCE = Sequence()
-_BY_CONSTRUCT = {nn.SequentialCell.construct: _SEQUENCE, blocks.Shortcut.construct: Residual(), blocks.ScaledBranches.construct: ScaledResiduals()}
+_BY_CONSTRUCT = {
+    nn.SequentialCell.construct: _SEQUENCE,
+    blocks.Shortcut.construct: Residual(),
+    blocks.ScaledBranches.construct: ScaledResiduals(),
+}
 _BY_CLASS = {
     **dict.fromkeys((nn.Conv2d, nn.Conv2dTranspose), Convolution()),
     **dict.fromkeys((nn.ReLU, nn.PReLU, nn.LeakyReLU), Activation()),

@@ -38,7 +38,7 @@ def _through(cells: Cells, x: Tensor) -> Tensor:
 
 
 class ScaledBranches(nn.Cell):
-    """The base of blocks that add `branch(x) * scale` to x, for one branch after another. They chain like `Shortcut`."""
+    """The base of blocks that add `branch(x) * scale` to x, for each branch in turn. They chain like `Shortcut`."""
 
     def __init__(self) -> None:
         super().__init__()

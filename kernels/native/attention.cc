@@ -11,6 +11,7 @@ namespace {
 struct Problem {
   View out, queries, keys, values, mask, bias;
   float scale;
+  bool bfloat16 = false;  // for the forward pass alone, and an even depth
 };
 
 // One thread's work on one head of one sample. A panel's tensors are [key or channel][2 vectors of queries].
@@ -28,6 +29,22 @@ struct Head {
     n = number / p.out.h(), head = number % p.out.h();
     for (Index k = 0; k < count; k++)
       copy(p.keys.at(n, head, k), depth, keys + k * depth), copy(p.values.at(n, head, k), depth, values + k * depth);
+    if (!p.bfloat16) return;
+    for (Index k = 0; k < count; k++) pair_neighbours(keys + k * depth, depth, keys + k * depth);
+    for (Index k = 0; k < count; k += 2)
+      each_vector(depth, [=, from = values + k * depth](Index c, Index lanes) INLINED {
+        const Vec second = k + 1 < count ? load(from + depth + c, lanes) : Vec{};
+        store(values + k / 2 * depth + c, pair_of(load(from + c, lanes), second), lanes);
+      });
+  }
+
+  // In bfloat16, makes pairs of a panel's rows. Returns how many rows that leaves.
+  Index narrowed(Vec *rows, Index length) const {
+    if (!p.bfloat16) return length;
+    for (Index i = 0; i < length; i += 2)
+      UNROLL for (int v = 0; v < 2; v++)
+        rows[i + v] = pair_of(rows[2 * i + v], i + 1 < length ? rows[2 * i + 2 + v] : Vec{});
+    return ceil_div(length, 2);
   }
 
   // to[key] = `matrix` (keys x depth) times these rows of a view.
@@ -35,12 +52,14 @@ struct Head {
     each_vector(rows.size(), [&](Index i, Index lanes) {
       to_lanes(view.at(n, head, rows.begin + i), view.stride[2], lanes, depth, panel + i / LANES, 2);
     });
-    multiply({matrix, tokens.data(), channels.data()}, panel, to, count, depth, rows.size(), false);
+    const Index length = narrowed(panel, depth);
+    multiply({matrix, tokens.data(), channels.data(), p.bfloat16}, panel, to, count, length, rows.size(), false);
   }
 
   // These rows of a view = the rows of `matrix` (keys x depth), mixed by `weights`, times each query's factor.
-  void mix(const float *matrix, const Vec *weights, const Vec *factors, const View &view, Range rows) {
-    multiply({matrix, channels.data(), tokens.data()}, weights, panel, depth, count, rows.size(), false);
+  void mix(const float *matrix, Vec *weights, const Vec *factors, const View &view, Range rows) {
+    const Index length = narrowed(weights, count);
+    multiply({matrix, channels.data(), tokens.data(), p.bfloat16}, weights, panel, depth, length, rows.size(), false);
     each_vector(rows.size(), [&](Index i, Index lanes) {
       each_in_planes(view.at(n, head, rows.begin + i), view.stride[2], lanes, depth,
                      [own = panel + i / LANES, factor = factors[i / LANES]](Index c) { return own[2 * c] * factor; });
@@ -162,7 +181,7 @@ Problem problem_of(Tensor out, const Tensor *given, Tensor mask, Settings settin
 // The sources are the queries, the keys and the values, the skip is the mask, and the gate the bias. The one weight
 // is the scale.
 void run_attention(const Step &s) {
-  attention::forward({s.out, s.sources[0], s.sources[1], s.sources[2], s.skip, s.gate, s.packed()[0]});
+  attention::forward({s.out, s.sources[0], s.sources[1], s.sources[2], s.skip, s.gate, s.packed()[0], s.bfloat16 != 0});
 }
 
 // (queries, keys, values, bias, mask, settings) -> y

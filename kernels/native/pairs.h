@@ -18,6 +18,8 @@ INLINE Vec add_pairs(Vec total, Vec a, Vec b) {
 // The nearest bfloat16, in the high half of each word. Rounding a NaN could carry it over into 0.
 INLINE Words rounded(Vec v) { return (v == v ? Words(v) + 0x8000 : Words(v)) & HIGH; }
 
+INLINE Vec pair_of(Vec first, Vec second) { return Vec(rounded(second) | rounded(first) >> 16); }
+
 // Writes values whole, or as one half of pairs. The first half clears the second.
 template <bool PAIRS> struct Half {
   const Words kept, shift;
@@ -62,8 +64,8 @@ struct Paired {
         bool whole = first + 1 < length;
         each_vector(std::min(PIECE, size - piece * PIECE), [=](Index i, Index count) INLINED {
           i += piece * PIECE;
-          Words high = whole ? rounded(load(low + size + i, count)) : Words{};
-          store(to + slice * size + i, Vec(high | rounded(load(low + i, count)) >> 16), count);
+          Vec second = whole ? load(low + size + i, count) : Vec{};
+          store(to + slice * size + i, pair_of(load(low + i, count), second), count);
         });
         if (++piece < pieces) continue;
         piece = 0, slice++, low += (1 + whole) * size, first = first + 2 < length ? first + 2 : 0;

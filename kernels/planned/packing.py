@@ -41,6 +41,10 @@ class Packer:
             and filters.shape[1] > 4
         )
 
+    def rounds_attention(self, depth: int) -> bool:
+        """The same for attention with heads of this depth, whose channels must come in pairs."""
+        return self.bfloat16 and depth >= _LEAST_ROUNDED and depth % 2 == 0
+
     def packed(self, kind: Kind, filters: Floats) -> Floats:
         """From (outputs, inputs, height, width), which must not change afterwards."""
         key = kind, filters.ctypes.data, filters.shape, filters.strides

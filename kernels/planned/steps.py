@@ -203,7 +203,8 @@ class Builder:
             for x in (out, *sources)
         )
         mask, bias = (x and self.dense_rows(x).broadcast(x.shape) for x in (mask, bias))
-        self.add(Kind.ATTENTION, first, rest, weights=_floats(scale), skip=mask, gate=bias)
+        rounds = self.packer.rounds_attention(first.shape[3])
+        self.add(Kind.ATTENTION, first, rest, weights=_floats(scale), bfloat16=rounds, skip=mask, gate=bias)
         return out
 
 

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stepcell.kernels.selftest.chains import framed, padded, taps
 from stepcell.kernels.selftest.trial import Array, Trial
@@ -74,19 +75,18 @@ def _layer_norm(axis: int, x: Array, gamma: Array, beta: Array) -> Array:
     return np.asarray(normalised(x, axis, 0.1) * gamma + beta)
 
 
+def attended(heads: int, mask: ArrayLike, *given: Array) -> Array:
+    """From queries, keys and values (N, tokens, width), and a bias. The logits' scale is 0.2."""
+    queries, keys, values = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in given[:3])
+    shares = np.exp(queries @ keys.swapaxes(2, 3) * 0.2 + given[3] + mask)
+    return np.asarray(shares / shares.sum(3, keepdims=True) @ values).swapaxes(1, 2).reshape(given[0].shape)
+
+
 def attention(trial: Trial) -> None:
     (n, depth, _, count), heads = trial.shape, 2
     inputs = [trial.noise(n, tokens, heads * depth) for tokens in (trial.outputs, count, count)]
     bias, mask = trial.noise(1, heads, trial.outputs, count), trial.noise(n, 1, 1, count)
-
-    def attended(*given: Array) -> Array:
-        queries, keys, values = (x.reshape(n, -1, heads, depth).swapaxes(1, 2) for x in given[:3])
-        shares = np.exp(queries @ keys.swapaxes(2, 3) * 0.2 + given[3] + mask)
-        return (
-            np.asarray(shares / shares.sum(3, keepdims=True) @ values).swapaxes(1, 2).reshape(inputs[0].shape)
-        )
-
-    trial.differentiable("Attend", attended, [*inputs, bias], [mask, [heads, 0.2]])
+    trial.differentiable("Attend", partial(attended, heads, mask), [*inputs, bias], [mask, [heads, 0.2]])
 
 
 def uniform(trial: Trial) -> None:

@@ -117,4 +117,19 @@ def summaries(trial: Trial) -> None:
     _expect(trial, lambda b, x: b.resize(x, rows, columns), [x], between)
 
 
-CHECKS = convolutions, maps, summaries
+def rounded_attention(trial: Trial) -> None:
+    """Tokens are a picture of one row. Its two heads are deep enough for bfloat16."""
+    n, width = trial.shape[0], 2 * 70
+    inputs = [trial.noise(n, tokens, width) for tokens in (trial.outputs, trial.shape[3], trial.shape[3])]
+    pictures = [
+        x.swapaxes(1, 2)[:, :, None].copy() for x in (*inputs, blocks.attended(2, 0, *inputs, np.zeros(1)))
+    ]
+
+    def attend(b: Builder, *rows: View) -> View:
+        tokens = [b.reshaped(x, (n, x.shape[2], width)) for x in rows]
+        return b.reshaped(b.attend(tokens, None, None, heads=2, scale=0.2), rows[0].shape)
+
+    _expect(trial, attend, pictures[:3], pictures[3], bfloat16=True)
+
+
+CHECKS = convolutions, maps, summaries, rounded_attention

@@ -51,6 +51,11 @@ def to_multiple(x: Tensor, rows: int, columns: int = 0) -> Tensor:
     return x
 
 
+def cropped(x: Tensor, height: int, width: int) -> Tensor:
+    """The top left of (N, C, H, W). A slice of everything would still be copied, slowly."""
+    return x if x.shape[2] == height and x.shape[3] == width else x[:, :, :height, :width]
+
+
 class Nearest(nn.Cell):
     """Each pixel becomes a square: (N, C, H, W) -> (N, C, sH, sW)."""
 

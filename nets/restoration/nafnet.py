@@ -9,9 +9,17 @@ from mindspore import Parameter, Tensor, float32, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.blocks import conv
-from stepcell.nets.restoration.enlarge import Bicubic
+from stepcell.nets.restoration.enlarge import Bicubic, cropped
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, last_conv
-from stepcell.runtime.blocks import Channelwise, Fusable, Kernel, ScaledBranches, Shape, first_shape, layer_norm_kernel
+from stepcell.runtime.blocks import (
+    Channelwise,
+    Fusable,
+    Kernel,
+    ScaledBranches,
+    Shape,
+    first_shape,
+    layer_norm_kernel,
+)
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.internals import is_wrapped
 
@@ -81,7 +89,9 @@ class ChannelAttention(Fusable):
 
     def kernel(self) -> Kernel | None:
         weigh = self.weigh
-        if not (self.pooled and type(weigh) is nn.Conv2d and weigh.has_bias and weigh.weight.dtype == float32):
+        if not (
+            self.pooled and type(weigh) is nn.Conv2d and weigh.has_bias and weigh.weight.dtype == float32
+        ):
             return None
         width = weigh.bias.size
         if weigh.weight.shape != (width, width, 1, 1) or any(map(is_wrapped, self.cells())):
@@ -185,7 +195,7 @@ class NAFNet(nn.Cell):
         # Concatenated, because `ops.pad` has a wrong gradient in graph mode.
         padded = ops.concat((x, ops.zeros((n, c, below, w), x.dtype)), 2) if below else x
         padded = ops.concat((padded, ops.zeros((n, c, h + below, right), x.dtype)), 3) if right else padded
-        correction = self.head(self.body(self.stem(padded)))[:, :, :h, :w]
+        correction = cropped(self.head(self.body(self.stem(padded))), h, w)
         if self.scale > 1:
             correction = ops.pixel_shuffle(correction, self.scale)
         return self.bicubic(x) + correction

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn
 
 from stepcell.nets.architectures import Architecture, Arrays, Published, Settings, Shapes, by_rules, count
 from stepcell.nets.attention import layer_norm
-from stepcell.nets.restoration.enlarge import Bicubic, Nearest, enlargement_steps, to_multiple
+from stepcell.nets.restoration.enlarge import Bicubic, Nearest, cropped, enlargement_steps, to_multiple
 from stepcell.nets.restoration.parts import FINE_TUNING, enlarging, he_conv, last_conv, shuffled_scale
 from stepcell.nets.restoration.windows import APART, SwinStage, offsets, regions
 from stepcell.runtime.errors import InputError
@@ -111,7 +111,7 @@ class SwinIR(nn.Cell):
         h, w = x.shape[2:]
         first = self.stem((to_multiple(x, self.size_multiple) - self.mean) * self.white)
         features = first + self.smooth(self.last_norm(self.groups(self.first_norm(first))))
-        out = self.head(features)[:, :, : h * self.scale, : w * self.scale] / self.white
+        out = cropped(self.head(features), h * self.scale, w * self.scale) / self.white
         return out + (self.mean if self.bicubic is None else self.bicubic(x))
 
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from mindspore import Tensor, nn
 
 from stepcell.kernels.fastpath import accelerate, multiply_in_bfloat16
-from stepcell.runtime.blocks import Shortcut
+from stepcell.nets.restoration.nafnet import ChannelAttention, ChannelNorm, Gate, NAFBlock
+from stepcell.runtime.blocks import Gelu, Shortcut
 
 LAYERS = {
     "winograd": lambda: nn.Conv2d(9, 9, 3),
@@ -22,14 +23,22 @@ LAYERS = {
     "leaky": lambda: nn.LeakyReLU(0.4),
     "prelu": lambda: nn.PReLU(9),
 }
+UNARY = {
+    "gelu": Gelu,
+    "channel norm": lambda: ChannelNorm(9),
+    "attention": lambda: ChannelAttention(9),
+    "gate": lambda: nn.SequentialCell(nn.Conv2d(9, 18, 1), Gate()),
+}
 paths = st.lists(st.sampled_from(sorted(LAYERS)), max_size=3)
+# A live BatchNorm would cancel a ChannelNorm's gradients, and leave only their rounding to compare.
+unary_paths = st.lists(st.sampled_from([*UNARY, "pointwise", "frozen norm", "leaky"]), max_size=3)
 
 
 class Block(Shortcut):
     def __init__(self, branch, shortcut, after):
         super().__init__()
         self.branch, self.shortcut, self.after = (
-            nn.CellList([LAYERS[name]() for name in names]) for names in (branch, shortcut, after)
+            nn.CellList([(LAYERS | UNARY)[name]() for name in names]) for names in (branch, shortcut, after)
         )
 
     def paths(self):
@@ -58,13 +67,54 @@ def test_a_stack_of_blocks_is_one_operator():
     assert Operators(stack, Tensor(noise((1, 9, 5, 5)))).names == ["Custom"]
 
 
+@given(unary_paths, unary_paths, unary_paths, st.booleans(), st.integers(1, 3))
+@example(["norm", "gelu", "leaky"], ["channel norm"], ["attention", "gate", "frozen norm"], True, 2)
+def test_kernels_of_their_own_anywhere_in_a_block(branch, shortcut, after, training, threads):
+    assert_same_as_stock(lambda: Block(branch, shortcut, after), noise((2, 9, 4, 9)), threads, training)
+
+
+def nafnet_blocks(width=9):
+    return nn.SequentialCell([NAFBlock(width) for _ in range(2)])
+
+
+@given(st.sampled_from([2, 9, 16]), st.booleans(), st.integers(1, 3))
+def test_nafnet_blocks(width, training, threads):
+    assert_same_as_stock(lambda: nafnet_blocks(width), noise((2, width, 5, 7)), threads, training)
+
+
+def test_nafnet_blocks_are_one_operator_until_a_part_has_a_hook():
+    blocks, x, seen = nafnet_blocks(), Tensor(noise((1, 9, 5, 5))), []
+    accelerate(blocks, 1)
+    assert Operators(blocks, x).names == ["Custom"]
+    blocks[1].spatial[4].weigh.register_forward_hook(lambda cell, inputs, output: seen.append(output.shape))
+    blocks(x)
+    assert seen == [(1, 9, 1, 1)]
+
+
+@pytest.mark.parametrize("last", [lambda: nn.LayerNorm((6,)), lambda: ChannelNorm(4), Gate])
+def test_a_kernel_after_a_dense_layer_sees_its_true_shape(last):
+    def make():
+        return nn.SequentialCell(nn.LayerNorm((7,)), nn.Dense(7, 20), Gelu(), nn.Dense(20, 6), last())
+
+    assert_same_as_stock(make, noise((2, 4, 3, 7)), 2)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_small_layers_take_many_images_in_groups(stride):
+    def make():
+        first = nn.Conv2d(3, 17, 3, has_bias=True), nn.BatchNorm2d(17), nn.LeakyReLU(0.9)
+        return nn.SequentialCell(*first, nn.Conv2d(17, 9, 1, 2), nn.Conv2dTranspose(9, 9, 2, stride))
+
+    assert_same_as_stock(make, noise((19, 3, 61, 61)), 1)
+
+
 def test_a_large_batch_goes_through_in_groups():
     assert_same_as_stock(lambda: Block(["winograd", "norm"], [], ["prelu"]), noise((19, 9, 61, 61)), 2, False)
 
 
 def test_frozen_layers_pass_the_gradient_on():
     def make():
-        block = Block(["winograd", "leaky"], ["pointwise"], ["direct"])
+        block = Block(["winograd", "leaky"], ["pointwise", "attention"], ["channel norm", "direct"])
         for weight in block.trainable_params():
             weight.requires_grad = False
         return block
