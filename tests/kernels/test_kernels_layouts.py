@@ -78,7 +78,7 @@ def test_every_struct_of_the_header_is_asserted():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda table, weights, saved: ([*table, 0], weights, saved), "settings: 21 and 20"),
+        (lambda table, weights, saved: ([*table, 0], weights, saved), "settings: 23 and 22"),
         (lambda table, weights, saved: (table, weights * 2, saved), "tensors: 7 and 6"),
         (lambda table, weights, saved: (table, weights, saved + 16), "saved floats: 17 and 1"),
     ],
