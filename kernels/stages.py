@@ -193,7 +193,7 @@ class Chain(NamedTuple):
         return [*ChainSettings(saves=self.saves, defers_input_grad=self.defers_input_grad), *rows]
 
     def saved_size(self, shapes: list[Shape]) -> int:
-        """How many floats `Saved` in native/chain.cc lays out, for stages with these outputs. At least 1."""
+        """How many floats `Saved` in native/chain.cc lays out, for stages with these outputs, and room to align."""
         if not self.saves:
             return 1
         pairs = list(zip(self.stages, map(math.prod, shapes), strict=True))
@@ -201,4 +201,4 @@ class Chain(NamedTuple):
         products = [size for stage, size in pairs if stage.product and not stage.needs_only_output]
         moments = [2 * stage.features for stage in self.stages]
         blocks = sum(-(-size // SAVED_ALIGNMENT) for size in outputs + products + moments)
-        return max(1, blocks * SAVED_ALIGNMENT)
+        return (1 + blocks) * SAVED_ALIGNMENT

@@ -132,6 +132,13 @@ struct Saved {
     }
   }
 
+  // MindSpore's tensors do not start on a cache line. So the first float tells how far on the contents do.
+  static float *aligned(float *memory) {
+    memory[0] = SAVED_ALIGNMENT - reinterpret_cast<uintptr_t>(memory) / sizeof(float) % SAVED_ALIGNMENT;
+    return contents(memory);
+  }
+  static float *contents(float *memory) { return memory + Index(memory[0]); }
+
   Tensor value(Index number) {
     if (number < 0) return {};
     if (!values[number].data)
@@ -250,7 +257,7 @@ void differentiate(const Chain &chain, Saved saved, float *dy, float *result, co
 void differentiate(const Tensors &args, bool with_weights) {
   Chain chain(args, 4, with_weights);
   const Tensor *rest = chain.rest;
-  float *y = rest[0].data, *memory = rest[1].data;
+  float *y = rest[0].data, *memory = chain.settings.saves ? Saved::contents(rest[1].data) : nullptr;
   Buffer again;
   if (!chain.settings.saves) {
     Index size = Saved(chain, nullptr, nullptr).size;
@@ -266,8 +273,8 @@ void differentiate(const Tensors &args, bool with_weights) {
 KERNEL(RunChain, VARIES) {
   Chain chain(args, 2, false);
   if (!chain.settings.saves) return chain.predict(chain.rest[0]);
-  Saved saved(chain, chain.rest[1].data, chain.rest[0].data);
-  expect_count("saved floats", chain.rest[1].size(), std::max<Index>(saved.size, 1));
+  Saved saved(chain, Saved::aligned(chain.rest[1].data), chain.rest[0].data);
+  expect_count("saved floats", chain.rest[1].size(), saved.size + SAVED_ALIGNMENT);
   saved.fill();
 }
 

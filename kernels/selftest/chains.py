@@ -186,8 +186,9 @@ def branches(trial: Trial) -> None:
 def infinities(trial: Trial) -> None:
     """ReLU makes -inf 0 and passes NaN on, and below 0 it stops any gradient."""
     x = trial.rng.choice([-np.inf, -1, 2, np.inf, np.nan], trial.shape)
-    given = [x, Chain((Stage(0, slope=0),), True, False).table(x.shape), [0], [0]]
-    y, saved = trial.call("RunChain", given, x.shape, [1])
+    chain = Chain((Stage(0, slope=0),), True, False)
+    given = [x, chain.table(x.shape), [0], [0]]
+    y, saved = trial.call("RunChain", given, x.shape, [chain.saved_size([x.shape])])
     trial.expect(y, np.maximum(x, 0))
     [dx] = trial.call("ChainInputGrad", [*given, y, saved, np.full(x.shape, np.inf)], x.shape)
     trial.expect(dx, np.where(x > 0, np.inf, 0))

@@ -80,7 +80,7 @@ def test_every_struct_of_the_header_is_asserted():
     [
         (lambda table, weights, saved: ([*table, 0], weights, saved), "settings: 23 and 22"),
         (lambda table, weights, saved: (table, weights * 2, saved), "tensors: 7 and 6"),
-        (lambda table, weights, saved: (table, weights, saved + 16), "saved floats: 17 and 1"),
+        (lambda table, weights, saved: (table, weights, saved + 16), "saved floats: 32 and 16"),
     ],
 )
 def test_a_chain_refuses_other_counts_than_it_reads(change, cause):
