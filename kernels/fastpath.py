@@ -45,7 +45,7 @@ def accelerate(cell: nn.Cell, threads: int) -> None:
 def plan_ahead(network: nn.Cell, threads: int, bfloat16: bool = False) -> None:
     """Makes a predictor run the accelerated `network`, or the library's parts of it, by plans: see `planned`.
 
-    With `bfloat16`, their dense layers and convolutions may round their factors to that.
+    With `bfloat16`, their matrix products may round their factors to that.
     """
     if available():
         vars(network)[PLANS] = Runner(network, threads, bfloat16)

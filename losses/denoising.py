@@ -3,6 +3,8 @@
 import mindspore as ms
 from mindspore import Tensor, nn
 
+from stepcell.losses.means import mean_of
+
 
 class DenoisingLoss(nn.Cell):
     """The squared error of the restored image, which is that of the estimated noise.
@@ -16,4 +18,4 @@ class DenoisingLoss(nn.Cell):
 
     def construct(self, noisy: Tensor, clean: Tensor) -> dict[str, Tensor]:
         error = self.network(noisy).astype(ms.float32) - clean
-        return {"mse": (error * error).mean()}
+        return {"mse": mean_of(error * error)}

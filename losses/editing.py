@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mindspore import Tensor, float32, nn, ops
 
+from stepcell.losses.means import mean_of
+
 
 def as_images(x: Tensor) -> Tensor:
     """The frames of all clips as one batch, in float32."""
@@ -14,17 +16,17 @@ def as_images(x: Tensor) -> Tensor:
 
 class L1(nn.Cell):
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
-        return ops.abs(output - target).mean()
+        return mean_of(ops.abs(output - target))
 
 
 class MSE(nn.Cell):
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
-        return ops.square(output - target).mean()
+        return mean_of(ops.square(output - target))
 
 
 class Charbonnier(nn.Cell):
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
-        return ops.sqrt(ops.square(output - target) + 1e-12).mean()
+        return mean_of(ops.sqrt(ops.square(output - target) + 1e-12))
 
 
 class NegativePSNR(nn.Cell):
@@ -46,7 +48,7 @@ class Frequency(nn.Cell):
         rows = ops.matmul((output - target).reshape(-1, w), _waves(w, False))
         # Each column's real parts, then its imaginary ones.
         columns = rows.reshape(-1, h, 2, w).transpose(0, 3, 2, 1).reshape(-1, 2 * h)
-        return ops.abs(ops.matmul(columns, _waves(h, True))).mean()
+        return mean_of(ops.abs(ops.matmul(columns, _waves(h, True))))
 
 
 @ops.constexpr
@@ -98,7 +100,7 @@ class Perceptual(nn.Cell):
         wanted = self.backbone((target - self.mean) / self.std)
         total = 0.0
         for stage in range(len(found)):
-            total += ops.abs(found[stage] - wanted[stage]).mean()
+            total += mean_of(ops.abs(found[stage] - wanted[stage]))
         return total / len(found)
 
 

@@ -3,6 +3,7 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from stepcell.losses.means import mean_of
 from stepcell.nets.blocks import resized
 from stepcell.nets.pose.light_head import LightHead
 
@@ -21,7 +22,7 @@ class JointMSE(nn.Cell):
         # In float16 the squares of these small errors would vanish.
         maps = ops.cast(self.network(images), ms.float32)
         errors = (maps - targets) * weights.reshape(weights.shape + (1, 1))
-        return {"heat_maps": 0.5 * (errors * errors).mean()}
+        return {"heat_maps": 0.5 * mean_of(errors * errors)}
 
 
 class JointCrossEntropy(nn.Cell):
