@@ -199,7 +199,9 @@ template <class Work> void each_panel(const Plan &plan, Work work) {
   });
 }
 
-void convolve(const Plan &plan, const Tensor &w, bool reverse, Epilogue epilogue) {
+void convolve(Plan plan, const Tensor &w, bool reverse, Epilogue epilogue) {
+  // No sums are kept for each part here, so a thread can take over those of one that is held up.
+  if (!plan.small) plan.parts *= std::clamp<Index>(plan.strips / plan.chunk / plan.parts / 2, 1, 4);
   Index jobs = plan.panels * plan.blocks;
   auto read = plan.pairing ? read_weights<true> : read_weights<false>;
   Scratch weights((plan.small ? plan.parts : jobs) * plan.weight_block);
