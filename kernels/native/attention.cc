@@ -27,8 +27,11 @@ struct Head {
   void choose(Index number) {
     if (number == n * p.out.h() + head && n >= 0) return;
     n = number / p.out.h(), head = number % p.out.h();
-    for (Index k = 0; k < count; k++)
-      copy(p.keys.at(n, head, k), depth, keys + k * depth), copy(p.values.at(n, head, k), depth, values + k * depth);
+    for (auto [view, to] : {std::pair{&p.keys, keys}, {&p.values, values}}) {
+      const float *from = view->at(n, head, 0);
+      for (Index k = 0, length = depth, step = view->stride[2], end = count; k < end; k++)
+        copy(from + k * step, length, to + k * length);
+    }
     if (!p.bfloat16) return;
     for (Index k = 0; k < count; k++) pair_neighbours(keys + k * depth, depth, keys + k * depth);
     for (Index k = 0; k < count; k += 2)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from stepcell.nets.attention import Attend, layer_norm
 from stepcell.runtime.blocks import Gelu
+from stepcell.runtime.gather import take
 
 APART = -100.0  # added to the score of two pixels that a shift has brought together from opposite edges
 
@@ -105,7 +106,7 @@ class SwinStage(nn.Cell):
         rows, order = x.reshape(n, c, h * w).transpose(0, 2, 1), None
         for index in range(len(self.blocks)):
             shift = index % 2 * (window // 2)
-            rows, order = ops.gather(rows, _reordering(h, w, window, order, shift), 1), shift
+            rows, order = take(rows, _reordering(h, w, window, order, shift)), shift
             rows = self.blocks[index](rows.reshape(-1, c), mask if shift else None).reshape(n, h * w, c)
-        rows = ops.gather(rows, _reordering(h, w, window, order, None), 1)
+        rows = take(rows, _reordering(h, w, window, order, None))
         return rows.transpose(0, 2, 1).reshape(n, c, h, w)
