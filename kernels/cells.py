@@ -13,22 +13,18 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from stepcell.kernels.layouts import Norm
 from stepcell.kernels.operators import (
     Operator,
     ShapeGuard,
-    chain_operator,
     custom,
-    filled,
     floats,
     shaped_like,
 )
-from stepcell.kernels.stages import Chain, Pair, Shape, Stage, Window
+from stepcell.kernels.stages import Pair, Window
 
 ATTRIBUTE = "_stepcell_fast_path"
 BFLOAT16 = "_stepcell_bfloat16"
 _IMAGE = ShapeGuard(lambda x: len(x) == 4)
-_reshape = ops.Reshape()
 
 
 @ms.jit_class
@@ -167,33 +163,3 @@ class Uniform:
         key = self.key + self.one
         ops.assign(self.key, key)
         return ops.stop_gradient(plan.kernel(key, blank))
-
-
-class Channelwise:
-    """Runs `blocks.Channelwise` as a frozen BatchNorm without statistics, over the channels of one image or of all."""
-
-    @staticmethod
-    def plan(cell: Any) -> Plan:
-        return _CHANNELWISE
-
-    def construct(self: Any, x: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
-        plan, either = self._stepcell_fast_path.plan, shift if scale is None else scale
-        found = plan.guard(x, either, either if shift is None else shift)
-        if found is False:
-            return self._stepcell_fast_path.stock(x, scale, shift)
-        kernel, table, planes, zeros, ones = found
-        gamma = ones if scale is None else _reshape(scale, planes[1:2])
-        beta = zeros if shift is None else _reshape(shift, planes[1:2])
-        return _reshape(kernel(_reshape(x, planes), table, (gamma, beta), (zeros, ones))[0], x.shape)
-
-
-def _as_norm(x: Shape, first: Shape, second: Shape) -> Any:
-    if len(x) != 4 or first != second or first not in ((1, x[1], 1, 1), (x[0], x[1], 1, 1)):
-        return False
-    count = first[0] * first[1]
-    planes = (x[0] // first[0], count, x[2], x[3])
-    guard, kernel = chain_operator(Chain((Stage(0, norm=Norm.FROZEN, features=count),), True, False), 2)
-    return kernel, guard.check(planes), planes, filled(count, 0), filled(count, 1)
-
-
-_CHANNELWISE = Plan(ShapeGuard(_as_norm))

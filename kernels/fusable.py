@@ -7,7 +7,6 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from stepcell.kernels.cells import STOCK, Plan, is_float32
-from stepcell.kernels.layouts import Unary
 from stepcell.kernels.operators import Operator, ShapeGuard, custom, floats
 from stepcell.runtime.blocks import Kernel, layer_norm_kernel
 
@@ -16,12 +15,8 @@ class FusableKind:
     """The fast path of a `Fusable` cell."""
 
     @staticmethod
-    def unary(cell: Any) -> tuple[Kernel, tuple[Tensor, ...]] | None:
-        """The cell's kernel and the weights that it is handed, if it can be a stage of a chain."""
-        kernel = cell.kernel()
-        if kernel is None or kernel.name not in Unary.__members__:
-            return None
-        return kernel, cell.fused(lambda _, *weights: weights, None)
+    def extend(chain: Any, cell: Any) -> bool:
+        return bool(chain.put_kernel(cell.kernel(), *cell.kernel_weights()))
 
     @staticmethod
     def plan(cell: Any) -> Plan:
@@ -40,19 +35,20 @@ class LayerNorm:
     """The fast path of `nn.LayerNorm` over the last axis."""
 
     @staticmethod
-    def unary(cell: Any) -> tuple[Kernel, tuple[Tensor, ...]] | None:
-        stock, weights = cell.layer_norm, (cell.gamma, cell.beta)
+    def kernel(cell: Any) -> Kernel | None:
+        stock, gamma, beta = cell.layer_norm, cell.gamma, cell.beta
         usual = type(stock) is ops.LayerNorm and stock.begin_norm_axis == stock.begin_params_axis == -1
-        if not (
-            usual and is_float32(cell, *weights) and cell.gamma.shape == cell.beta.shape == (cell.gamma.size,)
-        ):
-            return None
-        return layer_norm_kernel(cell.gamma.size, stock.epsilon, channels_last=True), weights
+        covered = usual and is_float32(cell, gamma, beta) and gamma.shape == beta.shape == (gamma.size,)
+        return layer_norm_kernel(gamma.size, stock.epsilon, channels_last=True) if covered else None
+
+    @staticmethod
+    def extend(chain: Any, cell: Any) -> bool:
+        return bool(chain.put_kernel(LayerNorm.kernel(cell), cell.gamma, cell.beta))
 
     @staticmethod
     def plan(cell: Any) -> Plan:
-        found = LayerNorm.unary(cell)
-        return Plan(*_guarded(found[0]), state=floats(*found[0].settings)) if found else STOCK
+        kernel = LayerNorm.kernel(cell)
+        return Plan(*_guarded(kernel), state=floats(*kernel.settings)) if kernel else STOCK
 
     def construct(self: Any, input_x: Tensor) -> Tensor:
         plan = self._stepcell_fast_path.plan

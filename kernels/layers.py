@@ -3,19 +3,20 @@
 from itertools import groupby
 from typing import Any
 
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, float32, nn, ops
 
 from stepcell.kernels import cells
 from stepcell.kernels.cells import ATTRIBUTE, BFLOAT16, STOCK, FastPath, Plan, is_float32, pads_same, pair
 from stepcell.kernels.fusable import FusableKind, LayerNorm
-from stepcell.kernels.layouts import Norm, Product
-from stepcell.kernels.operators import chain_operator, filled, floats
-from stepcell.kernels.stages import Chain, Stage, Window
+from stepcell.kernels.layouts import Norm, Product, Unary
+from stepcell.kernels.operators import ShapeGuard, chain_operator, filled, floats
+from stepcell.kernels.stages import Chain, Shape, Stage, Window
 from stepcell.runtime import blocks
 from stepcell.runtime.internals import is_wrapped
 from stepcell.runtime.randomness import Uniform
 
 _PRODUCT, _NORM, _SKIP, _ACTIVATION = range(4)  # the order of a stage's parts
+_reshape = ops.Reshape()
 
 
 class ChainBuilder:
@@ -38,6 +39,22 @@ class ChainBuilder:
         self.weights += weights
         return True
 
+    def put_kernel(self, kernel: blocks.Kernel | None, *weights: Tensor) -> bool:
+        """Adds a stage that is one kernel, and that nothing more can join."""
+        if kernel is None or kernel.name not in Unary.__members__:
+            return False
+        self.state.append(floats(*kernel.settings))
+        self.frozen &= not any(weight.requires_grad for weight in weights)
+        self.put(_PRODUCT, *weights, unary=kernel, unary_weights=len(weights))
+        self.branch_from(self.value)
+        return all(weight.dtype == float32 for weight in weights)
+
+    def put_scale(self, scale: Tensor) -> bool:
+        """Adds a factor for each channel, as a frozen BatchNorm without statistics."""
+        zeros, ones = filled(scale.size, 0), filled(scale.size, 1)
+        self.state += zeros, ones
+        return self.put(_NORM, scale, zeros, norm=Norm.FROZEN, features=scale.size)
+
     def branch_from(self, value: int) -> None:
         """Makes the next cell start a new stage on this value, which others read too."""
         self.value, self.last_part = value, _ACTIVATION
@@ -46,24 +63,12 @@ class ChainBuilder:
         """Appends cells, unless one has no kernel, or has a hook or the like that needs a real call."""
         for child in children:
             kind = kind_of(child)
-            if kind is None or not (is_fast(child) or "construct" not in vars(child)):
+            if not hasattr(kind, "extend") or not (is_fast(child) or "construct" not in vars(child)):
                 return False
-            if is_wrapped(child) or not is_float32(child) or not self._extend(kind, child):
+            if is_wrapped(child) or not is_float32(child) or not kind.extend(self, child):
                 return False
             self.training |= child.training
         return True
-
-    def _extend(self, kind: Any, cell: Any) -> bool:
-        if isinstance(kind, Layer):
-            return kind.extend(self, cell)
-        if kind not in (FusableKind, LayerNorm) or (found := kind.unary(cell)) is None:
-            return False
-        kernel, weights = found
-        self.state.append(floats(*kernel.settings))
-        self.frozen &= not any(weight.requires_grad for weight in weights)
-        self.put(_PRODUCT, *weights, unary=kernel, unary_weights=len(weights))
-        self.branch_from(self.value)  # Nothing more can join its stage.
-        return is_float32(cell, *weights)
 
     def plan(self) -> Plan:
         stages = tuple(self.stages)
@@ -203,8 +208,6 @@ class Residual(Layer):
 
 
 class ScaledResiduals(Layer):
-    """A scale runs as a frozen BatchNorm without statistics."""
-
     def extend(self, chain: ChainBuilder, cell: Any) -> bool:
         if type(cell.scaled) is not blocks.Channelwise or is_wrapped(cell.scaled):
             return False
@@ -213,10 +216,40 @@ class ScaledResiduals(Layer):
             chain.branch_from(start)
             if not (scale.shape == (1, count, 1, 1) and is_float32(cell, scale) and chain.call(branch)):
                 return False
-            chain.state += filled(count, 0), filled(count, 1)
-            chain.put(_NORM, scale, filled(count, 0), norm=Norm.FROZEN, features=count)
+            chain.put_scale(scale)
             chain.put(_SKIP, skip=start)
         return True
+
+
+class Channelwise:
+    """Runs `blocks.Channelwise` as a chain of its own, over the channels of one image or of all."""
+
+    @staticmethod
+    def plan(cell: Any) -> Plan:
+        return _CHANNELWISE
+
+    def construct(self: Any, x: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
+        plan, either = self._stepcell_fast_path.plan, shift if scale is None else scale
+        found = plan.guard(x, either, either if shift is None else shift)
+        if found is False:
+            return self._stepcell_fast_path.stock(x, scale, shift)
+        kernel, table, planes, zeros, ones = found
+        gamma = ones if scale is None else _reshape(scale, planes[1:2])
+        beta = zeros if shift is None else _reshape(shift, planes[1:2])
+        return _reshape(kernel(_reshape(x, planes), table, (gamma, beta), (zeros, ones))[0], x.shape)
+
+
+def _as_scale(x: Shape, first: Shape, second: Shape) -> Any:
+    if len(x) != 4 or first != second or first not in ((1, x[1], 1, 1), (x[0], x[1], 1, 1)):
+        return False
+    planes, chain = (x[0] // first[0], first[0] * first[1], x[2], x[3]), ChainBuilder()
+    chain.training = True
+    chain.put_scale(filled(planes[1], 1))
+    plan = chain.plan()
+    return plan.kernel, plan.guard.check(planes), planes, *plan.state
+
+
+_CHANNELWISE = Plan(ShapeGuard(_as_scale))
 
 
 class Sequence(Layer):
@@ -271,7 +304,7 @@ _BY_CLASS = {
     nn.LayerNorm: LayerNorm,
     nn.MaxPool2d: cells.MaxPool,
     nn.PixelShuffle: cells.PixelShuffle,
-    blocks.Channelwise: cells.Channelwise,
+    blocks.Channelwise: Channelwise,
     Uniform: cells.Uniform,
 }
 

@@ -6,6 +6,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import Normal, initializer
 from numpy.typing import NDArray
 
+from stepcell.losses.means import mean_of
 from stepcell.nets.blocks import conv
 from stepcell.runtime.blocks import Paths, Shortcut
 
@@ -101,7 +102,7 @@ class BlindSpotLoss(nn.Cell):
         missed = (
             self.network(ops.tile(clean + fresh, (1, self.repeats, 1, 1))).astype(ms.float32) - clean
         ) / deviation
-        return {"blind_spot": surprise.mean(), "distilled": (missed * missed).mean()}
+        return {"blind_spot": mean_of(surprise), "distilled": mean_of(missed * missed)}
 
 
 def _rotated(matrix: Tensor, planes: Tensor) -> Tensor:

@@ -83,9 +83,13 @@ class Fusable(nn.Cell):
         """The cell's kernel, or None if the cell has been changed beyond what that computes."""
         raise NotImplementedError
 
+    def kernel_weights(self) -> tuple[Tensor, ...]:
+        """What the kernel takes after the inputs."""
+        return ()
+
     def fused(self, run: Callable[..., Tensor], *inputs: Any) -> Any:
         """What `construct` gives, where `run(*tensors)` is the kernel."""
-        return run(*inputs)
+        return run(*(inputs + self.kernel_weights()))
 
 
 def first_shape(settings: Any, first: Shape, *_: Shape) -> Shape:

@@ -83,11 +83,11 @@ struct Weighing {
   std::vector<float> means = std::vector<float>(planes.c), factors = means;
   const Conv dense;
 
-  Weighing(Tensor x, Tensor w, Tensor bias)
+  // sum_of(planes, p) is the sum of a plane.
+  template <class Sum> Weighing(Tensor x, Tensor w, Tensor bias, Sum sum_of)
       : planes{x.data, 1, x.n * x.c, x.h, x.w},
         dense{{means.data(), x.n, x.c, 1, 1}, w, {factors.data(), x.n, x.c, 1, 1}, 1, 1, 1, 1, 0, 0} {
-    norm::sum_channels(planes, means.data());
-    for (float &mean : means) mean /= x.area();
+    run_each(planes.c, [&](Index p) { means[p] = sum_of(planes, p) / x.area(); });
     convolve(dense, {biased(bias.data, x.c).data()});
   }
 
@@ -102,24 +102,28 @@ struct Weighing {
 
 // (x, w, bias, the count of channels) -> y
 KERNEL(WeighChannels, 5) {
-  const Weighing weighing(args[0], args[1], args[2]);
+  const Weighing weighing(args[0], args[1], args[2], [](Tensor x, Index p) {
+    return norm::sweep<1>(x, p, [=](Index i, Index count) INLINED {
+      return norm::Terms<1>{load(x.data + i, count)};
+    })[0];
+  });
   weighing.apply(args[0].data, std::vector<float>(weighing.planes.c), args[4].data);
 }
 
 // (the same, dy) -> the gradients of the first three
 KERNEL(WeighChannelsGrad, 8) {
-  const Weighing weighing(args[0], args[1], args[2]);
-  const Tensor x = weighing.planes;
-  std::vector<float> by_factor(x.c), by_mean(x.c);
-  run_each(x.c, [&, dy = args[4].data](Index p) {
-    by_factor[p] = norm::sweep<1>(x, p, [=](Index i, Index count) INLINED {
-      return norm::Terms<1>{load(x.data + i, count) * load(dy + i, count)};
-    })[0];
+  std::vector<float> by_factor(args[0].n * args[0].c), by_mean = by_factor;
+  const Weighing weighing(args[0], args[1], args[2], [&, dy = args[4].data](Tensor x, Index p) {
+    auto sums = norm::sweep<2>(x, p, [=](Index i, Index count) INLINED {
+      const Vec v = load(x.data + i, count);
+      return norm::Terms<2>{v, v * load(dy + i, count)};
+    });
+    return by_factor[p] = sums[1], sums[0];
   });
   Conv grads = weighing.dense;
   grads.y.data = by_factor.data(), grads.w.data = args[6].data;
   weight_gradient(grads), norm::sum_channels(grads.y, args[7].data);
   grads.w.data = args[1].data, grads.x.data = by_mean.data();
-  deconvolve(grads, {std::vector<Affine>(grads.x.c, {1.f / x.area()}).data()});
+  deconvolve(grads, {std::vector<Affine>(grads.x.c, {1.f / args[0].area()}).data()});
   weighing.apply(args[4].data, by_mean, args[5].data);
 }

@@ -72,17 +72,21 @@ static Index group_count(const Conv &conv) {
   return pays && &method_for(conv) == &DIRECT ? groups : 0;
 }
 
-static Conv of_images(Conv conv, Range images) {
-  conv.x = conv.x.images(images), conv.y = conv.y.images(images);
-  return conv;
+// Calls visit(a group's number, the convolution of its images, those images).
+template <class Visit> static void each_group(const Conv &conv, Index groups, Visit visit) {
+  run_each(groups, [&](Index group) {
+    const Range images = share(conv.x.n, group, groups);
+    Conv part = conv;
+    part.x = conv.x.images(images), part.y = conv.y.images(images);
+    visit(group, part, images);
+  });
 }
 
 static void in_groups(const Conv &conv, Epilogue epilogue, void (*pass)(const Conv &, Epilogue)) {
   Index groups = group_count(conv);
   if (!groups) return pass(conv, epilogue);
-  run_each(groups, [&](Index group) {
-    Range images = share(conv.x.n, group, groups);
-    pass(of_images(conv, images), {epilogue.channels, epilogue.skip.images(images)});
+  each_group(conv, groups, [&](Index, const Conv &part, Range images) {
+    pass(part, {epilogue.channels, epilogue.skip.images(images)});
   });
 }
 
@@ -126,8 +130,7 @@ void weight_gradient(const Conv &conv) {
   const Index groups = group_count(conv), size = conv.w.size(), vectors = ceil_div(size, LANES);
   if (!groups) return write_w(conv);
   Scratch sums(groups * vectors);
-  run_each(groups, [&](Index group) {
-    Conv part = of_images(conv, share(conv.x.n, group, groups));
+  each_group(conv, groups, [&](Index group, Conv part, Range) {
     sums[(group + 1) * vectors - 1] = Vec{};
     part.w.data = sums.floats() + group * vectors * LANES;
     write_w(part);

@@ -27,7 +27,8 @@ struct Transposed {
     run_each(ceil_div(from.n, TOGETHER), [from, to = +memory, step = step](Index job) {
       const Range mine = block_at(job * TOGETHER, TOGETHER, from.n);
       each_vector(from.c, [=](Index c, Index count) INLINED {
-        for (Index i = mine.begin; i < mine.end; i++) to[c / LANES * step + i] = load(from.data + i * from.c + c, count);
+        Vec *strip = to + c / LANES * step;
+        for (Index i = mine.begin; i < mine.end; i++) strip[i] = load(from.data + i * from.c + c, count);
       });
     });
   }

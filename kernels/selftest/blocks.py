@@ -2,13 +2,15 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stepcell.kernels.selftest.chains import framed, padded, taps
 from stepcell.kernels.selftest.trial import Array, Trial
-from stepcell.kernels.stages import Window
+from stepcell.kernels.stages import Chain, Stage, Window
 
 
 def pooled(x: Array, window: Window) -> Array:
@@ -75,6 +77,21 @@ def _layer_norm(axis: int, x: Array, gamma: Array, beta: Array) -> Array:
     return np.asarray(normalised(x, axis, 0.1) * gamma + beta)
 
 
+def chained(trial: Trial) -> None:
+    """A kernel as a stage of a chain: x + LayerNorm(x)."""
+    x, count = trial.noise(*trial.shape), trial.shape[3]
+    kernel: Any = SimpleNamespace(
+        name="LayerNorm", settings=(0.1, 1, count), shape=lambda _, x: x, fits=lambda *_: True
+    )
+    chain = Chain((Stage(0, unary=kernel, unary_weights=2), Stage(1, skip=0)), True, False)
+    weights, dy = trial.noise(2, count), trial.noise(*x.shape)
+    given = [x, chain.table(x.shape), *weights, kernel.settings]
+    y, saved = trial.call("RunChain", given, x.shape, [chain.saved_size([x.shape] * 2)])
+    trial.expect(y, x + _layer_norm(3, x, *weights))
+    grads = trial.call("ChainGrad", [*given, y, saved, dy], x.shape, [count], [count])
+    trial.expect_gradients(grads, lambda x, *rest: x + _layer_norm(3, x, *rest), [x, *weights], dy)
+
+
 def attended(heads: int, mask: ArrayLike, *given: Array) -> Array:
     """From queries, keys and values (N, tokens, width), and a bias. The logits' scale is 0.2."""
     queries, keys, values = (x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in given[:3])
@@ -101,4 +118,4 @@ def uniform(trial: Trial) -> None:
     trial.expect(trial.call("Uniform", [key.view(np.float32), bits], [count])[0], (bits + 0.5) / 2**23, 0)
 
 
-CHECKS = max_pool, pixel_shuffle, channels, gelu, layer_norm, attention, uniform
+CHECKS = max_pool, pixel_shuffle, channels, gelu, layer_norm, chained, attention, uniform

@@ -1,5 +1,6 @@
 """Chains: each way to convolve, dense layers, BatchNorm, shortcuts and activations, with their gradients."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -155,6 +156,14 @@ def products(trial: Trial) -> None:
         _check(trial, [stage._replace(biased=True, bfloat16=bfloat16, slope=1 if bfloat16 else 0.2)])
 
 
+def image_groups(trial: Trial) -> None:
+    """A batch so large that the direct method takes it in groups, which one thread does soonest."""
+    if trial.threads == 1:
+        large = copy.copy(trial)
+        large.shape, large.outputs = (5, 2, 240, 240), 2
+        _check(large, [_convolution(large, padded(2, 2))._replace(biased=True)])
+
+
 def depthwise(trial: Trial) -> None:
     count = trial.shape[1]
     for stride in (1, 2):
@@ -194,4 +203,4 @@ def infinities(trial: Trial) -> None:
     trial.expect(dx, np.where(x > 0, np.inf, 0))
 
 
-CHECKS = products, depthwise, norms, branches, infinities
+CHECKS = products, image_groups, depthwise, norms, branches, infinities

@@ -6,7 +6,7 @@ import attrs
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules, count
-from stepcell.nets.restoration.enlarge import Bicubic, to_multiple
+from stepcell.nets.restoration.enlarge import Bicubic, cropped, to_multiple
 from stepcell.nets.restoration.parts import (
     FINE_TUNING,
     ResidualBlock,
@@ -118,9 +118,7 @@ class MIMOUNet(nn.Cell):
 
     def picture(self, level: int, image: Tensor, features: Tensor, shape: tuple[int, ...]) -> Tensor:
         height, width = shape[2] // 2**level, shape[3] // 2**level
-        correction = self.heads[level](features)
-        if image.shape[2:] != (height, width):
-            image, correction = image[:, :, :height, :width], correction[:, :, :height, :width]
+        image, correction = cropped(image, height, width), cropped(self.heads[level](features), height, width)
         return self.bicubic(image) + (
             ops.pixel_shuffle(correction, self.scale) if self.scale > 1 else correction
         )

@@ -1,7 +1,7 @@
 """NAFNet, a U-Net without activation functions (Chen, Chu, Zhang and Sun, 2022)."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,8 @@ class ChannelNorm(Fusable):
     def kernel(self) -> Kernel:
         return layer_norm_kernel(self.gamma.size, EPSILON, channels_last=False)
 
-    def fused(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
-        return run(x, self.gamma, self.beta)
+    def kernel_weights(self) -> tuple[Tensor, ...]:
+        return self.gamma, self.beta
 
 
 class Gate(Fusable):
@@ -98,8 +98,8 @@ class ChannelAttention(Fusable):
             return None
         return Kernel("WeighChannels", first_shape, self.fits, (width,), gradients=3)
 
-    def fused(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
-        return run(x, self.weigh.weight, self.weigh.bias)
+    def kernel_weights(self) -> tuple[Tensor, ...]:
+        return self.weigh.weight, self.weigh.bias
 
     @staticmethod
     def fits(settings: Any, x: Shape) -> bool:

@@ -3,7 +3,7 @@
 from mindspore import Tensor, nn, ops
 
 from stepcell.nets.architectures import Architecture, Published, Settings, Shapes, by_rules
-from stepcell.nets.restoration.enlarge import to_multiple
+from stepcell.nets.restoration.enlarge import cropped, to_multiple
 from stepcell.nets.restoration.parts import FINE_TUNING, doubling_conv, he_conv, see_edges
 from stepcell.nets.video.spynet import warp
 from stepcell.runtime.errors import InputError
@@ -103,7 +103,7 @@ class IFRNet(nn.Cell):
         share, correction = _parted(features, 1)
         between = later + ops.sigmoid(share) * (earlier - later)
         between = _sharpened(between, flows) if self.sharp else between
-        return (between + correction / self.damping)[:, :, :h, :w] + mean
+        return cropped(between + correction / self.damping, h, w) + mean
 
 
 def _sharpened(image: Tensor, flows: Tensor) -> Tensor:

@@ -188,7 +188,7 @@ class Poll:
         self.interval = np.inf if config.save_every else SAVE_SECONDS
         # An accelerator's answer is read a step later, when it is there without a wait.
         self.lags = self.ranks.size > 1 and config.device_target != "CPU"
-        self.ballot = self.ranks.sum([0] * (len(signals.STOPS) + 2))
+        self.ballots = [self.ranks.sum([0] * (len(signals.STOPS) + 2))] if self.lags else []
         self.signal: int | None = None
         self.stop = self.save = False
         self.saved()
@@ -204,8 +204,8 @@ class Poll:
             now > self.next_save,
         ]
         if self.ranks.size > 1:
-            earlier, self.ballot = self.ballot, self.ranks.sum(votes)
-            votes = ((earlier if self.lags else self.ballot).asnumpy() > 0).tolist()
+            self.ballots.append(self.ranks.sum(votes))
+            votes = (self.ballots.pop(0).asnumpy() > 0).tolist()
         *received, late, self.save = votes
         self.signal = next(
             (number for number, seen in zip(signals.STOPS, received, strict=True) if seen), None
