@@ -5,13 +5,12 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.process.collector import uncollected
 
 
 def locate(spec: str, flag: str = "") -> Any:
@@ -37,24 +36,17 @@ def spec_of(cls: type) -> str:
 def _import_module(name: str, said: str) -> ModuleType:
     if "" not in sys.path:
         sys.path.append("")  # As under `python -m`, but last, so that no local file hides a package.
+    is_first = gc.isenabled() and "mindspore" not in sys.modules
     try:
-        with _uncollected() if gc.isenabled() and "mindspore" not in sys.modules else nullcontext():
-            return importlib.import_module(name)
+        with uncollected():
+            module = importlib.import_module(name)
+            if is_first:
+                gc.freeze()  # Leaving MindSpore's modules alone saves most of a second.
+            return module
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise InputError(f"{said}: there is no module {name}. Install it, or name its file.") from error
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Keep the garbage collector off MindSpore's modules as they load, which saves most of a second."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _import_file(path: Path, said: str) -> ModuleType:

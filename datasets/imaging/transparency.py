@@ -3,7 +3,6 @@
 import attrs
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from stepcell.datasets.imaging.images import Picture
 
@@ -12,6 +11,8 @@ def without_hidden_colour(picture: Picture) -> Picture:
     """The picture with each wholly transparent pixel in its nearest visible one's colour, so that no edge rings."""
     if picture.alpha is None or picture.alpha.all() or not picture.alpha.any():
         return picture
+    from scipy import ndimage  # Few pictures get here, and every command would wait for it.
+
     rows, columns = ndimage.distance_transform_edt(
         picture.alpha == 0, return_distances=False, return_indices=True
     )

@@ -1,6 +1,5 @@
 """The lists of records in a COCO file, read by column, whatever types its writer gave to ids and numbers."""
 
-import gc
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.process.collector import uncollected
 
 MAX_JSON_BYTES = 2 << 30  # four times COCO's largest file
 Record = dict[str, Any]
@@ -90,10 +90,9 @@ def positions(values: Iterable[Any], known: Sequence[Any]) -> NDArray[np.int64]:
     return np.array([index.get(_key(value), -1) for value in values], np.int64)
 
 
+@uncollected()
 def load_json(path: Path, *, outlines: bool = False) -> Any:
     """A file's content. Unless `outlines` are wanted, polygons under `segmentation` go, and masks are emptied."""
-    collecting = gc.isenabled()
-    gc.disable()  # it would search millions of new lists again and again, and JSON has no cycles
     try:
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise InputError(
@@ -104,9 +103,6 @@ def load_json(path: Path, *, outlines: bool = False) -> Any:
         raise InputError(f"{path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: it is not valid JSON in UTF-8: {error}. Export it again.") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _without_outline(record: Record) -> Record:

@@ -24,6 +24,7 @@ from stepcell.kernels.operators import has_bfloat16
 from stepcell.runtime.errors import InputError
 from stepcell.runtime.events import Listener
 from stepcell.runtime.internals import failed_to_compile
+from stepcell.runtime.process.collector import uncollected
 from stepcell.runtime.process.device import Device
 from stepcell.runtime.state import BATCH_NORMS, State, Weights, cells_of, snapshot, state_of
 from stepcell.runtime.state import running_statistics as statistics_of
@@ -152,7 +153,8 @@ class Assembly:
     def with_fallback(self, call: Callable[[], T]) -> T:
         """Make a compiled call. If it compiles only without the fast path, the steps go on without that."""
         try:
-            return call()
+            with uncollected():  # It may compile.
+                return call()
         except Exception as error:
             if not (self._fast and failed_to_compile(error)):
                 raise
