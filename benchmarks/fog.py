@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stepcell.trainers.detection.data import find_splits
+from stepcell.runtime.samples import Source
+from stepcell.trainers.detection.data import DetectionSplits
 
 
 def foggy(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("split")
     parser.add_argument("out", type=Path)
     options = parser.parse_args()
-    found, images = find_splits(options.data)[options.split](), []
+    found, images = DetectionSplits(Source(data=options.data)).everything()[options.split], []
     options.out.mkdir(parents=True)
     for index in range(len(found)):
         Image.fromarray(foggy(found.pixels(index), np.random.default_rng(index))).save(

@@ -22,13 +22,17 @@ from box_formats import (
 from stepcell.runtime.errors import InputError, RunError
 from stepcell.runtime.io.mindrecord import Records, pack_once
 from stepcell.runtime.samples import Source
-from stepcell.trainers.detection.data import DetectionSplits, find_splits
+from stepcell.trainers.detection.data import DetectionSplits
 from stepcell.trainers.detection.records import pack
 
 
 def read(root, val_data=None):
     data = DetectionSplits(Source(data=root, val_data=val_data))
     return {"train": listing(data.train), "val": listing(data.val)}
+
+
+def find_splits(root):
+    return DetectionSplits(Source(data=root)).find(root, "--data")
 
 
 def edit(root, pattern, old, new):
@@ -57,6 +61,16 @@ LAYOUTS = {
 def test_every_format_reads_back_the_same(tmp_path, layout):
     LAYOUTS[layout](tmp_path)
     assert read(tmp_path) == SCENES
+
+
+@pytest.mark.parametrize("layout", ["coco", "voc", "yolo"])
+def test_classes_that_labels_with_names_cannot_take_are_not_dropped_in_silence(tmp_path, layout, caplog):
+    LAYOUTS[layout](tmp_path)
+    own = list(DetectionSplits(Source(data=tmp_path)).train.classes)
+    assert list(DetectionSplits(Source(data=tmp_path), own).train.classes) == own
+    assert "--classes" not in caplog.text
+    assert list(DetectionSplits(Source(data=tmp_path), own[:1]).train.classes) == own
+    assert f"names its {len(own)} classes itself" in caplog.text
 
 
 def test_the_zoos_mindrecord_files_read_back_the_same(tmp_path):

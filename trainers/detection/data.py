@@ -1,15 +1,17 @@
 """Which format a detection data set is in, and which of its images train and which validate."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from stepcell.datasets.accounting import set_aside
 from stepcell.datasets.detection.demo import drawn_shapes
 from stepcell.datasets.labels.annotations import Annotations, Reader
 from stepcell.datasets.labels.layouts import Search
-from stepcell.datasets.labels.reading import FORMATS, Format, LabelSplits, find_labels
+from stepcell.datasets.labels.reading import FORMATS, Format, LabelSplits
 from stepcell.runtime.samples import Source, Split
+
+log = logging.getLogger(__name__)
 
 
 def _find_packs(search: Search) -> dict[str, Reader]:
@@ -29,13 +31,6 @@ def _find_packs(search: Search) -> dict[str, Reader]:
 _FORMATS = FORMATS | {"mindrecord": Format("MindRecord", _find_packs, (".mindrecord", ".db"))}
 
 
-def find_splits(
-    source: Path, classes: Sequence[str] | None = None, flag: str = "--data"
-) -> dict[str, Reader]:
-    """A reader for each split of the first format that `source` is found to hold."""
-    return find_labels(Search(source, classes=classes), flag, formats=_FORMATS)
-
-
 class DetectionSplits(LabelSplits):
     """Labelled images in any of the formats. `classes` names the class numbers of those without names."""
 
@@ -45,6 +40,18 @@ class DetectionSplits(LabelSplits):
     def __init__(self, source: Source, classes: Sequence[str] | None = None) -> None:
         super().__init__(source)
         self.classes = classes
+
+    def read(self, part: Reader, split: Split) -> Annotations:
+        found = super().read(part, split)
+        given = list(self.classes or ())  # The first may be the background.
+        if given and split == "train" and list(found.classes) not in (given, given[1:]):
+            log.warning(
+                "--classes: %s names its %d classes itself, and they all stay as they are. To choose or rename "
+                "classes, edit its labels.",
+                self.source.data,
+                len(found.classes),
+            )
+        return found
 
     def demo(self, split: Split) -> Annotations:
         return drawn_shapes(1000, seed=1) if split == "train" else drawn_shapes(100, seed=2)
