@@ -63,13 +63,13 @@ def bare_network(predictor: Any, picture: Any) -> Callable[[], object]:
     return lambda: [spy.side_effect(*call.args) for spy in spies for call in spy.call_args_list]
 
 
-def python_calls(model: str, predictor: Any) -> Rows:
+def python_calls(model: str, predictor: Any, title: str = "call") -> Rows:
     for size in CALLED:
         picture = photograph(size, 0, model)
         calls = bare_network(predictor, picture), lambda picture=picture: predictor(picture)
         bare, whole = zip(*[[seconds(call) for call in calls] for _ in range(6)][1:], strict=True)
         yield (
-            f"call, {size[1]}x{size[0]}",
+            f"{title}, {size[1]}x{size[0]}",
             {"seconds": median(whole), "over_bare": median(np.divide(whole, bare))},
         )
 
@@ -143,6 +143,10 @@ def main() -> None:
             if model != "verbs":
                 predictor = stepcell.load(model)
                 parts = [python_calls(model, predictor), files(model, predictor, Path(name), options)]
+                if MODELS[model].task == "denoising":
+                    parts.append(
+                        python_calls(model, stepcell.load(model, choose_model=True), "choosing call")
+                    )
             for title, row in (row for part in parts for row in part):
                 results[f"{model}: {title}"] = row
                 print(
