@@ -28,6 +28,7 @@ _FLAT = 1.4  # A flat block has at most this times the energy of the flattest fe
 _LEAST_LINES = 0.05  # the share of the variance that rows or columns must have in common
 _VISIBLE, _EVEN = 2.5, 0.12  # the sigma and the flat share of plain noise
 _SMEARED = 0.4  # the correlation from which DnCNN takes noise for detail
+_SOFT = 6 / 255  # the difference of neighbours up to which a picture has little detail to lose
 _FAINTEST = 1e-14  # variance, where 1 is white
 _WINDOW = np.sin(np.pi * (np.arange(SIDE, dtype=np.float32) + 0.5) / SIDE) * np.float32(2 / SIDE) ** 0.5
 _OVERLAP = fft.ifft(np.abs(fft.fft(_WINDOW)) ** 2).real  # of the window with itself, at each distance
@@ -46,6 +47,8 @@ class Noise:
     """The factor on the variance at each `brightness`. Its mean over the picture is 1."""
     flat_share: float
     """Of the picture, in which there is nothing but this noise."""
+    roughness: float
+    """The mean squared difference of neighbours in the whole picture, with its edges and texture."""
 
     @property
     def variance(self) -> Floats:
@@ -67,6 +70,15 @@ class Noise:
         """Whether it is a camera's, and not white. Texture alone seldom correlates in every colour."""
         own = (self.covariance[:, 0, 1] + self.covariance[:, 1, 0]) / 2 / self.variance
         return self.correlation >= _SMEARED and (len(own) == 1 or bool(own[1:].max() >= _SMEARED))
+
+    @property
+    def suits_a_camera_model(self) -> bool:
+        """Whether it is smeared, and either plain, or a third of the fine detail, or in a soft picture.
+
+        The flat parts of a clean, sharp photograph are smeared too, and such a model would blur the rest.
+        """
+        own = 2 * self.variance.mean() * (1 - self.correlation)
+        return self.is_smeared and (self.is_plain or bool(self.roughness < max(3 * own, _SOFT**2)))
 
     @property
     def is_plain(self) -> bool:
@@ -103,6 +115,7 @@ def measure_noise(picture: Picture, channels: int | None = None, count: int = BL
     blocks = _without_slopes(
         (OPPONENTS[blocks.shape[1]] @ blocks.reshape(*blocks.shape[:2], -1)).reshape(blocks.shape)
     )
+    roughness = float(np.mean([_mean_squares(np.diff(blocks, axis=axis)) for axis in (2, 3)]))
     brightness, gains = _gain_curve(means, blocks)
     blocks /= np.sqrt(np.interp(means, brightness, gains), dtype=np.float32)[:, None, None, None]
     energy = _mean_squares(blocks)
@@ -111,7 +124,12 @@ def measure_noise(picture: Picture, channels: int | None = None, count: int = BL
     covariance = fft.irfft2(np.minimum(power.mean(0), np.median(power, 0) / np.log(2)))
     lines = np.stack([_take_lines(covariance), _take_lines(covariance.swapaxes(1, 2))], 1)
     return Noise(
-        covariance.astype(np.float32), lines.astype(np.float32), brightness, gains, len(flat) / len(blocks)
+        covariance.astype(np.float32),
+        lines.astype(np.float32),
+        brightness,
+        gains,
+        len(flat) / len(blocks),
+        roughness,
     )
 
 

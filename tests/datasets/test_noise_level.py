@@ -22,7 +22,7 @@ def test_level_and_correlation_are_those_of_the_made_noise(sigma, box, channels,
     found = measure_noise(Picture(shot(sigma, box, 256, seed, channels)))
     assert found.sigma == pytest.approx(sigma, rel=0.2)
     assert found.correlation == pytest.approx(1 - 1 / box, abs=0.1)
-    assert found.is_smeared == (box > 1)
+    assert found.is_smeared == found.suits_a_camera_model == (box > 1)
 
 
 def test_photon_noise_is_followed_up_to_a_few_bright_spots():
@@ -58,6 +58,14 @@ def test_the_blind_spot_follows_the_correlation(tmp_path, kind):
     least = {"white": rows + columns == 0, "smeared": rows + columns <= 1, "rows": rows == 0}
     most = np.maximum(rows, columns) <= 1 if kind == "smeared" else least.get(kind, columns == 0)
     assert (spot >= least.get(kind, columns == 0)).all() and (spot <= most).all()
+
+
+@pytest.mark.parametrize("shrinking", [1, 2, 4])
+@pytest.mark.parametrize("name", ["astronaut", "coffee", "rocket", "camera", "chelsea"])
+def test_a_clean_photograph_is_not_handed_to_the_model_that_would_blur_it(name, shrinking):
+    [file] = (file for file in (*train_photos(), *held_out_photos()) if file.stem == name)
+    pixels = np.atleast_3d(Image.open(file).reduce(shrinking))
+    assert not measure_noise(Picture(pixels)).suits_a_camera_model
 
 
 def test_bundled_photographs_are_not_plainly_noisy():

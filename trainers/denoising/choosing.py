@@ -29,7 +29,7 @@ class ChoosingPredictor(DenoisingPredictor):
 
     def _model_for(self, item: Item) -> str:
         noise = self.noise_of(item)
-        if noise and noise.is_smeared:
+        if noise and noise.suits_a_camera_model:
             name = FOR_CAMERAS
         else:
             grey = len(noise.variance) == 1 if noise else item.picture.pixels.shape[2] == 1
@@ -37,6 +37,8 @@ class ChoosingPredictor(DenoisingPredictor):
         if name not in self._said:
             self._said.add(name)
             found = noise and f"sigma {noise.sigma:.2g}, correlated by {noise.correlation:.2f}"
+            if noise and noise.is_smeared and not noise.suits_a_camera_model:
+                found = f"{FOR_CAMERAS} would blur its detail"
             log.info(
                 "Taking %s for %s (%s), and for inputs like it.",
                 name,

@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from video_files import save_video
 import stepcell
 from stepcell.datasets.denoising.clean_images import Repeat
 from stepcell.datasets.imaging.images import read_image
+from stepcell.metrics.fidelity import psnr
 
 SMALL = {
     "weights": None,
@@ -74,6 +77,12 @@ def test_a_stack_keeps_one_model(models, tmp_path, caplog):
 def test_a_named_model_is_used_as_named_with_a_warning(models, caplog):
     stepcell.load("dncnn-color")(shot(box=3, channels=3))
     assert "take nbsn-sidd" in caplog.text and "Taking" not in caplog.text
+
+
+def test_a_program_without_logging_hears_once_what_load_warns_of(models):
+    code = "import stepcell; stepcell.load('dncnn-color', amp_dtype='bfloat16', fast_kernels=False)"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert said.stderr.count("Predicting in float32") == 1 and not said.stdout
 
 
 def test_only_compressed_inputs_of_the_default_upscaler_are_cleaned_first(models, tmp_path):
@@ -169,6 +178,18 @@ def test_two_shots_of_one_scene_are_each_others_target(tmp_path, layout):
     for index in range(len(samples)):
         first, second = samples.sample(index, np.random.default_rng(index))
         assert 255 * np.std(first - second) == pytest.approx(10 * 2**0.5, rel=0.1)
+
+
+def test_the_default_cleans_camera_shots_and_leaves_clean_photographs_sharp(data, monkeypatch):
+    monkeypatch.setenv("STEPCELL_MODELS", str(data / "published"))
+    denoise = stepcell.load("dncnn-color", choose_model=True)
+
+    def score(given, clean):
+        return psnr(denoise(read_image(given, 3)) / 255, read_image(clean, 3) / 255)
+
+    shots = sorted((data / "CC15/noisy").iterdir())
+    assert np.mean([score(file, data / "CC15/clean" / file.name) for file in shots]) > 36
+    assert min(score(file, file) for file in (data / "Set5/HR").iterdir()) > 35
 
 
 def test_nbsn_gives_its_value_in_pytorch_on_real_cameras(data, tmp_path):
