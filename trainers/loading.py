@@ -1,9 +1,12 @@
 """`stepcell.load`: a predictor from a model's name or file."""
 
+import logging
+import sys
 from pathlib import Path
 from typing import Any
 
 from stepcell.runtime.errors import InputError
+from stepcell.runtime.events import Event, Notice
 from stepcell.runtime.locate import locate
 from stepcell.runtime.predictor import Predictor
 from stepcell.trainers.base import Trainer
@@ -29,7 +32,14 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
         file, outputs = open_weights(str(path)), dotted(settings).get("net.onnx.outputs")
         trainer = _trainer_of(file.for_task(file.task(outputs), outputs))
     config = resolve(trainer.config_class(), {**settings, "weights": str(path)}, "predict")
-    return trainer(config, quiet=True).predictor()
+    listeners = [] if logging.getLogger("stepcell").hasHandlers() else [_print_warnings]
+    return trainer(config, listeners, quiet=True).predictor()
+
+
+def _print_warnings(event: Event) -> None:
+    """As `logging` does in a program without handlers. While a verb runs, ours keeps it from that."""
+    if isinstance(event, Notice) and event.warning:
+        print(event.text, file=sys.stderr)
 
 
 def load_beside(config: TrainConfig, path: str, **settings: Any) -> Predictor:

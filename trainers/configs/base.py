@@ -178,7 +178,7 @@ class TrainConfig:
         ema: The decay of an average of the weights, which is then what is evaluated and saved.
         amp: O0 is float32; O2 is float16 but for norms and the loss; O3 is float16 but for the loss.
         amp_dtype: The half precision of `--amp`. bfloat16 needs no loss scale, and an Ascend 910B or a CPU
-            with AVX-512 BF16. On such a CPU, it also speeds up `eval` and `predict`.
+            with AVX-512 BF16. `eval` and `predict` run in float32, unless this is bfloat16 on such a CPU.
         seed: The seed of the weights, the order of the samples and all other randomness.
         deterministic: Be reproducible to the bit, on one compute thread.
         mode: `pynative` runs the step uncompiled, for debugging.

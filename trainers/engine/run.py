@@ -66,7 +66,8 @@ def header(
     own = sum(trained.get(id(weight), 0) for weight in assembly.network.get_parameters())
     extra = sum(trained.values()) - own
     return {
-        "device": f"{device}, {config.mode} mode, {config.amp}",
+        "device": f"{device}, {config.mode} mode, {config.amp}"
+        + f" in {config.amp_dtype}" * (config.amp != "O0"),
         "train": loader.samples.describe(),
         "val": "none" if val is None else val.describe(),
         "network": f"{type(assembly.network).__name__}, {own:,} trainable parameters"
