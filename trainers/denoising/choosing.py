@@ -12,6 +12,7 @@ from stepcell.trainers.prediction.items import Item
 log = logging.getLogger(__name__)
 
 FOR_CAMERAS, FOR_GREY = "nbsn-sidd", "dncnn-gray"
+_SURELY_WHITE = 0.2  # the correlation up to which a rough measure is enough
 _PASSED_ON = ("strength", "tile", "batch_size")
 
 
@@ -28,7 +29,9 @@ class ChoosingPredictor(DenoisingPredictor):
             yield from results(group)
 
     def _model_for(self, item: Item) -> str:
-        noise = self.noise_of(item)
+        noise = self.noise_of(item, roughly=True)
+        if not noise or noise.correlation > _SURELY_WHITE:
+            noise = self.noise_of(item)
         if noise and noise.suits_a_camera_model:
             name = FOR_CAMERAS
         else:

@@ -56,7 +56,7 @@ class DenoisingPredictor(PicturePredictor[None]):
         tiling = Tiling.of(network, config.tile, usual, net.margin, net.receptive_field, config.channels)
         super().__init__(network, config, tiling=tiling, depth=depth)
         self.real_noise = real_noise
-        self._measured_last: tuple[Item | Input | None, Noise | None] | None = None
+        self._measured_last: tuple[Item | Input | None, int, Noise | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_measured_last": None}
@@ -103,12 +103,15 @@ class DenoisingPredictor(PicturePredictor[None]):
             return [(with_chroma_noise(rows[0], noise.sigma),)]
         return [(row,) for row in rows]
 
-    def noise_of(self, item: Item) -> Noise | None:
-        """A video or a stack has one for all its frames."""
-        source = item if _is_still(item) else item.input
-        if self._measured_last is None or self._measured_last[0] is not source:
-            self._measured_last = source, _measured(item.picture) if _is_still(item) else _of_frames(item)
-        return self._measured_last[1]
+    def noise_of(self, item: Item, roughly: bool = False) -> Noise | None:
+        """A video or a stack has one for all its frames. A picture's can be had `roughly` in a tenth of the time."""
+        source, blocks = (
+            (item, _FEW_BLOCKS if roughly else BLOCKS) if _is_still(item) else (item.input, BLOCKS)
+        )
+        if not (last := self._measured_last) or last[0] is not source or last[1] < blocks:
+            last = source, blocks, _measured(item.picture, blocks) if _is_still(item) else _of_frames(item)
+            self._measured_last = last
+        return last[2]
 
     def result(self, item: Item, predictions: list[Array]) -> Array:
         output = predictions[0][None] if len(predictions) == 1 else np.stack(predictions)
@@ -124,9 +127,8 @@ class DenoisingPredictor(PicturePredictor[None]):
         return self.config.channels == 3 and is_grey(picture)
 
     def _compare_noise(self, item: Item) -> None:
-        """Warn if the model does not suit the noise. A few blocks clear most pictures, in a tenth of the time."""
-        is_known = self._measured_last is not None and self._measured_last[0] is item
-        rough = _measured(item.picture, _FEW_BLOCKS) if _is_still(item) and not is_known else None
+        """Warn if the model does not suit the noise. A rough measure clears most pictures."""
+        rough = self.noise_of(item, roughly=True)
         if rough and not (rough.is_smeared or self._mismatch(item, rough, _ROUGHNESS)):
             return
         if (noise := self.noise_of(item)) and (mismatch := self._mismatch(item, noise)):
