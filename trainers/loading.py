@@ -33,7 +33,7 @@ def load(path: str | Path, trainer: type[Trainer] | None = None, **settings: Any
         trainer = _trainer_of(file.for_task(file.task(outputs), outputs))
     config = resolve(trainer.config_class(), {**settings, "weights": str(path)}, "predict")
     listeners = [] if logging.getLogger("stepcell").hasHandlers() else [_print_warnings]
-    return trainer(config, listeners, quiet=True).predictor()
+    return trainer(config, listeners=listeners, quiet=True).predictor()
 
 
 def _print_warnings(event: Event) -> None:
